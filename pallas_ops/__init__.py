@@ -1,0 +1,1 @@
+"""Pallas GPU kernels for the training ops that JAX does badly or lacks."""

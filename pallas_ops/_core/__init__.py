@@ -1,0 +1,1 @@
+"""What all ops share. Nothing here knows any op."""

@@ -1,0 +1,34 @@
+"""Checks on users' arguments that several ops make."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+KERNEL_DTYPES = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16))
+
+
+def as_array(name: str, value: Any) -> jax.Array:
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, but got {type(value).__name__}.") from error
+
+
+def float_array(name: str, value: Any) -> jax.Array:
+    array = as_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a real floating-point dtype, but got {array.dtype}.")
+    return array
+
+
+def is_integer(value: Any) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def dtype_limit(dtype: Any) -> str | None:
+    """Why the kernels cannot take `dtype`, if they cannot."""
+    if jnp.dtype(dtype) in KERNEL_DTYPES:
+        return None
+    return f"the kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"

@@ -1,0 +1,39 @@
+"""What a `precision` argument asks of a kernel."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_TF32_OR_LESS = ("default", "fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x")
+_PRESETS = lax.DotAlgorithmPreset
+
+
+def resolve_precision(precision: Any) -> Any:
+    """Returns `precision` as a hashable that lax accepts, with `jax.default_matmul_precision` in place of None.
+
+    Kernels and references are traced at lowering, after the caller may have left that context.
+    """
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
+    if isinstance(precision, list | tuple) and len(precision) == 2:
+        pair = tuple(map(resolve_precision, precision))
+        if all(isinstance(side, lax.Precision) for side in pair):
+            return pair
+    elif isinstance(precision, lax.Precision | lax.DotAlgorithm | _PRESETS):
+        return precision
+    elif isinstance(precision, str):
+        if precision in _PRESETS.__members__:
+            return _PRESETS.__members__[precision]
+        if precision in (*_TF32_OR_LESS, "highest", "float32"):
+            return lax.Precision(precision)
+    raise ValueError(f'precision must be None, "default", "high", "highest" or a lax.Precision, but got {precision!r}.')
+
+
+def allows_tf32(precision: Any, dtype: Any) -> bool:
+    """Whether products with 11-bit mantissas meet a resolved `precision` for operands of `dtype`."""
+    if jnp.dtype(dtype).itemsize == 2:
+        return True
+    allowed = (lax.Precision.DEFAULT, lax.Precision.HIGH, _PRESETS.DEFAULT, _PRESETS.TF32_TF32_F32)
+    return all(side in allowed for side in (precision if isinstance(precision, tuple) else (precision,)))

@@ -1,0 +1,83 @@
+"""Pallas Mosaic GPU kernels written one CUDA thread at a time.
+
+Under `LoweringSemantics.Lane` a traced scalar is one register in each thread. Kernels here let that register differ
+between threads: they are scalar JAX code (`jnp.where`, `lax.fori_loop`, `pl.when`) plus the instructions below, each
+one `plgpu.inline_mgpu` call. That gives them what Pallas's array operations lack: masked and gathered accesses,
+pointers chosen at run time, and stores to another block's shared memory straight from registers.
+
+Values are float32, int32, uint32 or bool scalars. A *word* is a uint32 of raw bits, such as two 16-bit floats.
+Importing this package imports Pallas, so only kernel files may do it.
+"""
+
+from pallas_ops._core.simt.arithmetic import (
+    as_float,
+    as_word,
+    divide,
+    exp2,
+    fma,
+    pack,
+    reciprocal,
+    sqrt,
+    tanh,
+    unpack,
+)
+from pallas_ops._core.simt.cluster import (
+    expect_bytes,
+    init_mailbox,
+    send,
+    sync_cluster,
+    wait_mailbox,
+)
+from pallas_ops._core.simt.launch import Thread, launch
+from pallas_ops._core.simt.memory import (
+    commit_copies,
+    copy_async,
+    load,
+    load_matrices,
+    load_words,
+    store,
+    store_words,
+    sync_block,
+    sync_warp,
+    wait_copies,
+)
+from pallas_ops._core.simt.pointer import Pointer
+from pallas_ops._core.simt.ptx import Scalar, emit
+from pallas_ops._core.simt.warp import mma, shuffle, shuffle_xor, transpose
+
+__all__ = [
+    "Pointer",
+    "Scalar",
+    "Thread",
+    "as_float",
+    "as_word",
+    "commit_copies",
+    "copy_async",
+    "divide",
+    "emit",
+    "exp2",
+    "expect_bytes",
+    "fma",
+    "init_mailbox",
+    "launch",
+    "load",
+    "load_matrices",
+    "load_words",
+    "mma",
+    "pack",
+    "reciprocal",
+    "send",
+    "shuffle",
+    "shuffle_xor",
+    "sqrt",
+    "store",
+    "store_words",
+    "sync_block",
+    "sync_cluster",
+    "sync_warp",
+    "tanh",
+    "transpose",
+    "unpack",
+    "wait_copies",
+    "wait_mailbox",
+]

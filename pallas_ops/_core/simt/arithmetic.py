@@ -1,0 +1,84 @@
+"""Arithmetic that plain JAX either lacks or lowers to several instructions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_ops._core.simt.ptx import Scalar, emit
+
+
+def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
+    """`divmod` of a non-negative int32, without the sign corrections of `//` and `%`."""
+    if divisor == 1:
+        return x, 0
+    if isinstance(x, int):
+        return divmod(x, divisor)
+    quotient = lax.div(x.astype(jnp.uint32), np.uint32(divisor)).astype(jnp.int32)
+    return quotient, x - quotient * divisor
+
+
+def as_word(x: Scalar) -> Scalar:
+    return lax.bitcast_convert_type(x, jnp.uint32)
+
+
+def as_float(word: Scalar) -> Scalar:
+    return lax.bitcast_convert_type(word, jnp.float32)
+
+
+def pack(values: Sequence[Scalar], dtype: Any) -> list[Scalar]:
+    """The words that hold `values` as `dtype`, rounded to nearest. An odd 16-bit value leaves a zero high half."""
+    dtype = jnp.dtype(dtype)
+    if dtype.itemsize == 4:
+        return [as_word(jnp.asarray(value, dtype)) for value in values]
+    values = [*values, 0.0][: len(values) + len(values) % 2]
+    count, kind = len(values) // 2, "bf16x2" if dtype == jnp.bfloat16 else "f16x2"
+    code = " ".join(f"cvt.rn.{kind}.f32 ${i}, ${count + 2 * i + 1}, ${count + 2 * i};" for i in range(count))
+    return emit("pack", code, [jnp.uint32] * count, *values, pure=True, dtype=dtype)
+
+
+def unpack(words: Sequence[Scalar], dtype: Any) -> list[Scalar]:
+    """The values that `words` hold as `dtype`. Floats come back as float32."""
+    dtype = jnp.dtype(dtype)
+    if dtype.itemsize == 4:
+        return [lax.bitcast_convert_type(word, dtype) for word in words]
+    if dtype == jnp.bfloat16:
+        start, split = "", "shl.b32 {0}, {2}, 16; and.b32 {1}, {2}, 0xffff0000;"
+    else:
+        start, split = ".reg .b16 l, h;", "mov.b32 {{l, h}}, {2}; cvt.f32.f16 {0}, l; cvt.f32.f16 {1}, h;"
+    count = len(words)
+    code = start + " ".join(split.format(f"${2 * i}", f"${2 * i + 1}", f"${2 * count + i}") for i in range(count))
+    return emit("unpack", code, [jnp.float32] * (2 * count), *words, pure=True, dtype=dtype)
+
+
+def fma(a: Sequence[Scalar], b: Sequence[Scalar], c: Sequence[Scalar]) -> list[Scalar]:
+    """`a * b + c` in float32 for each position of three lists. One call traces far faster than its scalar terms."""
+    n = len(c)
+    code = " ".join(f"fma.rn.f32 ${i}, ${n + i}, ${2 * n + i}, ${3 * n + i};" for i in range(n))
+    return emit("fma", code, [jnp.float32] * n, *a, *b, *c, pure=True)
+
+
+def _special(name: str, opcode: str, x: Scalar) -> Scalar:
+    return emit(name, f"{opcode}.f32 $0, $1;", [jnp.float32], x, pure=True)[0]
+
+
+def tanh(x: Scalar) -> Scalar:
+    """One special-function instruction, with a relative error below 2^-11."""
+    return _special("tanh", "tanh.approx", x)
+
+
+def exp2(x: Scalar) -> Scalar:
+    """Within 2 ulp; subnormal results are zero."""
+    return _special("exp2", "ex2.approx.ftz", x)
+
+
+def reciprocal(x: Scalar) -> Scalar:
+    """Within 1 ulp; subnormal operands and results are zero."""
+    return _special("reciprocal", "rcp.approx.ftz", x)
+
+
+def sqrt(x: Scalar) -> Scalar:
+    """Within 2 ulp, subnormal operands included."""
+    return _special("sqrt", "sqrt.approx", x)

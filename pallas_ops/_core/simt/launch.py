@@ -1,0 +1,92 @@
+"""Launches a per-thread kernel body through `plgpu.kernel`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_ops._core.hopper import WARP, WARPGROUP
+from pallas_ops._core.simt.arithmetic import divide
+from pallas_ops._core.simt.pointer import Pointer, pointer_to
+from pallas_ops._core.simt.ptx import Scalar, emit
+
+
+@dataclasses.dataclass(frozen=True)
+class Thread:
+    """Where a thread is."""
+
+    block: Scalar  # in the grid; with clusters, the number of the cluster
+    rank: Scalar  # of the block in its cluster
+    index: Scalar  # in the block
+    warp: Scalar  # in the block
+    lane: Scalar  # in the warp
+
+
+def launch(
+    body: Callable[[Thread, Any, Any, Pointer], None],
+    *,
+    name: str,
+    blocks: int,
+    threads: int = WARPGROUP,
+    cluster: int = 1,
+    shared_bytes: int = 0,
+    inputs: Any,
+    outputs: Any,
+) -> Any:
+    """Runs `body(thread, inputs, outputs, shared)` in every thread, and returns the outputs.
+
+    Args:
+      body: Receives `inputs` and `outputs` with a pointer in place of each array, and a uint8 pointer to the block's
+        shared memory. Arrays are row-major and start on a multiple of 16 bytes.
+      name: The kernel's name in profiles.
+      blocks: The number of blocks, or of clusters.
+      threads: In a block; a multiple of 128.
+      cluster: The blocks in a cluster.
+      shared_bytes: For each block.
+      inputs: A pytree of non-empty arrays, which the kernel only reads.
+      outputs: A pytree. A `jax.ShapeDtypeStruct` is a new, uninitialised array. An array is updated in place.
+    """
+    input_arrays, input_tree = jax.tree.flatten(inputs)
+    output_leaves, output_tree = jax.tree.flatten(outputs)
+    is_new = [isinstance(leaf, jax.ShapeDtypeStruct) for leaf in output_leaves]
+    new = [leaf for leaf, flag in zip(output_leaves, is_new, strict=True) if flag]
+    updated = [leaf for leaf, flag in zip(output_leaves, is_new, strict=True) if not flag]
+
+    def merge(new: Any, updated: Any) -> Any:
+        sources = {True: iter(new), False: iter(updated)}
+        return jax.tree.unflatten(output_tree, [next(sources[flag]) for flag in is_new])
+
+    def run(updated_refs: Any) -> Any:
+        @jax.enable_x64(False)
+        @jax.numpy_dtype_promotion("standard")
+        def kernel(*refs: Any, shared: Any) -> None:
+            (index,) = emit("thread_index", "mov.u32 $0, %tid.x;", [jnp.int32], pure=True)
+            rank = lax.axis_index("rank") if cluster > 1 else 0
+            thread = Thread(lax.axis_index("block"), rank, index, *divide(index, WARP))
+            sources = jax.tree.unflatten(input_tree, [pointer_to(ref, "input") for ref in refs[: len(input_arrays)]])
+            targets = [[pointer_to(ref, "global") for ref in rs] for rs in (refs[len(input_arrays) :], updated_refs)]
+            body(thread, sources, merge(*targets), pointer_to(shared, "shared"))
+
+        return plgpu.kernel(
+            kernel,
+            out_type=new,
+            scratch_types={"shared": plgpu.SMEM((max(shared_bytes, 16),), jnp.uint8)},
+            grid=(blocks,),
+            grid_names=("block",),
+            cluster=(cluster,) if cluster > 1 else (),
+            cluster_names=("rank",) if cluster > 1 else (),
+            num_threads=threads // WARPGROUP,
+            thread_name="warpgroup",
+            kernel_name=name,
+            compiler_params=plgpu.CompilerParams(
+                lowering_semantics=plgpu.LoweringSemantics.Lane, unsafe_no_auto_barriers=True, reduction_scratch_bytes=0
+            ),
+        )(*input_arrays)
+
+    refs = [jax.new_ref(array) for array in updated]
+    results = run(refs)
+    return merge(results, [jax.freeze(ref) for ref in refs])

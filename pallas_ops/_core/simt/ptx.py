@@ -1,0 +1,77 @@
+"""Puts one piece of PTX into a Pallas kernel."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+Scalar = Any  # a traced scalar, or a Python or NumPy number
+
+_CONSTRAINTS = {"f32": "f", "i32": "r", "i1": "b"}
+_PYTHON_TYPES = {bool: np.bool_, int: np.int32, float: np.float32}
+
+
+@dataclasses.dataclass(frozen=True)
+class Instruction:
+    """The function that `inline_mgpu` calls. `name` and `options` say what `code` does, for the tests' interpreter."""
+
+    name: str
+    options: tuple[tuple[str, Any], ...]
+    code: str
+    results: tuple[np.dtype, ...]
+    pure: bool
+
+    def __call__(self, _context: Any, *operands: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
+        registers = [operand.registers.item() for operand in operands]
+        types = [utils.dtype_to_ir_type(dtype) for dtype in self.results]
+        constraints = [f"={_CONSTRAINTS[str(t)]}" for t in types] + [_CONSTRAINTS[str(r.type)] for r in registers]
+        if not self.pure:
+            constraints.append("~{memory}")
+        if len(types) > 1:
+            result_type: ir.Type = llvm.StructType.get_literal(types)
+        else:
+            result_type = types[0] if types else ir.Type.parse("!llvm.void")
+        result: Any = llvm.inline_asm(
+            result_type, registers, self.code, ",".join(constraints), has_side_effects=not self.pure
+        )
+        values = [llvm.extractvalue(t, result, [i]) if len(types) > 1 else result for i, t in enumerate(types)]
+        return [as_scalar(value, dtype) for value, dtype in zip(values, self.results, strict=True)]
+
+
+def as_scalar(register: ir.Value, dtype: Any) -> mgpu.FragmentedArray:
+    return mgpu.FragmentedArray.splat(register, (), is_signed=utils.is_signed(dtype))
+
+
+def scalar_types(dtypes: Sequence[Any]) -> list[plgpu.ShapeDtypeStruct]:
+    return [plgpu.ShapeDtypeStruct((), jnp.dtype(dtype), plgpu.Layout.WG_SPLAT) for dtype in dtypes]
+
+
+def emit(
+    name: str, code: str, results: Sequence[Any], *operands: Scalar, pure: bool = False, **options: Any
+) -> list[Scalar]:
+    """Emits `code`, in which `$0`, `$1`, ... are the results and then the operands.
+
+    Args:
+      name: The name under which the interpreter knows this instruction.
+      code: The PTX.
+      results: The dtype of each result.
+      *operands: 32-bit or boolean scalars.
+      pure: Whether the results depend on this thread's operands alone, so that the compiler may move or drop it.
+      **options: Hashable settings that the interpreter needs.
+    """
+    operands = tuple(_PYTHON_TYPES[type(x)](x) if type(x) in _PYTHON_TYPES else x for x in operands)
+    instruction = Instruction(name, tuple(options.items()), f"{{ {code} }}", tuple(map(jnp.dtype, results)), pure)
+    inline = plgpu.inline_mgpu(arg_types=[plgpu.Layout.WG_SPLAT] * len(operands), return_type=scalar_types(results))
+    return inline(instruction)(*operands)
+
+
+def vector(first: int, count: int) -> str:
+    """The PTX vector of `count` operands from number `first`."""
+    return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"

@@ -1,0 +1,44 @@
+"""Instructions that all 32 lanes of a warp must execute together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from pallas_ops._core.simt.ptx import Scalar, emit, vector
+
+_MMA_KINDS = {"float16": ("m16n8k16", "f16"), "bfloat16": ("m16n8k16", "bf16"), "float32": ("m16n8k8", "tf32")}
+
+
+def shuffle(value: Scalar, lane: Scalar) -> Scalar:
+    """The `value` of another lane."""
+    return emit("shuffle", "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", [value.dtype], value, lane)[0]
+
+
+def shuffle_xor(value: Scalar, mask: int) -> Scalar:
+    """The `value` of the lane whose number is this one's XOR `mask`."""
+    code = f"shfl.sync.bfly.b32 $0, $1, {mask}, 31, 0xffffffff;"
+    return emit("shuffle_xor", code, [value.dtype], value, mask=mask)[0]
+
+
+def transpose(word: Scalar) -> Scalar:
+    """`movmatrix`: transposes an 8×8 matrix of 16-bit elements, of which lane `4r + c` holds `[r, 2c : 2c + 2]`."""
+    return emit("transpose", "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", [jnp.uint32], word)[0]
+
+
+def mma(acc: Sequence[Scalar], a: Sequence[Scalar], b: Sequence[Scalar], dtype: Any) -> list[Scalar]:
+    """`acc + a @ b` on the tensor cores: 16×8 in float32, from 16×16 and 16×8 operands of a 16-bit `dtype`.
+
+    Lane `4r + c` holds, with `p = 2c : 2c + 2` and `q = p + 8`:
+
+        acc: [r, 2c], [r, 2c + 1], [r + 8, 2c], [r + 8, 2c + 1]
+        a:   the words [r, p], [r + 8, p], [r, q], [r + 8, q]
+        b:   the words [p, r], [q, r]
+
+    float32 operands are 16×8 and 8×8, truncated to TF32, with `p = c` and `q = c + 4`.
+    """
+    dtype = jnp.dtype(dtype)
+    shape, kind = _MMA_KINDS[dtype.name]
+    operands = ", ".join([vector(0, 4), vector(4, 4), vector(8, 2), vector(10, 4)])
+    code = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {operands};"
+    return emit("mma", code, [jnp.float32] * 4, *a, *b, *acc, dtype=dtype)
