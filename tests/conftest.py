@@ -1,0 +1,27 @@
+import os
+import shutil
+
+if not shutil.which("nvidia-smi"):
+    os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several workers share one GPU.
+
+import hypothesis
+import jax
+import pytest
+
+from pallas_ops._core import hopper
+from tests.support import interpreter
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+interpreter.install()
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=10, suppress_health_check=list(hypothesis.HealthCheck)
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not hopper.is_hopper(hopper.default_device()):
+        pytest.skip("needs a Hopper GPU")
