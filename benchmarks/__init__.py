@@ -1,0 +1,1 @@
+"""Times the kernels beside their peers. Run `python -m benchmarks --help`."""

@@ -1,0 +1,53 @@
+"""What a suite gives the runner."""
+
+import abc
+import dataclasses
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+
+
+def workloads(op: str) -> dict[str, Any]:
+    return json.loads(Path(__file__).with_name("workloads.json").read_text())[op]
+
+
+@dataclasses.dataclass(frozen=True)
+class Case(abc.ABC):
+    """One row of results. Cases are pickled to worker processes, which compile together and then measure in turn."""
+
+    workload: str
+    dtype: str
+
+    @abc.abstractmethod
+    def prepare(self) -> Callable[[], Row]:
+        """Compiles the JAX programs, from shapes alone. The returned function checks our values and times them all."""
+
+    def measure_torch(self) -> Row:
+        """Times PyTorch, in a process of its own."""
+        return {}
+
+    def summarise(self, row: Row) -> Row:
+        """What follows from all the measurements: at least `speedup` over the best peer, and any `target` for it."""
+        return {}
+
+
+def require_close(got: Any, want: Any, bound: float) -> float:
+    """The largest ‖got − want‖ / ‖want‖ of any leaf, computed on the device. Raises if it exceeds `bound`."""
+    import jax
+    import jax.numpy as jnp
+
+    @jax.jit
+    def worst(got: Any, want: Any) -> jax.Array:
+        def error(a: jax.Array, b: jax.Array) -> jax.Array:
+            a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()
+            return jnp.linalg.norm(a - b) / jnp.maximum(jnp.linalg.norm(b), 1e-30)
+
+        return jnp.max(jnp.stack(jax.tree.leaves(jax.tree.map(error, got, want))))
+
+    error = float(worst(got, want))
+    if not error <= bound:
+        raise AssertionError(f"wrong values: a relative error of {error:.3g} exceeds {bound}")
+    return error

@@ -1,0 +1,115 @@
+"""How JAX and PyTorch programs are timed. All times are medians, in microseconds."""
+
+import dataclasses
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+_SAMPLES = 5
+_SAMPLE_SECONDS = 0.012
+_CALL_US = 800  # A jitted call must last several times its dispatch, which can cost over 100 µs.
+_MAX_COPIES = 16
+_NOISE_SIZE = 4_194_301  # a prime, so that repeats of the noise line up with no axis
+
+
+def median_us(enqueue: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
+    """The time a call adds to a queue of back-to-back calls: a long queue less a queue of one."""
+
+    def queue_of(length: int) -> float:
+        start = time.perf_counter()
+        for _ in range(length):
+            result = enqueue()
+        wait(result)
+        return time.perf_counter() - start
+
+    queue_of(1)
+    extra = math.ceil(_SAMPLE_SECONDS / queue_of(1))
+    samples = _SAMPLES if extra > 1 else 3
+    return statistics.median((queue_of(1 + extra) - queue_of(1)) / extra for _ in range(samples)) * 1e6
+
+
+def copies_for(expected_us: float) -> int:
+    """How many sets of inputs one jitted call should take. Several also keep a small one out of the L2 cache."""
+    return min(_MAX_COPIES, math.ceil(_CALL_US / expected_us))
+
+
+@functools.cache
+def _noise() -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(_NOISE_SIZE, np.float32)
+
+
+@functools.cache
+def _device_noise() -> jax.Array:
+    return jax.device_put(_noise())
+
+
+def random_maker(types: Any, scales: Any = None) -> Callable[[int], Any]:
+    """Compiles a function from a seed to normal arrays of the given types, each times its entry in `scales`."""
+    leaves, tree = jax.tree.flatten(types)
+    factors = [1.0] * len(leaves) if scales is None else jax.tree.leaves(scales)
+
+    def draw(noise: jax.Array, start: jax.Array, scale: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+        index = (jax.lax.iota(np.uint32, like.size) + start) % _NOISE_SIZE
+        return (noise[index] * scale).reshape(like.shape).astype(like.dtype)
+
+    jitted = jax.jit(draw, static_argnums=3)
+    programs = {like: jitted.lower(_noise(), np.uint32(0), np.float32(1), like).compile() for like in set(leaves)}
+
+    def make(seed: int) -> Any:
+        starts = np.random.default_rng(seed).integers(_NOISE_SIZE, size=len(leaves), dtype=np.uint32)
+        draws = zip(leaves, starts, factors, strict=True)
+        return tree.unflatten([programs[like](_device_noise(), start, np.float32(f)) for like, start, f in draws])
+
+    return make
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A function compiled to run on `copies` sets of arguments in one call."""
+
+    compiled: Any
+    copies: int
+    compile_seconds: float
+
+    @classmethod
+    def compile(cls, function: Callable[..., Any], types: Sequence[Any], copies: int = 1) -> "Program":
+        start = time.perf_counter()
+        once = jax.jit(function)
+        compiled = jax.jit(lambda sets: [once(*args) for args in sets]).lower([tuple(types)] * copies).compile()
+        return cls(compiled, copies, time.perf_counter() - start)
+
+    def __call__(self, sets: Sequence[Sequence[Any]]) -> list[Any]:
+        return self.compiled([tuple(args) for args in sets[: self.copies]])
+
+    def time_us(self, sets: Sequence[Sequence[Any]]) -> float:
+        return median_us(lambda: self(sets), jax.block_until_ready) / self.copies
+
+    def peak_bytes(self) -> int:
+        """Results and scratch memory."""
+        analysis = self.compiled.memory_analysis()
+        return analysis.temp_size_in_bytes + analysis.output_size_in_bytes
+
+
+def torch_us(calls: Sequence[Callable[[], Any]]) -> float:
+    """The mean time of `calls`, replayed as one CUDA graph so that Python's cost is left out."""
+    import torch
+
+    torch.backends.cudnn.benchmark = True
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for call in (*calls, calls[0]):
+            call()
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        for call in calls:
+            call()
+        graph.capture_end()
+    return median_us(graph.replay, lambda _: torch.cuda.synchronize()) / len(calls)
