@@ -1,0 +1,1 @@
+"""Adaptive average pooling."""

@@ -1,0 +1,50 @@
+"""Exact index arithmetic inside the kernels."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+
+from pallas_ops._core import simt
+from pallas_ops._core.simt import Scalar
+from pallas_ops._pool.windows import Axis
+
+
+def digits(number: Scalar, radices: Sequence[int]) -> list[Scalar]:
+    """`number` in a mixed radix, most significant digit first. There is one more digit than there are radices."""
+    low: list[Scalar] = []
+    for radix in reversed(radices):
+        number, digit = simt.divide(number, radix)
+        low.insert(0, digit)
+    return [number, *low]
+
+
+def product_digits(a: Scalar, factor: int, b: Scalar, radices: Sequence[int], *, limit: int) -> list[Scalar]:
+    """The `digits` of `a * factor + b`. It is formed in 64 bits if `limit`, which bounds it, calls for them."""
+    if limit < 2**31 or (isinstance(a, int) and isinstance(b, int)):
+        return digits(a * factor + b, radices)
+    count = len(radices) + 1
+    code = f".reg .u64 n, q, r; cvt.u64.u32 n, ${count + 1}; mad.wide.u32 n, ${count}, {factor}, n;"
+    for place, radix in reversed(list(enumerate(radices, 1))):
+        code += f" div.u64 q, n, {radix}; mad.lo.s64 r, q, {-radix}, n; cvt.u32.u64 ${place}, r; mov.u64 n, q;"
+    code += " cvt.u32.u64 $0, n;"
+    return simt.emit("product_digits", code, [jnp.int32] * count, a, b, pure=True, factor=factor, radices=(*radices,))
+
+
+def edge(axis: Axis, position: Scalar) -> tuple[Scalar, Scalar]:
+    """Where the window of a target `position` starts, and where the one before it stops."""
+    n, m = axis.ratio
+    if m == 1:
+        return position * n, position * n
+    start, remainder = product_digits(position, n, 0, [m], limit=(axis.target + 1) * n)
+    return start, start + (min(remainder, 1) if isinstance(remainder, int) else jnp.minimum(remainder, 1))
+
+
+def window(axis: Axis, position: Scalar) -> tuple[Scalar, Scalar]:
+    """The start and the stop of a target `position`'s window."""
+    return edge(axis, position)[0], edge(axis, position + 1)[1]
+
+
+def inverse_length(axis: Axis, start: Scalar, stop: Scalar) -> Scalar:
+    if axis.shortest == axis.longest:
+        return 1 / axis.shortest
+    return jnp.where(stop - start == axis.shortest, 1 / axis.shortest, 1 / axis.longest)
