@@ -14,7 +14,10 @@ from jax._src.pallas.mpmd import mpmd_map_p
 from jax.interpreters import mlir
 
 from pallas_ops._core.binding import primitive
-from tests.support.interpreter import pool_instructions  # noqa: F401
+from tests.support.interpreter import (
+    adamw_instructions,  # noqa: F401
+    pool_instructions,  # noqa: F401
+)
 from tests.support.interpreter.evaluator import run_grid
 from tests.support.interpreter.instructions import instruction
 from tests.support.interpreter.memory import KernelError

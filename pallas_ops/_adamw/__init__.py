@@ -1,0 +1,1 @@
+"""AdamW over all the leaves of a pytree at once."""

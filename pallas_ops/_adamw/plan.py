@@ -1,0 +1,92 @@
+"""Deals leaves out to launches, and each launch's elements to blocks.
+
+A block owns one *chunk*: a run of consecutive elements of one leaf. It finds that chunk with a single load from a
+table, in which a row stands for `2 ** row_shift` consecutive blocks. Each leaf starts a new row, so some of the
+blocks of its last row may be idle.
+"""
+
+import dataclasses
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pallas_ops._core import hopper
+
+# A launch's arguments may total 32,764 bytes, and a leaf has up to five addresses of 8 bytes.
+MAX_LEAVES = 800
+# Keeps the table, a constant of the program, near 128 KiB.
+MAX_ROWS = 8192
+ROW_WORDS = 4  # the leaf's first block; its whole chunks; its remaining elements and its slot; its tag
+SLOT_BITS = 16
+
+UPDATE_THREADS = 256
+UPDATE_VECTORS = 1
+NORM_THREADS = 256
+NORM_VECTORS = 4
+NORM_MAX_CHUNK = 2**15  # The remaining elements share a word with the slot.
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Everything static about a launch."""
+
+    threads: int
+    vector: int  # the elements of one access
+    vectors: int  # accesses that a thread has in flight to each array
+    passes: int  # that a block makes to cover its chunk
+    groups: int  # under `vmap`, each leaf is a stack of this many tensors
+    blocks: int  # for each group
+    row_shift: int
+    ragged: bool  # whether any tensor's size is not a multiple of `vector`
+
+    @property
+    def chunk(self) -> int:
+        return self.threads * self.vector * self.vectors * self.passes
+
+
+def launches(kinds: Sequence[Hashable], sizes: Sequence[int]) -> list[list[int]]:
+    """The leaves of each launch. They are of one kind, and the largest come first, so that small ones fill the tail."""
+    by_kind: dict[Hashable, list[int]] = {}
+    for i in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
+        by_kind.setdefault(kinds[i], []).append(i)
+    return [part.tolist() for own in by_kind.values() for part in np.array_split(own, math.ceil(len(own) / MAX_LEAVES))]
+
+
+def _rows(sizes: Sequence[int], chunk: int, row_shift: int) -> list[int]:
+    return [-(-size // (chunk << row_shift)) for size in sizes]
+
+
+def _plan(sizes: Sequence[int], groups: int, threads: int, vector: int, vectors: int, passes: int) -> Plan:
+    chunk = threads * vector * vectors * passes
+    row_shift = (sum(sizes) // (chunk * MAX_ROWS)).bit_length()
+    blocks = sum(_rows(sizes, chunk, row_shift)) << row_shift
+    return Plan(threads, vector, vectors, passes, groups, blocks, row_shift, any(size % vector for size in sizes))
+
+
+def _vector(dtypes: Sequence[Any]) -> int:
+    """16 bytes of the widest array. With more, a warp's accesses to that array would not be contiguous."""
+    return 16 // max(np.dtype(dtype).itemsize for dtype in dtypes)
+
+
+def plan_update(sizes: Sequence[int], groups: int, dtypes: Sequence[Any]) -> Plan:
+    return _plan(sizes, groups, UPDATE_THREADS, _vector(dtypes), UPDATE_VECTORS, 1)
+
+
+def plan_norm(sizes: Sequence[int], groups: int, dtype: Any) -> Plan:
+    """Chunks grow, to leave fewer partial sums, for as long as there are 32 blocks for each multiprocessor."""
+    vector = _vector([dtype])
+    one_pass = NORM_THREADS * vector * NORM_VECTORS
+    affordable = groups * sum(sizes) // (one_pass * 32 * hopper.MULTIPROCESSORS)
+    passes = min(1 << max(affordable.bit_length() - 1, 0), NORM_MAX_CHUNK // one_pass)
+    return _plan(sizes, groups, NORM_THREADS, vector, NORM_VECTORS, passes)
+
+
+def table(plan: Plan, sizes: Sequence[int], tags: Sequence[int]) -> np.ndarray:
+    """The rows that blocks look themselves up in. A tag is whatever else a kernel needs to know about a leaf."""
+    rows = _rows(sizes, plan.chunk, plan.row_shift)
+    first_blocks = (np.cumsum(rows) - rows) << plan.row_shift
+    whole, remaining = np.divmod(np.array(sizes, np.int64), plan.chunk)
+    entries = np.stack([first_blocks, whole, remaining << SLOT_BITS | np.arange(len(sizes)), np.array(tags)], axis=1)
+    return np.repeat(entries.astype(np.int32), rows, axis=0)

@@ -1,0 +1,104 @@
+"""Takes gradients, parameters and state apart into leaves, checks them, and puts results back."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from pallas_ops._adamw.rule import Label, Leaf
+from pallas_ops._core.checks import as_array
+
+_NAMES = Leaf("grads", "params", "the state's mu", "the state's nu")
+
+
+def _is_none(x: Any) -> bool:
+    return x is None
+
+
+def inexact_array(name: str, path: Any, value: Any) -> jax.Array:
+    dtype = getattr(value, "dtype", None)
+    if dtype != jax.dtypes.float0:
+        value = value if isinstance(value, jax.Array) else as_array(f"{name}{jax.tree_util.keystr(path)}", value)
+        if jnp.issubdtype(dtype := value.dtype, jnp.inexact):
+            return value
+    raise TypeError(f"{name}{jax.tree_util.keystr(path)} must have a floating-point dtype, but got {dtype}.")
+
+
+def check_state(state: Any, scheduled: tuple[bool, bool]) -> None:
+    """`scheduled` says whether the weight decay and the learning rate are schedules, each of which has a count."""
+    if not (isinstance(state, tuple | list) and len(state) == 3 and isinstance(state[0], optax.ScaleByAdamState)):
+        raise ValueError(
+            f"state must be what adamw's init returned, but got {type(state).__name__}. "
+            "The order of the arguments is grads, state, params."
+        )
+    for name, part, is_schedule in zip(("weight_decay", "learning_rate"), state[1:], scheduled, strict=True):
+        if len(jax.tree.leaves(part)) != is_schedule:
+            kinds = ("a constant", "a schedule")
+            raise ValueError(f"{name} is {kinds[is_schedule]}, but state was made for {kinds[not is_schedule]}.")
+
+
+def _decay_flags(mask: Any, grads: Any, count: int) -> list[Any]:
+    """Whether each gradient, None included, decays. As in optax, a callable pytree of bools is not a function."""
+    if mask is None:
+        return [True] * count
+    if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
+        mask = mask(grads)
+    flags, tree = jax.tree.flatten(mask, is_leaf=_is_none)
+    try:
+        subtrees = tree.flatten_up_to(grads)
+    except ValueError as error:
+        raise ValueError(f"mask must have the structure of params, or be a prefix of it. {error}") from None
+    for flag in flags:
+        if isinstance(flag, jax.core.Tracer) or np.ndim(flag):
+            raise ValueError(f"mask must hold one static bool for each leaf or subtree, but holds {flag!r}.")
+    return [flag for flag, sub in zip(flags, subtrees, strict=True) for _ in jax.tree.leaves(sub, is_leaf=_is_none)]
+
+
+def _checked(path: Any, values: Leaf) -> Leaf:
+    param = inexact_array("params", path, values.param)  # first, because a bad parameter explains a bad gradient
+    leaf = Leaf(*(inexact_array(name, path, x) for name, x in zip(_NAMES, values._replace(param=param), strict=True)))
+    for name, x in zip(_NAMES, leaf, strict=True):
+        if x.shape != param.shape:
+            where = jax.tree_util.keystr(path)
+            raise ValueError(f"{name}{where} must have the shape of params{where}, {param.shape}, but has {x.shape}.")
+    if jnp.iscomplexobj(leaf.grad) and not (jnp.iscomplexobj(param) and jnp.iscomplexobj(leaf.mu)):
+        raise TypeError(
+            f"grads{jax.tree_util.keystr(path)} is {leaf.grad.dtype}, so its parameter and mu must be complex too, "
+            f"but they are {param.dtype} and {leaf.mu.dtype}."
+        )
+    return leaf
+
+
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """The leaves that have a gradient. Where it is None, the parameter and its moments stay as they are."""
+
+    tree: Any
+    every: list[Leaf]  # with and without gradients
+    leaves: list[Leaf]
+    labels: tuple[Label, ...]
+
+    @classmethod
+    def of(cls, grads: Any, params: Any, adam: optax.ScaleByAdamState, mask: Any) -> "Flat":
+        with_paths, tree = jax.tree.flatten_with_path(grads, is_leaf=_is_none)
+        columns = [[grad for _, grad in with_paths]]
+        for name, other in zip(_NAMES[1:], (params, adam.mu, adam.nu), strict=True):
+            try:
+                columns.append(tree.flatten_up_to(other))
+            except ValueError as error:
+                raise ValueError(f"grads and {name} must have the same tree structure. {error}") from None
+        every = list(map(Leaf._make, zip(*columns, strict=True)))
+        flags = _decay_flags(mask, grads, len(every))
+        labels = tuple(Label(i, bool(flags[i])) for i, leaf in enumerate(every) if leaf.grad is not None)
+        return cls(tree, every, [_checked(with_paths[i][0], every[i]) for i, _ in labels], labels)
+
+    def rebuild(self, results: Sequence[Sequence[jax.Array]], applies: bool) -> list[Any]:
+        """The trees of parameters (or updates), `mu` and `nu`."""
+        rows: list[Sequence[Any]] = [(leaf.param if applies else None, leaf.mu, leaf.nu) for leaf in self.every]
+        for label, new in zip(self.labels, results, strict=True):
+            rows[label.number] = new
+        return [self.tree.unflatten([row[column] for row in rows]) for column in range(3)]
