@@ -6,6 +6,7 @@ sharded axis any earlier forces an all-gather. No kernel is traced before then, 
 `differentiable.py` ties a forward and a backward call together with `jax.custom_vjp`.
 """
 
-from pallas_ops._core.binding.differentiable import Op, apply
+from pallas_ops._core.binding.differentiable import Op, apply, apply_reference
+from pallas_ops._core.binding.partition import shard_size
 
-__all__ = ["Op", "apply"]
+__all__ = ["Op", "apply", "apply_reference", "shard_size"]

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.interpreters import ad
 
 from pallas_ops._core.binding.call import DATA, WEIGHT, Arrays, Call, Result, map_over_loops
-from pallas_ops._core.binding.partition import vary_alike
+from pallas_ops._core.binding.partition import resharded, vary_alike
 from pallas_ops._core.binding.primitive import bind, jvp_of
 
 
@@ -132,7 +132,8 @@ class _Binding:
             data, weights = self.tree.unflatten(arguments(operands, 2))
             flags = self.tree.unflatten([i in wanted for i in range(len(self.example))])
             grads = self.op.backward(data, weights, operands[kept:-outputs], operands[-outputs:], flags)
-            flat = self.tree.flatten_up_to(grads)
+            pairs = zip(*(jax.tree.leaves(t, is_leaf=lambda x: x is None) for t in (flags, grads)), strict=True)
+            flat = [grad for flag, grad in pairs if flag is not None]  # An absent argument has no flag.
             return [flat[i].astype(self.example[i].dtype) for i in wanted]
 
         def reference(call: Call, *operands: jax.Array) -> Arrays:
@@ -157,22 +158,32 @@ def _zeros_beside(array: jax.Array, loops: int, example: jax.ShapeDtypeStruct) -
     return jnp.broadcast_to(zeros, (*corner.shape, *example.shape))
 
 
-@functools.partial(jax.jit, static_argnames=("op", "batch_ndim", "strict"))
-def apply(op: Op, data: Any, weights: Any, *, batch_ndim: int, strict: bool) -> Arrays:
-    """Runs `op` on its kernels. Every array in `data` starts with the same `batch_ndim` batch axes.
-
-    With `strict`, a device or mesh that the kernels cannot serve is an error. Without, it gets the reference.
-    """
+def _primal_call(op: Op, data: Any, weights: Any, batch_ndim: int, strict: bool) -> tuple[Call, Arrays]:
     leaves, tree = jax.tree.flatten((data, weights))
     roles = (DATA,) * len(jax.tree.leaves(data)) + (WEIGHT,) * len(jax.tree.leaves(weights))
     example = tuple(
         jax.ShapeDtypeStruct(x.shape[batch_ndim * role.batched :], x.dtype)
         for role, x in zip(roles, leaves, strict=True)
     )
-    binding = _Binding(op, tree, example)
-    results = tuple(Result(DATA, y.shape, y.dtype) for y in jax.eval_shape(binding.one_example, *example))
+    bound = _Binding(op, tree, example)
+    results = tuple(Result(DATA, y.shape, y.dtype) for y in jax.eval_shape(bound.one_example, *example))
     is_group = (False,) * batch_ndim
-    call = Call(
-        op.name, binding.kernel, binding.reference, roles, results, is_group, strict, binding.jvp, binding.slower
-    )
-    return bind(call, *vary_alike(leaves))
+    call = Call(op.name, bound.kernel, bound.reference, roles, results, is_group, strict, bound.jvp, bound.slower)
+    return call, vary_alike(leaves)
+
+
+@functools.partial(jax.jit, static_argnames=("op", "batch_ndim", "strict"))
+def apply(op: Op, data: Any, weights: Any, *, batch_ndim: int, strict: bool) -> Arrays:
+    """Runs `op` on its kernels. Every array in `data` starts with the same `batch_ndim` batch axes.
+
+    With `strict`, a device or mesh that the kernels cannot serve is an error. Without, it gets the reference.
+    """
+    call, operands = _primal_call(op, data, weights, batch_ndim, strict)
+    return bind(call, *operands)
+
+
+@functools.partial(jax.jit, static_argnames=("op", "batch_ndim"))
+def apply_reference(op: Op, data: Any, weights: Any, *, batch_ndim: int) -> Arrays:
+    """Runs a reference that takes batch axes itself, with the operands sharded as they would be for the kernels."""
+    call, operands = _primal_call(op, data, weights, batch_ndim, strict=False)
+    return op.reference(*jax.tree.unflatten(jax.tree.structure((data, weights)), resharded(call, operands)))

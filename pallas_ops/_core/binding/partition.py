@@ -1,6 +1,7 @@
 """How a kernel call is split over a mesh."""
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -99,3 +100,9 @@ def vary_alike(arrays: Arrays) -> Arrays:
         lax.pcast(x, tuple(sorted(every - own)), to="varying") if every - own else x
         for x, own in zip(arrays, varying, strict=True)
     ]
+
+
+def shard_size(array: jax.Array, axes: int) -> int:
+    """The number of indices of an array's first `axes` axes that one device holds."""
+    sharding = jax.typeof(array).sharding
+    return math.prod((sharding.shard_shape(array.shape) if any(sharding.spec) else array.shape)[:axes])

@@ -1,6 +1,7 @@
 """Typed addresses in global or shared memory."""
 
 import dataclasses
+import itertools
 from typing import Any, Literal
 
 import jax
@@ -53,6 +54,11 @@ class Pointer:
     def view(self, dtype: Any) -> "Pointer":
         """The same address, holding another dtype."""
         return dataclasses.replace(self, dtype=jnp.dtype(dtype))
+
+    def carve(self, sizes: dict[str, int]) -> dict[str, "Pointer"]:
+        """Consecutive buffers of the given numbers of elements."""
+        starts = itertools.accumulate(sizes.values(), initial=0)
+        return {name: self + start for name, start in zip(sizes, starts, strict=False)}
 
     def operand(self, first: int) -> tuple[str, str]:
         """PTX that prepares the address from the operands that start at number `first`, and the address itself."""

@@ -1,0 +1,1 @@
+"""The whole-sequence GRU."""

@@ -1,0 +1,274 @@
+"""Backpropagation through the whole sequence, in one launch.
+
+Threads own the same cells, and blocks the same columns of the weights, as in the forward pass. Each thread keeps the
+gradient of its cells in float32 registers. In each step it turns that into the gradients of the three hidden gates,
+which go to `gates` in its block's shared memory (two buffers that alternate, completed by a `sync_block`). The block
+multiplies them by its weights, which gives its share of the gradient of *every* unit. Each share is sent to the
+`inbox` of the block that owns the unit, where a mailbox says that all have come. They are added in a fixed order.
+A cluster of one block has nothing to send.
+
+Gradients have no bound, so in float32 each warp scales each sequence's gate gradients to fit float16, in every step.
+"""
+
+import functools
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_ops._core import hopper, simt
+from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._gru import weights as fragments
+from pallas_ops._gru.cells import OPERAND, Cells, Prefetcher, operand_offset, ring_bytes
+from pallas_ops._gru.mailboxes import MAILBOX_BYTES, Mailboxes
+from pallas_ops._gru.plan import SAVED_GATES, TILE_SEQUENCES, Layer, Plan, make_plan
+
+
+class Gradients(NamedTuple):
+    input_gates: Any
+    hidden_gates: Any
+    initial_carry: Any
+    bias: Any
+    recurrent_bias: Any
+
+
+class _Slopes(NamedTuple):
+    """What a cell's gradient is multiplied by, to give that of each gate's input and that of the state before."""
+
+    r: Scalar
+    z: Scalar
+    a_n: Scalar
+    b_n: Scalar
+    h: Scalar
+
+
+def backward(
+    layer: Layer,
+    recurrent_kernel: jax.Array,
+    *,
+    previous: jax.Array,
+    saved: jax.Array,
+    d_carry: jax.Array,
+    d_outputs: jax.Array,
+    lengths: jax.Array | None,
+    resets: jax.Array | None,
+) -> Gradients:
+    """From the forward kernel's residuals and the cotangents of its results. Padding gets zero gradients."""
+    plan = make_plan(layer, backward=True)
+    arranged, unscale = fragments.arrange(plan, recurrent_kernel, backward=True)
+    inputs = {
+        "previous": previous,
+        "saved": saved,
+        "d_carry": d_carry,
+        "d_outputs": d_outputs,
+        "lengths": lengths,
+        "resets": None if resets is None else resets.astype(jnp.int32),
+        "weights": arranged,
+        "unscale": unscale,
+    }
+    gates = jax.ShapeDtypeStruct(layer.sequence_shape(3 * layer.hidden), layer.dtype)
+    bias = jax.ShapeDtypeStruct((layer.groups, plan.batch_tiles * plan.splits, 3 * layer.hidden), jnp.float32)
+    shared = {
+        "mailboxes": MAILBOX_BYTES,
+        "gates": 2 * _gates_bytes(plan),
+        "scales": 2 * _scales_bytes(plan) * layer.scaled,
+        "inbox": 2 * _inbox_bytes(plan) * (plan.cluster > 1),
+        "ring": ring_bytes(plan, SAVED_GATES + 2, resets is not None),
+    }
+    shared["weights"] = fragments.shared_bytes(plan, sum(shared.values()))
+    grads = simt.launch(
+        lambda thread, inputs, outputs, memory: _Backward(plan, thread, inputs, memory, shared).run(outputs),
+        name="gru_backward",
+        blocks=layer.groups * plan.batch_tiles,
+        threads=plan.threads,
+        cluster=plan.cluster,
+        shared_bytes=sum(shared.values()),
+        inputs=inputs,
+        outputs=Gradients(gates, gates, jax.ShapeDtypeStruct(d_carry.shape, jnp.float32), bias, bias),
+    )
+    return grads._replace(bias=grads.bias.sum(1), recurrent_bias=grads.recurrent_bias.sum(1))
+
+
+def _gates_bytes(plan: Plan) -> int:
+    """`[tile, unit_warp, gate, OPERAND]` in 16 bits."""
+    return plan.tiles * plan.unit_warps * 3 * OPERAND * 2
+
+
+def _scales_bytes(plan: Plan) -> int:
+    """`[sequence, unit_warp]` in float32."""
+    return plan.tiles * TILE_SEQUENCES * plan.unit_warps * 4
+
+
+def _inbox_bytes(plan: Plan) -> int:
+    """`[sender, tile, unit_warp, lane, sequence, unit]` in the layer's dtype."""
+    return plan.cluster * plan.tiles * plan.unit_warps * OPERAND * plan.layer.dtype.itemsize
+
+
+def _total(terms: Sequence[Scalar]) -> Scalar:
+    """Adds as a tree, for a short chain of dependent instructions."""
+    half = len(terms) // 2
+    return _total(terms[:half]) + _total(terms[half:]) if half else terms[0]
+
+
+class _Backward:
+    def __init__(self, plan: Plan, thread: simt.Thread, inputs: Any, memory: Pointer, sizes: dict[str, int]) -> None:
+        self.plan, self.thread, self.inputs = plan, thread, inputs
+        self.shared = shared = memory.carve(sizes)
+        self.cells = cells = Cells(plan, thread, inputs["lengths"], descending=not plan.layer.reverse)
+        self.weights = fragments.Fragments(
+            plan, thread, cells.group, inputs["weights"], shared["weights"], sizes["weights"]
+        )
+        streams = {
+            "saved": cells.stream(inputs["saved"], SAVED_GATES, interleaved=True),
+            "previous": cells.stream(inputs["previous"], 1),
+            "d_outputs": cells.stream(inputs["d_outputs"], 1),
+        }
+        if inputs["resets"] is not None:
+            streams["resets"] = cells.stream(inputs["resets"], 0)
+        self.prefetcher = Prefetcher(cells, shared["ring"], streams)
+        self.unscale = simt.load(inputs["unscale"] + cells.group)[0] if plan.layer.scaled else 1.0
+        if plan.cluster > 1:
+            self.mailboxes = Mailboxes(thread, shared["mailboxes"], _inbox_bytes(plan))
+
+    def run(self, outputs: Gradients) -> None:
+        plan, cells = self.plan, self.cells
+        input_stream, hidden_stream = cells.stream(outputs.input_gates, 3), cells.stream(outputs.hidden_gates, 3)
+
+        def step(number: Scalar, carried: Any) -> Any:
+            d_state, slopes, resets, sums = carried
+            grads = jax.tree.map(lambda d, own: _Slopes(*(d * slope for slope in own)), d_state, slopes)
+            d_hidden = [[cell[gate] for gate in (0, 1, 3) for cell in pair] for pair in grads]
+            self._publish(number, d_hidden)
+            simt.sync_block()
+            input_stream.write(number, [[cell[gate] for gate in range(3) for cell in pair] for pair in grads])
+            hidden_stream.write(number, d_hidden)
+            sums = [[sum((pair[i][gate] for pair in grads), sums[gate][i]) for i in range(2)] for gate in range(4)]
+            products = self._multiply(number)
+            d_outputs, next_slopes, next_resets = self._read(number + 1)
+            if plan.cluster > 1:
+                products = self._receive(number)
+
+            def earlier(s: int, i: int) -> Scalar:
+                d = products[s][i] * self.unscale + (grads[s][i].h + d_outputs[s][i])
+                return d if resets is None else jnp.where(resets[s][0] != 0, d_outputs[s][i], d)
+
+            return [[earlier(s, i) for i in range(2)] for s in range(len(grads))], next_slopes, next_resets, sums
+
+        d_outputs, slopes, resets = self._read(0)
+        d_state = jax.tree.map(operator.add, cells.load(self.inputs["d_carry"], plan.layer.hidden), d_outputs)
+        start = (d_state, slopes, resets, [[jnp.float32(0)] * 2] * 4)
+        d_state, _, _, sums = lax.fori_loop(0, plan.layer.steps, step, start)
+        cells.store(outputs.initial_carry, d_state)
+        self._write_bias_gradients(outputs, sums)
+        simt.wait_copies(0)
+        if plan.cluster > 1:
+            simt.sync_cluster()  # No block leaves while its sends are in flight.
+
+    def _read(self, step: Scalar) -> tuple[Any, Any, Any]:
+        """The output cotangents, slopes and resets of `step`. Padding reads as zeros, which pass a gradient on."""
+        inputs = self.prefetcher.read(step)
+
+        def slopes(h: Scalar, r: Scalar, update: Scalar, n: Scalar, b_n: Scalar) -> _Slopes:
+            z, a_n = 1 - update, update * (1 - n * n)
+            return _Slopes(r=a_n * r * (b_n - b_n * r), z=(h - n) * (update * z), a_n=a_n, b_n=a_n * r, h=z)
+
+        pairs = zip(inputs["previous"], inputs["saved"], strict=True)
+        by_cell = [[slopes(h[i], *gates[i::2]) for i in range(2)] for h, gates in pairs]
+        return inputs["d_outputs"], by_cell, inputs.get("resets")
+
+    def _buffers(self, step: Scalar) -> tuple[Pointer, Pointer]:
+        plan = self.plan
+        gates = self.shared["gates"].at(step & 1, _gates_bytes(plan)).view(plan.layer.operand_dtype)
+        return gates, self.shared["scales"].at(step & 1, _scales_bytes(plan)).view(jnp.float32)
+
+    def _publish(self, step: Scalar, d_hidden: Any) -> None:
+        """Writes the hidden gates' gradients, given by sequence, then gate and unit, as tensor-core operands."""
+        plan, cells = self.plan, self.cells
+        gates, scales = self._buffers(step)
+        first = gates.at(cells.unit_warp, 3 * OPERAND) + operand_offset(cells)
+        if plan.layer.scaled:
+            largest = [functools.reduce(jnp.maximum, map(jnp.abs, values)) for values in d_hidden]
+            for mask in (4, 8, 16):  # the lanes with the same sequences
+                largest = [jnp.maximum(value, simt.shuffle_xor(value, mask)) for value in largest]
+            factors = [fragments.scale_for(value) for value in largest]
+            d_hidden = [[value * factor for value in values] for values, factor in zip(d_hidden, factors, strict=True)]
+            own = scales.at(cells.column, plan.unit_warps) + cells.unit_warp
+            for factor, offset in zip(factors, plan.sequence_offsets, strict=True):
+                simt.store(own + offset * plan.unit_warps, [fragments.inverse(factor)], cells.row == 0)
+        for values, offset in zip(d_hidden, plan.sequence_offsets, strict=True):
+            tile, column = divmod(offset, TILE_SEQUENCES)
+            for gate in range(3):
+                target = first + ((tile * plan.unit_warps * 3 + gate) * OPERAND + column * 8)
+                simt.store(target, values[2 * gate : 2 * gate + 2])
+
+    def _multiply(self, step: Scalar) -> Any:
+        """Multiplies the block's gate gradients by its weights. Sends the results, or in a lone block returns them."""
+        plan, cells = self.plan, self.cells
+        gates, scales = self._buffers(step)
+        depth, rows = 3 * plan.unit_warps, gates.at(self.thread.lane, 8)
+        words = [
+            [word for k in range(0, depth, 2) for word in simt.load_matrices(rows + (tile * depth + k) * OPERAND)]
+            for tile in range(plan.tiles)
+        ]
+        if plan.layer.scaled:
+            own = scales.at(cells.quad, 2 * plan.unit_warps)
+            offsets = [TILE_SEQUENCES * tile + j for tile in range(plan.tiles) for j in range(2)]
+            unscales = [simt.load(own + offset * plan.unit_warps, plan.unit_warps) for offset in offsets]
+        # Each warp's gradients have their own scale, so their products cannot share an accumulator.
+        chains = plan.unit_warps if plan.layer.scaled else plan.chains
+        receivers = plan.cluster // plan.splits
+
+        for receiver in range(receivers):
+            acc = [[[0.0] * 4 for _ in range(chains)] for _ in range(plan.tiles)]
+            for k in (3 * warp + gate for gate in range(3) for warp in range(plan.unit_warps)):
+                fragment, chain = self.weights[receiver * depth + k], k // 3 % chains
+                for tile in range(plan.tiles):
+                    acc[tile][chain] = simt.mma(acc[tile][chain], fragment, words[tile][2 * k : 2 * k + 2], gates.dtype)
+            products = []
+            for s in range(2 * plan.tiles):
+                terms = [[chain[2 * i + s % 2] for chain in acc[s // 2]] for i in range(2)]
+                if plan.layer.scaled:
+                    terms = [list(map(operator.mul, parts, unscales[s])) for parts in terms]
+                    products.append([functools.reduce(operator.add, parts) for parts in terms])
+                else:
+                    products.append(list(map(_total, terms)))
+            if plan.cluster > 1:
+                self._send(step, cells.split * receivers + receiver, products)
+        return products
+
+    def _inbox(self, step: Scalar) -> Pointer:
+        """Where sender 0 leaves tile 0 for this lane and the lane of the other split."""
+        inbox = self.shared["inbox"].at(step & 1, _inbox_bytes(self.plan)).view(self.plan.layer.dtype)
+        return inbox.at(self.cells.unit_warp * hopper.WARP + self.thread.lane, 4)
+
+    def _send(self, step: Scalar, block: Scalar, products: Any) -> None:
+        plan = self.plan
+        per_tile = plan.unit_warps * OPERAND
+        target = self._inbox(step).at(self.thread.rank, plan.tiles * per_tile)
+        for tile in range(plan.tiles):
+            words = simt.pack([*products[2 * tile], *products[2 * tile + 1]], target.dtype)
+            simt.send(block, target + tile * per_tile, words, self.mailboxes.of(step))
+
+    def _receive(self, step: Scalar) -> Any:
+        """Waits for every block's share of the thread's cells, and adds them up."""
+        plan = self.plan
+        first, per_tile = self._inbox(step).at(self.cells.split, 2), plan.unit_warps * OPERAND
+        self.mailboxes.wait(step)
+        totals = []
+        for tile in range(plan.tiles):
+            sources = [first + (sender * plan.tiles + tile) * per_tile for sender in range(plan.cluster)]
+            totals += map(_total, zip(*(simt.load(source, 4 // plan.splits) for source in sources), strict=True))
+        return [totals[i : i + 2] for i in range(0, len(totals), 2)]
+
+    def _write_bias_gradients(self, outputs: Gradients, sums: Any) -> None:
+        """Writes one row for each warp's sequences, from sums ordered by gate (r, z, a_n, b_n) and unit."""
+        plan, cells, hidden = self.plan, self.cells, self.plan.layer.hidden
+        for mask in (1, 2):  # the lanes with the same units
+            sums = [[value + simt.shuffle_xor(value, mask) for value in pair] for pair in sums]
+        row, writes = self.thread.block * plan.splits + cells.split, cells.has_units & (cells.quad == 0)
+        for array, gates in ((outputs.bias, (0, 1, 2)), (outputs.recurrent_bias, (0, 1, 3))):
+            for place, gate in enumerate(gates):
+                simt.store(array.at(row, 3 * hidden) + cells.unit + place * hidden, sums[gate], writes)

@@ -1,0 +1,161 @@
+"""Which part of the state a thread owns, and how it reads and writes its part of the sequences.
+
+A thread owns two neighbouring hidden units of a few sequences: the *cells* that a tensor-core product leaves in its
+accumulator, given that rows `r` and `r + 8` of the weights hold units `2r` and `2r + 1`. Values are nested lists,
+indexed by sequence and then by unit. No other thread touches those cells in global memory.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+
+from pallas_ops._core import simt
+from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._gru.plan import TILE_SEQUENCES, WARP_UNITS, Plan
+
+VECTOR_BYTES = 16
+
+
+class Cells:
+    def __init__(self, plan: Plan, thread: simt.Thread, lengths: Pointer | None, *, descending: bool) -> None:
+        layer = plan.layer
+        self.plan, self.thread, self.descending = plan, thread, descending
+        self.group, self.batch_tile = simt.divide(thread.block, plan.batch_tiles)
+        self.split, self.unit_warp = simt.divide(thread.warp, plan.unit_warps) if plan.splits > 1 else (0, thread.warp)
+        self.row, self.quad = simt.divide(thread.lane, 4)
+        self.unit = (thread.rank * plan.unit_warps + self.unit_warp) * WARP_UNITS + 2 * self.row
+        self.column = 2 * self.quad + self.split  # its first sequence, within the cluster's
+        self.sequence = self.batch_tile * (TILE_SEQUENCES * plan.tiles) + self.column
+
+        self.has_units = layer.hidden == plan.padded_hidden or self.unit < layer.hidden
+        whole = layer.batch % (TILE_SEQUENCES * plan.tiles) == 0
+        self.exists = [
+            self.has_units if whole else self.has_units & (self.sequence + offset < layer.batch)
+            for offset in plan.sequence_offsets
+        ]
+        if lengths is None:
+            self.lengths = [jnp.where(exists, layer.steps, 0) for exists in self.exists]
+        else:
+            self.lengths = [length for (length,) in self.load(lengths, width=1)]
+
+    def time(self, step: Scalar) -> Scalar:
+        return self.plan.layer.steps - 1 - step if self.descending else step
+
+    def valid(self, step: Scalar) -> list[Scalar]:
+        """Whether each sequence exists and reaches this step, which may be past the last."""
+        time = jnp.asarray(self.time(step)).astype(jnp.uint32)
+        return [time < length.astype(jnp.uint32) for length in self.lengths]
+
+    def _per_sequence(self, array: Pointer, width: int) -> list[Pointer]:
+        first = array.at(self.group, self.plan.layer.batch * width).at(self.sequence, width)
+        first = first + self.unit if width > 1 else first
+        return [first + offset * width for offset in self.plan.sequence_offsets]
+
+    def load(self, array: Pointer, width: int) -> list[list[Scalar]]:
+        """Reads its part of a `[groups, batch, width]` array, where `width` is H or 1."""
+        pointers = self._per_sequence(array, width)
+        return [simt.load(p, min(2, width), exists) for p, exists in zip(pointers, self.exists, strict=True)]
+
+    def store(self, array: Pointer, values: Sequence[Sequence[Scalar]]) -> None:
+        """Writes its part of a `[groups, batch, H]` array."""
+        pointers = self._per_sequence(array, self.plan.layer.hidden)
+        for pointer, pair, exists in zip(pointers, values, self.exists, strict=True):
+            simt.store(pointer, pair, exists)
+
+    def stream(self, array: Pointer, per_unit: int, *, interleaved: bool = False) -> "Stream":
+        """Its part of a sequence array with `per_unit * H` features, or with one if `per_unit` is 0.
+
+        The features are `per_unit` runs of H. If `interleaved`, each thread's are gathered into 16-byte vectors.
+        """
+        layer = self.plan.layer
+        width = per_unit * layer.hidden or 1
+        count = 1 if not per_unit else VECTOR_BYTES // array.dtype.itemsize if interleaved else 2
+        step_rows, sequence_rows = (layer.batch, 1) if layer.time_major else (1, layer.steps)
+        first = array.at(self.group, layer.batch * layer.steps * width).at(self.sequence, sequence_rows * width)
+        first = first.at(self.unit, count // 2) if per_unit else first
+        pieces = list(range(0, width, count * layer.hidden // 2))
+        offsets = [[s * sequence_rows * width + piece for piece in pieces] for s in self.plan.sequence_offsets]
+        return Stream(self, first, step_rows * width, offsets, count)
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """A thread's part of one sequence array: for each step and sequence, some pieces of `count` elements."""
+
+    cells: Cells
+    first: Pointer
+    step_stride: int
+    offsets: list[list[int]]
+    count: int
+
+    def pieces(self, step: Scalar) -> list[list[Pointer]]:
+        start = self.first.at(self.cells.time(step), self.step_stride)
+        return [[start + offset for offset in offsets] for offsets in self.offsets]
+
+    def write(self, step: Scalar, values: Sequence[Sequence[Scalar]], where: Sequence[Scalar] | None = None) -> None:
+        """Writes each sequence's values, which are ordered by gate and then by unit."""
+        for pieces, own, flag in zip(self.pieces(step), values, where or self.cells.exists, strict=True):
+            for i, piece in enumerate(pieces):
+                simt.store(piece, own[i * self.count : (i + 1) * self.count], flag)
+
+
+class Prefetcher:
+    """Reads streams `stages - 1` steps ahead, through a ring in shared memory. Padding reads as zeros.
+
+    Each thread copies what it will read itself, so no barrier is needed.
+    """
+
+    def __init__(self, cells: Cells, ring: Pointer, streams: dict[str, Stream]) -> None:
+        self.cells, self.ring, self.streams, self.stages = cells, ring, streams, cells.plan.stages
+        self.starts, self.stage_bytes = {}, 0
+        for name, stream in streams.items():
+            self.starts[name] = self.stage_bytes
+            pieces = sum(map(len, stream.offsets))
+            self.stage_bytes += pieces * stream.count * stream.first.dtype.itemsize * cells.plan.threads
+        for step in range(self.stages - 1):
+            self._request(step)
+
+    def _slots(self, name: str, step: Scalar) -> list[list[Pointer]]:
+        stream, plan = self.streams[name], self.cells.plan
+        stage = self.ring.at(step & (self.stages - 1), self.stage_bytes) + self.starts[name]
+        first, pieces = stage.view(stream.first.dtype).at(self.cells.thread.index, stream.count), len(stream.offsets[0])
+        stride = plan.threads * stream.count
+        return [[first + (s * pieces + i) * stride for i in range(pieces)] for s in range(len(stream.offsets))]
+
+    def _request(self, step: Scalar) -> None:
+        valid = self.cells.valid(step)
+        for name, stream in self.streams.items():
+            for slots, pieces, flag in zip(self._slots(name, step), stream.pieces(step), valid, strict=True):
+                for slot, piece in zip(slots, pieces, strict=True):
+                    simt.copy_async(slot, piece, stream.count, flag)
+        simt.commit_copies()
+
+    def read(self, step: Scalar) -> dict[str, Any]:
+        """Each stream's values for `step`, by sequence. Call it once for each step, in order."""
+        simt.wait_copies(self.stages - 2)
+        values = {
+            name: [[v for slot in slots for v in simt.load(slot, stream.count)] for slots in self._slots(name, step)]
+            for name, stream in self.streams.items()
+        }
+        self._request(step + (self.stages - 1))
+        return values
+
+
+def ring_bytes(plan: Plan, per_unit: int, has_resets: bool) -> int:
+    """The size of a prefetch ring for streams with `per_unit` elements for each cell."""
+    per_sequence = 2 * per_unit * plan.layer.dtype.itemsize + 4 * has_resets
+    return plan.stages * plan.threads * len(plan.sequence_offsets) * per_sequence
+
+
+def operand_offset(cells: Cells) -> Scalar:
+    """Where a thread's first pair lies in its warp's 16×8 tensor-core operand, in 16-bit elements.
+
+    An operand is two 8×8 matrices for `load_matrices`, with a sequence in each row.
+    """
+    half, pair = simt.divide(cells.row, 4)
+    return half * 64 + cells.column * 8 + pair * 2
+
+
+OPERAND = WARP_UNITS * TILE_SEQUENCES  # the elements of a tensor-core product's right operand

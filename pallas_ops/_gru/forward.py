@@ -1,0 +1,253 @@
+"""The GRU's recurrence over a whole sequence, in one launch.
+
+Each thread keeps its cells of the state in float32 registers (`cells.py`) and its fragments of the weights on chip
+(`weights.py`). The product is transposed: 16 units by 8 sequences. So each warp needs the whole state of its
+sequences, which every block holds in 16 bits in shared memory, in two buffers that alternate.
+
+In each step a thread updates its cells and writes them to the free buffer of every block of the cluster. A
+`sync_block` (one block) or a mailbox (several) says that the buffer is complete. While the state is on its way, the
+thread writes its outputs and reads the next step's inputs. With `splits == 2`, two warps each multiply half of the
+state and swap halves of their sums through `swap`: a `sync_block` completes it, and the next mailbox frees it.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_ops._core import simt
+from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._gru import weights as fragments
+from pallas_ops._gru.cells import OPERAND, Cells, Prefetcher, operand_offset, ring_bytes
+from pallas_ops._gru.mailboxes import MAILBOX_BYTES, Mailboxes
+from pallas_ops._gru.plan import SAVED_GATES, TILE_SEQUENCES, Layer, Plan, make_plan
+from pallas_ops._gru.reference import Sequences, Weights
+
+_LOG2_E = math.log2(math.e)
+
+
+def forward(
+    layer: Layer, data: Sequences, weights: Weights, *, save: bool
+) -> tuple[jax.Array, jax.Array, Sequence[jax.Array]]:
+    """From input gates without their bias, returns the final state, the outputs and, if `save`, two residuals.
+
+    Those are the state that each step started from, and its gates. The gates of padding are left unwritten.
+    """
+    plan = make_plan(layer, backward=False)
+    arranged, unscale = fragments.arrange(plan, weights.recurrent_kernel, backward=False)
+    state_scale = None
+    if layer.scaled and data.initial_carry is not None:  # The state never outgrows the larger of its start and 1.
+        size = jnp.abs(data.initial_carry)
+        state_scale = fragments.scale_for(jnp.where(jnp.isfinite(size), size, 0).max(-1, initial=1))
+    inputs = {
+        "gates": data.x,
+        "initial_carry": data.initial_carry,
+        "lengths": data.lengths,
+        "resets": None if data.resets is None else data.resets.astype(jnp.int32),
+        "weights": arranged,
+        "unscale": unscale,
+        "state_scale": state_scale,
+        "bias": weights.bias,
+        "recurrent_bias": weights.recurrent_bias,
+    }
+    sequence_arrays = [layer.sequence_shape(n * layer.hidden) for n in ((1, 1, SAVED_GATES) if save else (1,))]
+    outputs = [
+        jax.ShapeDtypeStruct((layer.groups, layer.batch, layer.hidden), jnp.float32),
+        *(jax.ShapeDtypeStruct(shape, layer.dtype) for shape in sequence_arrays),
+    ]
+    shared = {
+        "mailboxes": MAILBOX_BYTES,
+        "state": 2 * _state_bytes(plan),
+        "swap": (plan.splits > 1) * plan.tiles * 3 * 8 * plan.threads,
+        "ring": ring_bytes(plan, 3, data.resets is not None),
+    }
+    shared["weights"] = fragments.shared_bytes(plan, sum(shared.values()))
+    carry, ys, *saved = simt.launch(
+        lambda thread, inputs, outputs, memory: _Forward(plan, thread, inputs, memory, shared).run(*outputs),
+        name="gru_forward",
+        blocks=layer.groups * plan.batch_tiles,
+        threads=plan.threads,
+        cluster=plan.cluster,
+        shared_bytes=sum(shared.values()),
+        inputs=inputs,
+        outputs=outputs,
+    )
+    return carry, ys, saved
+
+
+def _state_bytes(plan: Plan) -> int:
+    return 2 * plan.padded_hidden * TILE_SEQUENCES * plan.tiles
+
+
+class _Forward:
+    def __init__(self, plan: Plan, thread: simt.Thread, inputs: Any, memory: Pointer, sizes: dict[str, int]) -> None:
+        layer = plan.layer
+        self.plan, self.thread, self.inputs = plan, thread, inputs
+        self.shared = shared = memory.carve(sizes)
+        self.cells = cells = Cells(plan, thread, inputs["lengths"], descending=layer.reverse)
+        self.weights = fragments.Fragments(
+            plan, thread, cells.group, inputs["weights"], shared["weights"], sizes["weights"]
+        )
+        streams = {"gates": cells.stream(inputs["gates"], 3)}
+        if inputs["resets"] is not None:
+            streams["resets"] = cells.stream(inputs["resets"], 0)
+        self.prefetcher = Prefetcher(cells, shared["ring"], streams)
+        self.bias, self.recurrent_bias = self._load_bias("bias"), self._load_bias("recurrent_bias")
+
+        self.state_scales: list[Scalar] = [1.0] * len(cells.exists)
+        self.unscales: list[Scalar] = self.state_scales
+        if layer.scaled:
+            self.state_scales = [2.0**fragments.SCALED_EXPONENT] * len(cells.exists)
+            if inputs["state_scale"] is not None:
+                loaded = zip(cells.load(inputs["state_scale"], width=1), cells.exists, strict=True)
+                self.state_scales = [jnp.where(exists, scale, 1.0) for (scale,), exists in loaded]
+            (unscale,) = simt.load(inputs["unscale"] + cells.group)
+            self.unscales = [unscale * fragments.inverse(jnp.float32(scale)) for scale in self.state_scales]
+        if plan.cluster > 1:
+            self.mailboxes = Mailboxes(thread, shared["mailboxes"], _state_bytes(plan))
+
+    def _load_bias(self, name: str) -> list[list[Scalar]]:
+        """By gate, then by unit."""
+        if self.inputs[name] is None:
+            return [[0.0, 0.0]] * 3
+        hidden = self.plan.layer.hidden
+        first = self.inputs[name].at(self.cells.group, 3 * hidden) + self.cells.unit
+        return [simt.load(first + gate * hidden, 2, self.cells.has_units) for gate in range(3)]
+
+    def run(self, carry: Pointer, outputs: Pointer, *residuals: Pointer) -> None:
+        plan, cells = self.plan, self.cells
+        ragged = self.inputs["lengths"] is not None
+        output_stream = cells.stream(outputs, 1)
+        if residuals:
+            previous_stream = cells.stream(residuals[0], 1)
+            saved_stream = cells.stream(residuals[1], SAVED_GATES, interleaved=True)
+
+        def step(number: Scalar, carried: Any) -> Any:
+            held, sums, inputs = carried
+            valid = cells.valid(number)
+            state, written, previous, saved = [], [], [], []
+            for s, pair in enumerate(held):
+                own_sums = sums[s]
+                if "resets" in inputs:
+                    pair, own_sums = jax.tree.map(_zero_if(inputs["resets"][s][0] != 0), (pair, own_sums))
+                first, second = (self._cell(s, i, pair[i], inputs["gates"][s][i::2], own_sums[i]) for i in range(2))
+                new = [first[0], second[0]]
+                saved.append([value for gate in zip(first[1:], second[1:], strict=True) for value in gate])
+                state.append([jnp.where(valid[s], *both) for both in zip(new, pair, strict=True)] if ragged else new)
+                written.append(jax.tree.map(_zero_if(~valid[s]), new) if ragged else new)
+                previous.append(jax.tree.map(_zero_if(~valid[s]), pair) if ragged else pair)
+
+            def write() -> None:
+                output_stream.write(number, written)
+                if residuals:
+                    previous_stream.write(number, previous)
+                    saved_stream.write(number, saved, valid if ragged else None)
+
+            return state, *self._exchange(number + 1, state, write)
+
+        state = [[jnp.float32(0)] * 2] * len(cells.exists)
+        if self.inputs["initial_carry"] is not None:
+            state = cells.load(self.inputs["initial_carry"], plan.layer.hidden)
+        state, _, _ = lax.fori_loop(0, plan.layer.steps, step, (state, *self._exchange(0, state, lambda: None)))
+        cells.store(carry, state)
+        simt.wait_copies(0)
+        if plan.cluster > 1:
+            simt.sync_cluster()  # No block leaves while its sends are in flight.
+
+    def _cell(self, s: int, i: int, h: Scalar, a: Sequence[Scalar], sums: Sequence[Scalar]) -> list[Scalar]:
+        """The next state of unit `i` of sequence `s`, then its saved gates. Terms that wait for `sums` come last."""
+        bias, recurrent = ([gate[i] for gate in biases] for biases in (self.bias, self.recurrent_bias))
+        unscale = self.unscales[s]
+        r = 0.5 * simt.tanh(sums[0] * (0.5 * unscale) + (0.5 * a[0] + 0.5 * (bias[0] + recurrent[0]))) + 0.5
+        # 1 - z keeps its relative precision this way, which is what a long memory depends on.
+        power = sums[1] * (_LOG2_E * unscale) + (_LOG2_E * a[1] + _LOG2_E * (bias[1] + recurrent[1]))
+        update = simt.reciprocal(1 + simt.exp2(power))
+        b_n = sums[2] * unscale + recurrent[2]
+        n = simt.tanh(r * b_n + (a[2] + bias[2]))
+        return [update * n + (h - update * h), r, update, n, b_n]
+
+    def _exchange(self, step: Scalar, state: Any, write: Any) -> tuple[Any, Any]:
+        """Shares the state, and returns its product with the weights and the inputs of `step`. Calls `write` too."""
+        plan = self.plan
+        buffer = self.shared["state"].at(step & 1, _state_bytes(plan)).view(plan.layer.operand_dtype)
+        self._publish(step, buffer, state)
+        if plan.cluster == 1:  # There is no wait to fill, so the other work goes between the products.
+            simt.sync_block()
+            sums = self._multiply(buffer)
+            inputs = self.prefetcher.read(step)
+            write()
+            return sums, inputs
+        write()
+        inputs = self.prefetcher.read(step)
+        self.mailboxes.wait(step)
+        return self._multiply(buffer), inputs
+
+    def _publish(self, step: Scalar, buffer: Pointer, state: Any) -> None:
+        """Writes the thread's cells to `buffer`, which is `[tile, 16 units, OPERAND]`, in every block."""
+        plan, cells = self.plan, self.cells
+        operand = buffer.at(self.thread.rank * plan.unit_warps + cells.unit_warp, OPERAND)
+        for pair, scale, offset in zip(state, self.state_scales, plan.sequence_offsets, strict=True):
+            words = simt.pack([h * scale for h in pair], buffer.dtype)
+            tile, column = divmod(offset, TILE_SEQUENCES)
+            target = operand + (tile * plan.padded_hidden * TILE_SEQUENCES + column * 8)
+            if plan.cluster == 1:
+                simt.store_words(target + operand_offset(cells), words)
+            elif not plan.wide:
+                for block in range(plan.cluster):
+                    simt.send(block, target + operand_offset(cells), words, self.mailboxes.of(step))
+            else:
+                # Four lanes hold a row of 16 bytes. Each gathers it, and sends it to every fourth block.
+                row = [simt.shuffle(words[0], (self.thread.lane & 0b10011) + 4 * i) for i in range(4)]
+                start = target + (operand_offset(cells) & ~7)
+                for first in range(0, plan.cluster, 4):
+                    block = first + (cells.row & 3)
+                    exists = first + 4 <= plan.cluster or block < plan.cluster
+                    simt.send(block, start, row, self.mailboxes.of(step), exists)
+
+    def _multiply(self, buffer: Pointer) -> Any:
+        """The state times the weights, by sequence, unit and gate."""
+        plan = self.plan
+        depth = plan.fragments // 3
+        rows = buffer.at(self.cells.split, depth * OPERAND).at(self.thread.lane, 8)
+        acc = {(c, tile, gate): [0.0] * 4 for c in range(plan.chains) for tile in range(plan.tiles) for gate in range(3)}
+        for k in range(0, depth, 2):
+            operands = [
+                simt.load_matrices(rows + (tile * plan.padded_hidden * TILE_SEQUENCES + k * OPERAND))
+                for tile in range(plan.tiles)
+            ]
+            for half in range(2):
+                for gate in range(3):
+                    fragment = self.weights[3 * (k + half) + gate]
+                    for tile, operand in enumerate(operands):
+                        key = (half % plan.chains, tile, gate)
+                        acc[key] = simt.mma(acc[key], fragment, operand[2 * half : 2 * half + 2], buffer.dtype)
+
+        def total(tile: int, gate: int, place: int) -> Scalar:
+            return sum((acc[c, tile, gate][place] for c in range(1, plan.chains)), acc[0, tile, gate][place])
+
+        sums = [
+            [[total(tile, gate, 2 * i + j) for gate in range(3)] for i in range(2)]
+            for tile in range(plan.tiles)
+            for j in range(2)
+        ]
+        return sums if plan.splits == 1 else self._add_other_split(sums)
+
+    def _add_other_split(self, sums: Any) -> Any:
+        """Gives away the sums of the sequences that the other warp owns, and adds that warp's to the rest."""
+        plan, odd = self.plan, self.cells.split == 1
+        kept = jax.tree.map(lambda a, b: jnp.where(odd, b, a), sums[::2], sums[1::2])
+        given = jax.tree.leaves(jax.tree.map(lambda a, b: jnp.where(odd, a, b), sums[::2], sums[1::2]))
+        swap, places = self.shared["swap"].view(jnp.float32), range(0, len(given), 2)
+        mine, theirs = (swap.at(index, 2) for index in (self.thread.index, self.thread.index ^ plan.threads // 2))
+        for place in places:
+            simt.store(theirs + place * plan.threads, given[place : place + 2])
+        simt.sync_block()
+        received = iter([value for place in places for value in simt.load(mine + place * plan.threads, 2)])
+        return jax.tree.map(lambda value: value + next(received), kept)
+
+
+def _zero_if(flag: Scalar) -> Any:
+    return lambda value: jnp.where(flag, 0.0, value)

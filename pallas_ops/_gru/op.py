@@ -1,0 +1,114 @@
+"""The GRU as the binding sees it: the recurrence kernels, with the large matrix products around them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_ops._core import binding
+from pallas_ops._gru import plan, reference
+from pallas_ops._gru.reference import Sequences, Weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Gru(binding.Op):
+    """Arrays come and go batch-major. With `time_major` the kernels see them transposed back, which XLA cancels."""
+
+    reverse: bool
+    time_major: bool
+    precision: Any
+
+    name = "gru"
+
+    def reference(self, data: Sequences, weights: Weights) -> Sequence[jax.Array]:
+        return reference.gru(data, weights, reverse=self.reverse, precision=self.precision)
+
+    def slower(self, data: Sequences, weights: Weights, groups: int, batch: int) -> str | None:
+        return plan.slower(groups, batch, data.x.shape[0], weights.recurrent_kernel.shape[0], data.x.dtype)
+
+    def residuals(self, data: Sequences, weights: Weights) -> Sequence[jax.ShapeDtypeStruct]:
+        hidden = _even(weights.recurrent_kernel.shape[0])
+        return [jax.ShapeDtypeStruct((data.x.shape[0], n * hidden), data.x.dtype) for n in (1, plan.SAVED_GATES)]
+
+    def forward(self, data: Sequences, weights: Weights, *, save: bool) -> tuple[Sequence[jax.Array], ...]:
+        from pallas_ops._gru.forward import forward
+
+        hidden, padded = weights.recurrent_kernel.shape[1], _padded(weights)
+        x = self._stored(data.x)
+        gates = _pad(x, 3) if padded.kernel is None else self._einsum("gabi,gij->gabj", x, padded.kernel)
+        data = Sequences(gates, _pad(data.initial_carry), data.lengths, self._stored(data.resets))
+        carry, outputs, saved = forward(self._layer(gates, gates.shape[-1] // 3), data, padded, save=save)
+        return [carry[..., :hidden], self._stored(outputs[..., :hidden])], [self._stored(array) for array in saved]
+
+    def backward(
+        self,
+        data: Sequences,
+        weights: Weights,
+        residuals: Sequence[jax.Array],
+        cotangents: Sequence[jax.Array],
+        wanted: Any,
+    ) -> tuple[Sequences, Weights]:
+        """Writes out every product. XLA drops those that are not wanted."""
+        from pallas_ops._gru.backward import backward
+
+        hidden, padded = weights.recurrent_kernel.shape[1], _padded(weights)
+        previous, saved = map(self._stored, residuals)
+        grads = backward(
+            self._layer(previous, previous.shape[-1]),
+            padded.recurrent_kernel,
+            previous=previous,
+            saved=saved,
+            d_carry=_pad(cotangents[0]),
+            d_outputs=_pad(self._stored(cotangents[1])),
+            lengths=data.lengths,
+            resets=self._stored(data.resets),
+        )
+        d_kernel = None
+        if weights.kernel is None:
+            d_x = _unpad_gates(grads.input_gates, hidden)
+        else:
+            x = self._stored(data.x)
+            if data.lengths is not None:  # Zero gradients do not cancel a NaN in the padding.
+                valid = jnp.arange(data.x.shape[2])[None, None] < data.lengths[..., None]
+                x = jnp.where(self._stored(valid)[..., None], x, 0)
+            d_x = self._einsum("gabj,gij->gabi", grads.input_gates, padded.kernel)
+            d_kernel = self._einsum("gabi,gabj->gij", x, grads.input_gates)
+        d_recurrent = self._einsum("gabi,gabj->gij", previous, grads.hidden_gates)[:, :hidden]
+        d_weights = Weights(d_kernel, d_recurrent, grads.bias, grads.recurrent_bias)
+        d_data = Sequences(self._stored(d_x), grads.initial_carry[..., :hidden], None, None)
+        return d_data, jax.tree.map(lambda grad: _unpad_gates(grad, hidden), d_weights)
+
+    def _stored(self, array: Any) -> Any:
+        """Converts between `[group, batch, time, ...]` and the order in which the user's arrays lie in memory."""
+        return jnp.swapaxes(array, 1, 2) if self.time_major and array is not None else array
+
+    def _layer(self, stored: jax.Array, hidden: int) -> plan.Layer:
+        groups, batch, steps, _ = self._stored(stored).shape
+        return plan.Layer(groups, batch, steps, hidden, stored.dtype, self.time_major, self.reverse)
+
+    def _einsum(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.einsum(subscripts, a, b, precision=self.precision)
+
+
+def _even(hidden: int) -> int:
+    """A thread moves two neighbouring units at a time, so an odd layer gets one more unit, which stays zero."""
+    return hidden + hidden % 2
+
+
+def _pad(array: Any, gates: int = 1) -> Any:
+    """Pads each of the `gates` parts of the last axis to an even size."""
+    if array is None or (hidden := array.shape[-1] // gates) % 2 == 0:
+        return array
+    parts = array.reshape(*array.shape[:-1], gates, hidden)
+    return jnp.pad(parts, [(0, 0)] * array.ndim + [(0, 1)]).reshape(*array.shape[:-1], gates * (hidden + 1))
+
+
+def _padded(weights: Weights) -> Weights:
+    weights = jax.tree.map(lambda weight: _pad(weight, 3), weights)
+    return weights._replace(recurrent_kernel=_pad(weights.recurrent_kernel.mT).mT)
+
+
+def _unpad_gates(array: jax.Array, hidden: int) -> jax.Array:
+    return array.reshape(*array.shape[:-1], 3, _even(hidden))[..., :hidden].reshape(*array.shape[:-1], 3 * hidden)
