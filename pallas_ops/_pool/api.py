@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_ops._core import binding, checks, path
-from pallas_ops._pool import reference
+from pallas_ops._pool import plan, reference
 from pallas_ops._pool.op import Pool
 
 
@@ -24,6 +24,25 @@ def _output_size(output_size: Any, spatial: tuple[int, ...]) -> tuple[int, int]:
     if min(height, width) < 1:
         raise ValueError(f"output_size must be at least 1 along each axis, but got {output_size!r}.")
     return height, width
+
+
+def _with_whole_planes(x: jax.Array, row_axis: int) -> jax.Array:
+    """Gathers H and W where Explicit mesh axes split them, since windows cross the shards' edges."""
+    sharding = jax.typeof(x).sharding
+    spec = jax.P(*(None if axis - row_axis in (0, 1) else entry for axis, entry in enumerate(sharding.spec)))
+    return x if spec == sharding.spec else jax.reshard(x, sharding.update(spec=spec))
+
+
+def _on_kernels(x: jax.Array, size: tuple[int, int], row_axis: int, *, strict: bool) -> jax.Array:
+    def run(x: jax.Array) -> jax.Array:
+        return binding.apply(Pool(size), x, None, batch_ndim=row_axis, strict=strict)[0]
+
+    # The binding keeps only leading axes sharded, but trailing channels are just as independent.
+    sharding = jax.typeof(x).sharding
+    if (channels := sharding.spec[-1]) is None:
+        return run(x)
+    spec, names = jax.P(*[None] * (x.ndim - 1), channels), channels if isinstance(channels, tuple) else (channels,)
+    return jax.shard_map(run, mesh=sharding.mesh, in_specs=spec, out_specs=spec, axis_names={*names})(x)
 
 
 def adaptive_avg_pool2d(
@@ -70,6 +89,9 @@ def adaptive_avg_pool2d(
         raise ValueError(f"x must be {layout} with H and W of at least 1, but has shape {x.shape}.")
     size = _output_size(output_size, spatial)
 
-    if path.use_kernels(Pool.name, implementation, [x], limit=checks.dtype_limit(x.dtype)) and x.size:
-        return binding.apply(Pool(size), x, None, batch_ndim=row_axis, strict=implementation == "mosaic")[0]
+    x = _with_whole_planes(x, row_axis)
+    limit = checks.dtype_limit(x.dtype) or plan.size_limit(*spatial, *size)
+    slower = plan.slower(spatial, size)
+    if path.use_kernels(Pool.name, implementation, [x], limit=limit, slower=slower) and x.size:
+        return _on_kernels(x, size, row_axis, strict=implementation == "mosaic")
     return reference.pool(x, size, row_axis)

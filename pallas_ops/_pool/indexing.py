@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Scalar
-from pallas_ops._pool.windows import Axis
+from pallas_ops._pool.windows import Axis, ceil_div
 
 
 def digits(number: Scalar, radices: Sequence[int]) -> list[Scalar]:
@@ -35,8 +35,15 @@ def edge(axis: Axis, position: Scalar) -> tuple[Scalar, Scalar]:
     n, m = axis.ratio
     if m == 1:
         return position * n, position * n
-    start, remainder = product_digits(position, n, 0, [m], limit=(axis.target + 1) * n)
-    return start, start + (min(remainder, 1) if isinstance(remainder, int) else jnp.minimum(remainder, 1))
+    # Fixed point takes two instructions for each bound. Rounding the ratio up adds less than one unit for each
+    # position, so it is exact while the positions are fewer than the units between two multiples of 1/m.
+    bits = 31 - (axis.source + 1).bit_length()
+    if bits > 0 and axis.target < (gap := 2**bits // m):
+        scaled = position * ceil_div(n << bits, m)
+        return scaled >> bits, (scaled + (2**bits - gap)) >> bits
+    limit = (axis.target + 1) * n + m
+    start, stop = (product_digits(position, n, bias, [m], limit=limit)[0] for bias in (0, m - 1))
+    return start, stop
 
 
 def window(axis: Axis, position: Scalar) -> tuple[Scalar, Scalar]:

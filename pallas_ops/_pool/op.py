@@ -20,6 +20,7 @@ def _resample(x: jax.Array, size: tuple[int, int], *, backward: bool) -> jax.Arr
     groups, batch, height, width, *channels = x.shape
     rows, columns = Axis(height, size[0]), Axis(width, size[1])
     gather = Gather(groups * batch, rows, columns, channels[0] if channels else 1, x.dtype.itemsize, backward)
+    gather = gather.simplified()
     plan = plan_for(gather)
     y = gather_direct(x, gather, plan) if isinstance(plan, DirectPlan) else gather_staged(x, gather, plan)
     return y.reshape(groups, batch, *size, *channels)

@@ -12,6 +12,7 @@ from pallas_ops._pool.windows import Gather, ceil_div
 VECTOR_BYTES = 16
 _LINE_BYTES = 128  # a cache line, and one word in each bank of shared memory
 _RESIDENT_THREADS = 2048
+_MAX_AXIS = 2_000_000_000  # Positions along H and W are int32, with room for a loop to step past the end.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +69,16 @@ class StagedPlan:
             _round_up(self.planes * size * gather.itemsize + VECTOR_BYTES, VECTOR_BYTES) for size in (source, target)
         )
         return a, b
+
+
+def size_limit(*lengths: int) -> str | None:
+    """Why the kernels cannot take these spatial sizes, if they cannot."""
+    return f"H and W may be at most {_MAX_AXIS:,}, not {max(lengths):,}" if max(lengths) > _MAX_AXIS else None
+
+
+def slower(spatial: tuple[int, ...], size: tuple[int, int]) -> str | None:
+    """Why XLA is at least as fast, if it is."""
+    return "the output size is the input's, so there is nothing to compute" if spatial == size else None
 
 
 def _round_up(size: int, multiple: int) -> int:

@@ -1,0 +1,94 @@
+"""Arguments, errors and the choice of path."""
+
+import doctest
+import logging
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_ops import adaptive_avg_pool2d
+from pallas_ops._pool import api
+from tests.pool import oracle
+from tests.pool.checks import normal
+from tests.support import offline
+from tests.support.accuracy import EXACT_FLOAT32, assert_close
+
+every_path = pytest.mark.parametrize("implementation", [None, "xla", "mosaic"])
+IMAGE = normal((2, 6, 5, 3))
+
+
+@pytest.mark.parametrize(
+    ("output_size", "size"),
+    [
+        (4, (4, 4)),
+        (np.int64(4), (4, 4)),
+        ([4, 2], (4, 2)),
+        (np.array([4, 2]), (4, 2)),
+        ((None, 2), (6, 2)),
+        ((4, None), (4, 5)),
+        ((None, None), (6, 5)),
+    ],
+)
+@pytest.mark.parametrize("implementation", [None, "mosaic"])
+def test_forms_of_output_size(output_size, size, implementation):
+    y = adaptive_avg_pool2d(IMAGE, output_size, implementation=implementation)
+    assert_close(y, oracle.pool(IMAGE, size), EXACT_FLOAT32)
+
+
+@every_path
+@pytest.mark.parametrize("output_size", [0, -1, (2, 0), (2,), (2, 2, 2), 2.0, (2, 2.5), True, "22", None])
+def test_bad_output_size(output_size, implementation):
+    with pytest.raises(ValueError, match="output_size must be") as error:
+        adaptive_avg_pool2d(IMAGE, output_size, implementation=implementation)
+    assert repr(output_size) in str(error.value)
+
+
+def test_traced_output_size():
+    with pytest.raises(ValueError, match="known at trace time"):
+        jax.jit(adaptive_avg_pool2d)(IMAGE, 2)
+
+
+@every_path
+@pytest.mark.parametrize(
+    ("shape", "channels_first"), [((5, 5), False), ((), True), ((2, 0, 5, 3), False), ((2, 3, 5, 0), True)]
+)
+def test_bad_shape(shape, channels_first, implementation):
+    with pytest.raises(ValueError, match="x must be") as error:
+        adaptive_avg_pool2d(np.zeros(shape), 2, channels_first=channels_first, implementation=implementation)
+    assert str(shape) in str(error.value)
+
+
+@every_path
+@pytest.mark.parametrize("dtype", ["int32", "uint8", "bool", "complex64"])
+def test_bad_dtype(dtype, implementation):
+    with pytest.raises(TypeError, match=f"x must have a real floating-point dtype, but got {dtype}"):
+        adaptive_avg_pool2d(IMAGE.astype(dtype), 2, implementation=implementation)
+
+
+@pytest.mark.parametrize("option", [{"implementation": "triton"}, {"channels_first": "NCHW"}])
+def test_bad_option(option):
+    with pytest.raises(ValueError, match=f"{next(iter(option))} must be"):
+        adaptive_avg_pool2d(IMAGE, 2, **option)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "limit"), [((4, 4, 1), jnp.float64, "float64"), ((2**31, 1, 1), jnp.float16, "at most")]
+)
+def test_kernels_name_their_limit(shape, dtype, limit):
+    with jax.enable_x64(), pytest.raises(NotImplementedError, match=limit):
+        jax.eval_shape(lambda x: adaptive_avg_pool2d(x, 2, implementation="mosaic"), jax.ShapeDtypeStruct(shape, dtype))
+
+
+@pytest.mark.parametrize(("size", "path"), [(4, "Mosaic GPU kernels"), ((6, 5), "XLA")])
+def test_default_path_on_hopper_is_logged_once(size, path, caplog):
+    with offline.pretend_hopper(), caplog.at_level(logging.INFO, "pallas_ops"):
+        jax.eval_shape(lambda x: adaptive_avg_pool2d(x, size), IMAGE)
+    (message,) = caplog.messages
+    assert message.startswith(f"adaptive_avg_pool2d runs on {path}")
+
+
+def test_docstring_example():
+    outcome = doctest.testmod(api)
+    assert outcome.attempted and not outcome.failed

@@ -1,0 +1,50 @@
+"""The kernels lower and compile for an H100."""
+
+import functools
+
+import jax
+import pytest
+
+from tests.pool.checks import both_passes, pooled_shape
+from tests.support import offline
+from tests.support.resources import kernel_resources
+
+pytestmark = pytest.mark.lowering
+
+
+def program(shape, size, dtype="bfloat16", channels_first=False):
+    types = [jax.ShapeDtypeStruct(s, dtype) for s in (shape, pooled_shape(shape, size, channels_first))]
+    return functools.partial(both_passes, size=size, channels_first=channels_first), *types
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ((16, 65, 65, 2048), (6, 6)),
+        ((64, 500, 375, 3), (224, 224), "float16"),
+        ((16, 2048, 65, 65), (2, 2), "float32", True),
+        ((2, 70001, 70001, 1), (40000, 40000)),
+        ((1, 4096, 4096, 3), (2, 3), "float32"),
+    ],
+)
+def test_kernels_compile_without_spills(arguments):
+    assert [spilled for _, spilled in kernel_resources(*program(*arguments))] == [0, 0]
+
+
+def test_code_does_not_grow_with_the_axes():
+    short, long = (len(offline.lower(*program((2, n, n, 8), (m, m))).as_text()) for n, m in ((101, 7), (100003, 7001)))
+    assert long < 2 * short
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+def test_sharded_call_is_two_kernels_and_nothing_else(channels_first):
+    arguments = program((8, 24, 13, 16), (7, 7), channels_first=channels_first)
+    compiled = offline.compile_for_h100(*arguments, specs=[jax.P("d")] * 2)
+    assert offline.kernel_count(compiled) == 2
+    assert offline.collectives(compiled) == []
+    assert " fusion(" not in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes == 0
+
+
+def test_sharded_channels_are_not_gathered():
+    compiled = offline.compile_for_h100(*program((2, 13, 13, 64), (7, 7)), specs=[jax.P(None, None, None, "d")] * 2)
+    assert (offline.kernel_count(compiled), offline.collectives(compiled)) == (2, [])

@@ -1,0 +1,71 @@
+"""Window arithmetic, and the kernels under plans that small shapes would not get by themselves."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pallas_ops._core.hopper import SHARED_BYTES
+from pallas_ops._pool import indexing
+from pallas_ops._pool.direct import gather_direct
+from pallas_ops._pool.plan import DirectPlan, StagedPlan, Walk, plan_for
+from pallas_ops._pool.staged import gather_staged
+from pallas_ops._pool.windows import Axis, Gather
+from tests.pool import oracle
+from tests.pool.checks import POOL_BOUNDS, normal
+from tests.support.accuracy import assert_close
+
+lengths = st.integers(0, 13).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
+
+
+@settings(max_examples=150)
+@given(source=lengths, target=lengths)
+def test_window_bounds_are_exact(source, target):
+    axis, want = Axis(source, target), np.array(oracle.windows(source, target))
+    starts, stops = indexing.window(axis, np.arange(target, dtype=np.int32))
+    np.testing.assert_array_equal(np.stack([starts, stops], 1), want)
+    assert (axis.shortest, axis.longest) == (np.diff(want).min(), np.diff(want).max())
+    for count in range(1, min(target, 5)):
+        assert (want[count - 1 :, 1] - want[: target - count + 1, 0]).max() <= axis.span(count)
+
+
+@settings(max_examples=40)
+@given(planes=lengths, sizes=st.tuples(*[lengths] * 4), channels=st.integers(1, 70), itemsize=st.sampled_from([2, 4]))
+def test_every_shape_has_a_plan_that_fits(planes, sizes, channels, itemsize):
+    gather = Gather(planes, Axis(*sizes[:2]), Axis(*sizes[2:]), channels, itemsize, backward=False)
+    plan = plan_for(gather)
+    assert plan.walk.unrolled_rows * plan.walk.unrolled_taps <= 32
+    if isinstance(plan, StagedPlan):
+        assert sum(plan.stage_bytes(gather)) <= SHARED_BYTES
+    else:
+        assert channels % (plan.lanes * plan.walk.vector) == 0
+
+
+PLANS = {
+    "direct strips": (16, DirectPlan(Walk(3, 2, 5, vector=8), threads=128, lanes=1)),
+    "direct, looping over taps": (6, DirectPlan(Walk(2, 1, 2, vector=2), threads=256, lanes=3)),
+    "direct parts": (3, DirectPlan(Walk(1, 2, 1, row_parts=3, column_parts=2), threads=128, lanes=3)),
+    "staged bands": (3, StagedPlan(Walk(2, 2, 5), threads=128, siblings=4, planes=1, band=3)),
+    "staged planes": (1, StagedPlan(Walk(3, 1, 5), threads=128, siblings=2, planes=4, band=0)),
+    "staged parts": (3, StagedPlan(Walk(1, 3, 1, column_parts=4), threads=256, siblings=3, planes=3, band=0)),
+    "staged padding": (8, StagedPlan(Walk(4, 1, 5), 128, 1, planes=2, band=0, source_padding=8, target_padding=24)),
+}
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize(("rows", "columns"), [(Axis(17, 7), Axis(5, 11)), (Axis(5, 13), Axis(23, 7))])
+@pytest.mark.parametrize("name", PLANS)
+def test_plan(name, rows, columns, backward):
+    """Each size leaves a remainder: a short last strip, band, tile and set of siblings."""
+    channels, plan = PLANS[name]
+    if isinstance(plan, StagedPlan):
+        plan = dataclasses.replace(plan, band=plan.band or rows.target)
+    kernel = gather_staged if isinstance(plan, StagedPlan) else gather_direct
+    x = normal((5, rows.source, columns.source, channels), "float16")
+    got = jax.jit(functools.partial(kernel, gather=Gather(5, rows, columns, channels, 2, backward), plan=plan))(x)
+    want = (oracle.gradient if backward else oracle.pool)(x, (rows.target, columns.target))
+    assert_close(got.reshape(want.shape), want, POOL_BOUNDS["float16"])
