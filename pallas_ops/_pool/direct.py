@@ -35,7 +35,7 @@ def gather_direct(x: jax.Array, gather: Gather, plan: DirectPlan) -> jax.Array:
     )
     blocks = ceil_div(gather.planes * math.prod(radices), plan.threads)
 
-    def body(thread: simt.Thread, source: Pointer, target: Pointer, _: Pointer) -> None:
+    def body(thread: simt.Thread, source: Pointer, target: Pointer, _shared: Pointer) -> None:
         place = product_digits(thread.block, plan.threads, thread.index, radices, limit=blocks * plan.threads)
         plane, strip, row_part, group, column, column_part, lane = place
         channel = (group * plan.lanes + lane) * walk.vector
