@@ -7,6 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+
 Row = dict[str, Any]
 
 
@@ -34,20 +38,23 @@ class Case(abc.ABC):
         return {}
 
 
+def compile_check(got_types: Any, want_types: Any, bound: float) -> Callable[[Any, Any], float]:
+    """Compiles a function for the largest ‖got − want‖ / ‖want‖ of any leaf, which raises if that exceeds `bound`."""
+
+    def error(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()
+        return jnp.linalg.norm(a - b) / jnp.maximum(jnp.linalg.norm(b), 1e-30)
+
+    errors = jax.jit(lambda got, want: jax.tree.map(error, got, want)).lower(got_types, want_types).compile()
+
+    def check(got: Any, want: Any) -> float:
+        worst = float(np.max(jax.device_get(jax.tree.leaves(errors(got, want)))))
+        if not worst <= bound:
+            raise AssertionError(f"wrong values: a relative error of {worst:.3g} exceeds {bound}")
+        return worst
+
+    return check
+
+
 def require_close(got: Any, want: Any, bound: float) -> float:
-    """The largest ‖got − want‖ / ‖want‖ of any leaf, computed on the device. Raises if it exceeds `bound`."""
-    import jax
-    import jax.numpy as jnp
-
-    @jax.jit
-    def worst(got: Any, want: Any) -> jax.Array:
-        def error(a: jax.Array, b: jax.Array) -> jax.Array:
-            a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()
-            return jnp.linalg.norm(a - b) / jnp.maximum(jnp.linalg.norm(b), 1e-30)
-
-        return jnp.max(jnp.stack(jax.tree.leaves(jax.tree.map(error, got, want))))
-
-    error = float(worst(got, want))
-    if not error <= bound:
-        raise AssertionError(f"wrong values: a relative error of {error:.3g} exceeds {bound}")
-    return error
+    return compile_check(got, want, bound)(got, want)

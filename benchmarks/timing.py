@@ -90,6 +90,9 @@ class Program:
     def time_us(self, sets: Sequence[Sequence[Any]]) -> float:
         return median_us(lambda: self(sets), jax.block_until_ready) / self.copies
 
+    def result_types(self) -> list[Any]:
+        return jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), self.compiled.out_info)
+
     def peak_bytes(self) -> int:
         """Results and scratch memory."""
         analysis = self.compiled.memory_analysis()

@@ -5,7 +5,7 @@ import jax
 WARP = 32
 WARPGROUP = 128
 MULTIPROCESSORS = 132  # H100 SXM and H200. Plans use it for speed alone: any count gives right results.
-SHARED_BYTES = 227 * 1024  # per block
+SHARED_BYTES = 226 * 1024  # per block, after the 1 KB that Mosaic GPU takes for itself
 MAX_CLUSTER = 16
 
 

@@ -113,7 +113,9 @@ def _run(
     arrays = jax.tree.leaves((data, weights))
     empty = math.prod(batch_shape) * steps == 0
     if path.use_kernels(name, implementation, arrays, limit=limit, slower=slower) and not empty:
-        carry, outputs = binding.apply(op, data, weights, batch_ndim=len(batch_shape), strict=implementation == "mosaic")
+        carry, outputs = binding.apply(
+            op, data, weights, batch_ndim=len(batch_shape), strict=implementation == "mosaic"
+        )
     else:
         carry, outputs = binding.apply_reference(op, data, weights, batch_ndim=len(batch_shape))
     return carry.astype(carry_dtype), jnp.moveaxis(outputs, -2, 0) if time_major else outputs

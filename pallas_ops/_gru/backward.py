@@ -22,9 +22,9 @@ from jax import lax
 from pallas_ops._core import hopper, simt
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._gru import weights as fragments
-from pallas_ops._gru.cells import OPERAND, Cells, Prefetcher, operand_offset, ring_bytes
+from pallas_ops._gru.cells import Cells, Prefetcher, ring_bytes, total
 from pallas_ops._gru.mailboxes import MAILBOX_BYTES, Mailboxes
-from pallas_ops._gru.plan import SAVED_GATES, TILE_SEQUENCES, Layer, Plan, make_plan
+from pallas_ops._gru.plan import QUAD, SAVED_GATES, Layer, Plan, make_plan
 
 
 class Gradients(NamedTuple):
@@ -93,24 +93,18 @@ def backward(
 
 
 def _gates_bytes(plan: Plan) -> int:
-    """`[tile, unit_warp, gate, OPERAND]` in 16 bits."""
-    return plan.tiles * plan.unit_warps * 3 * OPERAND * 2
+    """`[tile, unit_warp, gate, operand]` in 16 bits."""
+    return plan.tiles * plan.unit_warps * 3 * plan.operand * 2
 
 
 def _scales_bytes(plan: Plan) -> int:
     """`[sequence, unit_warp]` in float32."""
-    return plan.tiles * TILE_SEQUENCES * plan.unit_warps * 4
+    return plan.tiles * plan.tile_sequences * plan.unit_warps * 4
 
 
 def _inbox_bytes(plan: Plan) -> int:
     """`[sender, tile, unit_warp, lane, sequence, unit]` in the layer's dtype."""
-    return plan.cluster * plan.tiles * plan.unit_warps * OPERAND * plan.layer.dtype.itemsize
-
-
-def _total(terms: Sequence[Scalar]) -> Scalar:
-    """Adds as a tree, for a short chain of dependent instructions."""
-    half = len(terms) // 2
-    return _total(terms[:half]) + _total(terms[half:]) if half else terms[0]
+    return plan.cluster * plan.tiles * plan.unit_warps * plan.operand * plan.layer.dtype.itemsize
 
 
 class _Backward:
@@ -188,35 +182,34 @@ class _Backward:
         """Writes the hidden gates' gradients, given by sequence, then gate and unit, as tensor-core operands."""
         plan, cells = self.plan, self.cells
         gates, scales = self._buffers(step)
-        first = gates.at(cells.unit_warp, 3 * OPERAND) + operand_offset(cells)
+        first = gates.at(cells.unit_warp, 3 * plan.operand)
         if plan.layer.scaled:
             largest = [functools.reduce(jnp.maximum, map(jnp.abs, values)) for values in d_hidden]
             for mask in (4, 8, 16):  # the lanes with the same sequences
                 largest = [jnp.maximum(value, simt.shuffle_xor(value, mask)) for value in largest]
             factors = [fragments.scale_for(value) for value in largest]
             d_hidden = [[value * factor for value in values] for values, factor in zip(d_hidden, factors, strict=True)]
-            own = scales.at(cells.column, plan.unit_warps) + cells.unit_warp
+            own, leads = scales.at(cells.place, plan.unit_warps) + cells.unit_warp, cells.has_column & (cells.row == 0)
             for factor, offset in zip(factors, plan.sequence_offsets, strict=True):
-                simt.store(own + offset * plan.unit_warps, [fragments.inverse(factor)], cells.row == 0)
-        for values, offset in zip(d_hidden, plan.sequence_offsets, strict=True):
-            tile, column = divmod(offset, TILE_SEQUENCES)
+                simt.store(own + offset * plan.unit_warps, [fragments.inverse(factor)], leads)
+        for values, (tile, column) in zip(d_hidden, plan.own_columns, strict=True):
+            target = first + cells.operand_offset(column) + tile * plan.unit_warps * 3 * plan.operand
             for gate in range(3):
-                target = first + ((tile * plan.unit_warps * 3 + gate) * OPERAND + column * 8)
-                simt.store(target, values[2 * gate : 2 * gate + 2])
+                simt.store(target + gate * plan.operand, values[2 * gate : 2 * gate + 2], cells.has_column)
 
     def _multiply(self, step: Scalar) -> Any:
         """Multiplies the block's gate gradients by its weights. Sends the results, or in a lone block returns them."""
         plan, cells = self.plan, self.cells
         gates, scales = self._buffers(step)
-        depth, rows = 3 * plan.unit_warps, gates.at(self.thread.lane, 8)
+        depth, rows = 3 * plan.unit_warps, gates + cells.matrix_offset()
         words = [
-            [word for k in range(0, depth, 2) for word in simt.load_matrices(rows + (tile * depth + k) * OPERAND)]
+            [word for k in range(0, depth, 2) for word in simt.load_matrices(rows + (tile * depth + k) * plan.operand)]
             for tile in range(plan.tiles)
         ]
         if plan.layer.scaled:
-            own = scales.at(cells.quad, 2 * plan.unit_warps)
-            offsets = [TILE_SEQUENCES * tile + j for tile in range(plan.tiles) for j in range(2)]
-            unscales = [simt.load(own + offset * plan.unit_warps, plan.unit_warps) for offset in offsets]
+            places = range(0, plan.tiles * plan.tile_sequences, QUAD)
+            own = scales.at(cells.quad, plan.unit_warps)
+            unscales = [simt.load(own + place * plan.unit_warps, plan.unit_warps) for place in places]
         # Each warp's gradients have their own scale, so their products cannot share an accumulator.
         chains = plan.unit_warps if plan.layer.scaled else plan.chains
         receivers = plan.cluster // plan.splits
@@ -228,13 +221,13 @@ class _Backward:
                 for tile in range(plan.tiles):
                     acc[tile][chain] = simt.mma(acc[tile][chain], fragment, words[tile][2 * k : 2 * k + 2], gates.dtype)
             products = []
-            for s in range(2 * plan.tiles):
-                terms = [[chain[2 * i + s % 2] for chain in acc[s // 2]] for i in range(2)]
+            for s in range(plan.tiles * plan.columns):
+                tile, column = divmod(s, plan.columns)
+                terms = [[chain[2 * i + column] for chain in acc[tile]] for i in range(2)]
                 if plan.layer.scaled:
-                    terms = [list(map(operator.mul, parts, unscales[s])) for parts in terms]
-                    products.append([functools.reduce(operator.add, parts) for parts in terms])
+                    products.append([functools.reduce(operator.add, map(operator.mul, t, unscales[s])) for t in terms])
                 else:
-                    products.append(list(map(_total, terms)))
+                    products.append(list(map(total, terms)))
             if plan.cluster > 1:
                 self._send(step, cells.split * receivers + receiver, products)
         return products
@@ -242,25 +235,27 @@ class _Backward:
     def _inbox(self, step: Scalar) -> Pointer:
         """Where sender 0 leaves tile 0 for this lane and the lane of the other split."""
         inbox = self.shared["inbox"].at(step & 1, _inbox_bytes(self.plan)).view(self.plan.layer.dtype)
-        return inbox.at(self.cells.unit_warp * hopper.WARP + self.thread.lane, 4)
+        return inbox.at(self.cells.unit_warp * hopper.WARP + self.thread.lane, 2 * self.plan.columns)
 
     def _send(self, step: Scalar, block: Scalar, products: Any) -> None:
         plan = self.plan
-        per_tile = plan.unit_warps * OPERAND
+        per_tile = plan.unit_warps * plan.operand
         target = self._inbox(step).at(self.thread.rank, plan.tiles * per_tile)
         for tile in range(plan.tiles):
-            words = simt.pack([*products[2 * tile], *products[2 * tile + 1]], target.dtype)
-            simt.send(block, target + tile * per_tile, words, self.mailboxes.of(step))
+            values = jax.tree.leaves(products[tile * plan.columns :][: plan.columns])
+            simt.send(block, target + tile * per_tile, simt.pack(values, target.dtype), self.mailboxes.of(step))
 
     def _receive(self, step: Scalar) -> Any:
         """Waits for every block's share of the thread's cells, and adds them up."""
         plan = self.plan
-        first, per_tile = self._inbox(step).at(self.cells.split, 2), plan.unit_warps * OPERAND
+        first, per_tile = self._inbox(step).at(self.cells.column, 2), plan.unit_warps * plan.operand
+        count, totals = 2 * len(plan.own_columns) // plan.tiles, []
         self.mailboxes.wait(step)
-        totals = []
         for tile in range(plan.tiles):
-            sources = [first + (sender * plan.tiles + tile) * per_tile for sender in range(plan.cluster)]
-            totals += map(_total, zip(*(simt.load(source, 4 // plan.splits) for source in sources), strict=True))
+            shares = [
+                simt.load(first + (sender * plan.tiles + tile) * per_tile, count) for sender in range(plan.cluster)
+            ]
+            totals += map(total, zip(*shares, strict=True))
         return [totals[i : i + 2] for i in range(0, len(totals), 2)]
 
     def _write_bias_gradients(self, outputs: Gradients, sums: Any) -> None:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
-from pallas_ops._gru.plan import TILE_SEQUENCES, WARP_UNITS, Plan
+from pallas_ops._gru.plan import QUAD, WARP_UNITS, Plan
 
 VECTOR_BYTES = 16
 
@@ -24,15 +24,18 @@ class Cells:
         self.plan, self.thread, self.descending = plan, thread, descending
         self.group, self.batch_tile = simt.divide(thread.block, plan.batch_tiles)
         self.split, self.unit_warp = simt.divide(thread.warp, plan.unit_warps) if plan.splits > 1 else (0, thread.warp)
-        self.row, self.quad = simt.divide(thread.lane, 4)
+        self.row, self.quad = simt.divide(thread.lane, QUAD)
         self.unit = (thread.rank * plan.unit_warps + self.unit_warp) * WARP_UNITS + 2 * self.row
-        self.column = 2 * self.quad + self.split  # its first sequence, within the cluster's
-        self.sequence = self.batch_tile * (TILE_SEQUENCES * plan.tiles) + self.column
+        # With fewer columns than splits, the second split only multiplies.
+        self.has_column = plan.columns >= plan.splits or self.split == 0
+        self.column = self.split if plan.columns == 2 else 0
+        self.place = self.quad + QUAD * self.column  # of its first sequence, among the cluster's
+        self.sequence = self.batch_tile * (plan.tile_sequences * plan.tiles) + self.place
 
         self.has_units = layer.hidden == plan.padded_hidden or self.unit < layer.hidden
-        whole = layer.batch % (TILE_SEQUENCES * plan.tiles) == 0
+        whole = layer.batch % (plan.tile_sequences * plan.tiles) == 0
         self.exists = [
-            self.has_units if whole else self.has_units & (self.sequence + offset < layer.batch)
+            self.has_column & self.has_units & (whole or self.sequence + offset < layer.batch)
             for offset in plan.sequence_offsets
         ]
         if lengths is None:
@@ -47,6 +50,20 @@ class Cells:
         """Whether each sequence exists and reaches this step, which may be past the last."""
         time = jnp.asarray(self.time(step)).astype(jnp.uint32)
         return [time < length.astype(jnp.uint32) for length in self.lengths]
+
+    def operand_offset(self, column: int) -> Scalar:
+        """Where its units of one of its columns lie in its warp's operand in shared memory.
+
+        An operand is `[sequence, unit]`. The halves of the last four rows are swapped, against bank conflicts.
+        """
+        return (self.place + QUAD * column) * WARP_UNITS + ((2 * self.row) ^ (8 * (self.column + column)))
+
+    def matrix_offset(self) -> Scalar:
+        """The row that this lane points at to load two consecutive operands with `load_matrices`."""
+        matrix, row = simt.divide(self.thread.lane, 8)
+        operand, half = simt.divide(matrix, 2)
+        quad, column = row >> 1, row & (self.plan.columns - 1)  # An unused column repeats its neighbour.
+        return operand * self.plan.operand + (quad + QUAD * column) * WARP_UNITS + 8 * (half ^ column)
 
     def _per_sequence(self, array: Pointer, width: int) -> list[Pointer]:
         first = array.at(self.group, self.plan.layer.batch * width).at(self.sequence, width)
@@ -149,13 +166,7 @@ def ring_bytes(plan: Plan, per_unit: int, has_resets: bool) -> int:
     return plan.stages * plan.threads * len(plan.sequence_offsets) * per_sequence
 
 
-def operand_offset(cells: Cells) -> Scalar:
-    """Where a thread's first pair lies in its warp's 16×8 tensor-core operand, in 16-bit elements.
-
-    An operand is two 8×8 matrices for `load_matrices`, with a sequence in each row.
-    """
-    half, pair = simt.divide(cells.row, 4)
-    return half * 64 + cells.column * 8 + pair * 2
-
-
-OPERAND = WARP_UNITS * TILE_SEQUENCES  # the elements of a tensor-core product's right operand
+def total(terms: Sequence[Scalar]) -> Scalar:
+    """Adds as a tree, for a short chain of dependent instructions."""
+    half = len(terms) // 2
+    return total(terms[:half]) + total(terms[half:]) if half else terms[0]

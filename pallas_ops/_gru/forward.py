@@ -1,7 +1,7 @@
 """The GRU's recurrence over a whole sequence, in one launch.
 
 Each thread keeps its cells of the state in float32 registers (`cells.py`) and its fragments of the weights on chip
-(`weights.py`). The product is transposed: 16 units by 8 sequences. So each warp needs the whole state of its
+(`weights.py`). The product is transposed: 16 units by up to 8 sequences. So each warp needs the whole state of its
 sequences, which every block holds in 16 bits in shared memory, in two buffers that alternate.
 
 In each step a thread updates its cells and writes them to the free buffer of every block of the cluster. A
@@ -17,13 +17,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._gru import weights as fragments
-from pallas_ops._gru.cells import OPERAND, Cells, Prefetcher, operand_offset, ring_bytes
+from pallas_ops._gru.cells import Cells, Prefetcher, ring_bytes, total
 from pallas_ops._gru.mailboxes import MAILBOX_BYTES, Mailboxes
-from pallas_ops._gru.plan import SAVED_GATES, TILE_SEQUENCES, Layer, Plan, make_plan
+from pallas_ops._gru.plan import SAVED_GATES, Layer, Plan, make_plan
 from pallas_ops._gru.reference import Sequences, Weights
 
 _LOG2_E = math.log2(math.e)
@@ -79,7 +80,7 @@ def forward(
 
 
 def _state_bytes(plan: Plan) -> int:
-    return 2 * plan.padded_hidden * TILE_SEQUENCES * plan.tiles
+    return 2 * plan.padded_hidden * plan.tile_sequences * plan.tiles
 
 
 class _Forward:
@@ -173,7 +174,7 @@ class _Forward:
         """Shares the state, and returns its product with the weights and the inputs of `step`. Calls `write` too."""
         plan = self.plan
         buffer = self.shared["state"].at(step & 1, _state_bytes(plan)).view(plan.layer.operand_dtype)
-        self._publish(step, buffer, state)
+        pl.when(self.cells.has_column)(lambda: self._publish(step, buffer, state))
         if plan.cluster == 1:  # There is no wait to fill, so the other work goes between the products.
             simt.sync_block()
             sums = self._multiply(buffer)
@@ -186,66 +187,54 @@ class _Forward:
         return self._multiply(buffer), inputs
 
     def _publish(self, step: Scalar, buffer: Pointer, state: Any) -> None:
-        """Writes the thread's cells to `buffer`, which is `[tile, 16 units, OPERAND]`, in every block."""
+        """Writes the thread's cells to `buffer`, which is `[tile, 16 units, operand]`, in every block."""
         plan, cells = self.plan, self.cells
-        operand = buffer.at(self.thread.rank * plan.unit_warps + cells.unit_warp, OPERAND)
-        for pair, scale, offset in zip(state, self.state_scales, plan.sequence_offsets, strict=True):
+        operand = buffer.at(self.thread.rank * plan.unit_warps + cells.unit_warp, plan.operand)
+        for pair, scale, (tile, column) in zip(state, self.state_scales, plan.own_columns, strict=True):
             words = simt.pack([h * scale for h in pair], buffer.dtype)
-            tile, column = divmod(offset, TILE_SEQUENCES)
-            target = operand + (tile * plan.padded_hidden * TILE_SEQUENCES + column * 8)
+            target = operand + cells.operand_offset(column) + tile * plan.padded_hidden * plan.tile_sequences
             if plan.cluster == 1:
-                simt.store_words(target + operand_offset(cells), words)
-            elif not plan.wide:
-                for block in range(plan.cluster):
-                    simt.send(block, target + operand_offset(cells), words, self.mailboxes.of(step))
-            else:
-                # Four lanes hold a row of 16 bytes. Each gathers it, and sends it to every fourth block.
-                row = [simt.shuffle(words[0], (self.thread.lane & 0b10011) + 4 * i) for i in range(4)]
-                start = target + (operand_offset(cells) & ~7)
-                for first in range(0, plan.cluster, 4):
-                    block = first + (cells.row & 3)
-                    exists = first + 4 <= plan.cluster or block < plan.cluster
-                    simt.send(block, start, row, self.mailboxes.of(step), exists)
+                simt.store_words(target, words)
+                continue
+            for block in range(plan.cluster):
+                simt.send(block, target, words, self.mailboxes.of(step))
 
     def _multiply(self, buffer: Pointer) -> Any:
         """The state times the weights, by sequence, unit and gate."""
         plan = self.plan
-        depth = plan.fragments // 3
-        rows = buffer.at(self.cells.split, depth * OPERAND).at(self.thread.lane, 8)
-        acc = {(c, tile, gate): [0.0] * 4 for c in range(plan.chains) for tile in range(plan.tiles) for gate in range(3)}
-        for k in range(0, depth, 2):
-            operands = [
-                simt.load_matrices(rows + (tile * plan.padded_hidden * TILE_SEQUENCES + k * OPERAND))
-                for tile in range(plan.tiles)
-            ]
-            for half in range(2):
-                for gate in range(3):
-                    fragment = self.weights[3 * (k + half) + gate]
-                    for tile, operand in enumerate(operands):
-                        key = (half % plan.chains, tile, gate)
-                        acc[key] = simt.mma(acc[key], fragment, operand[2 * half : 2 * half + 2], buffer.dtype)
-
-        def total(tile: int, gate: int, place: int) -> Scalar:
-            return sum((acc[c, tile, gate][place] for c in range(1, plan.chains)), acc[0, tile, gate][place])
-
+        depth, per_tile = plan.fragments // 3, plan.padded_hidden * plan.tile_sequences
+        rows = buffer.at(self.cells.split, depth * plan.operand) + self.cells.matrix_offset()
+        acc = [[[[0.0] * 4 for _ in range(plan.chains)] for _ in range(3)] for _ in range(plan.tiles)]
+        for k in range(depth):
+            if k % 2 == 0:
+                words = [simt.load_matrices(rows + (tile * per_tile + k * plan.operand)) for tile in range(plan.tiles)]
+            for gate in range(3):
+                fragment, chain = self.weights[3 * k + gate], k % plan.chains
+                for tile in range(plan.tiles):
+                    operand = words[tile][2 * (k % 2) :][:2]
+                    acc[tile][gate][chain] = simt.mma(acc[tile][gate][chain], fragment, operand, buffer.dtype)
         sums = [
-            [[total(tile, gate, 2 * i + j) for gate in range(3)] for i in range(2)]
+            [[total([chain[2 * i + column] for chain in chains]) for chains in acc[tile]] for i in range(2)]
             for tile in range(plan.tiles)
-            for j in range(2)
+            for column in range(plan.columns)
         ]
         return sums if plan.splits == 1 else self._add_other_split(sums)
 
     def _add_other_split(self, sums: Any) -> Any:
         """Gives away the sums of the sequences that the other warp owns, and adds that warp's to the rest."""
-        plan, odd = self.plan, self.cells.split == 1
-        kept = jax.tree.map(lambda a, b: jnp.where(odd, b, a), sums[::2], sums[1::2])
-        given = jax.tree.leaves(jax.tree.map(lambda a, b: jnp.where(odd, a, b), sums[::2], sums[1::2]))
-        swap, places = self.shared["swap"].view(jnp.float32), range(0, len(given), 2)
-        mine, theirs = (swap.at(index, 2) for index in (self.thread.index, self.thread.index ^ plan.threads // 2))
+        plan, index, second = self.plan, self.thread.index, self.cells.split == 1
+        if plan.columns == 1:
+            kept, given, gives, source = sums, sums, second, index & (plan.threads // 2 - 1)
+        else:
+            kept = jax.tree.map(lambda a, b: jnp.where(second, b, a), sums[::2], sums[1::2])
+            given = jax.tree.map(lambda a, b: jnp.where(second, a, b), sums[::2], sums[1::2])
+            gives, source = True, index
+        swap, values = self.shared["swap"].view(jnp.float32), jax.tree.leaves(given)
+        places = range(0, len(values), 2)
         for place in places:
-            simt.store(theirs + place * plan.threads, given[place : place + 2])
+            simt.store(swap.at(index ^ plan.threads // 2, 2) + place * plan.threads, values[place : place + 2], gives)
         simt.sync_block()
-        received = iter([value for place in places for value in simt.load(mine + place * plan.threads, 2)])
+        received = iter([v for place in places for v in simt.load(swap.at(source, 2) + place * plan.threads, 2)])
         return jax.tree.map(lambda value: value + next(received), kept)
 
 

@@ -1,6 +1,6 @@
 """How a GRU layer is spread over warps, blocks and clusters.
 
-A cluster runs `8 * tiles` sequences from start to end. Each of its blocks owns `16 * unit_warps` hidden units and
+A cluster runs 4 to 16 sequences from start to end. Each of its blocks owns `16 * unit_warps` hidden units and
 their three gates' columns of the recurrent weights, as 16×16 tensor-core *fragments*. The plan for H <= 128 is a
 cluster of one.
 """
@@ -14,7 +14,7 @@ from pallas_ops._core import hopper
 
 MAX_HIDDEN = 1024
 WARP_UNITS = 16  # the rows of a tensor-core product
-TILE_SEQUENCES = 8  # its columns
+QUAD = 4  # the lanes that hold a row of its result. Each has two of the eight columns.
 SAVED_GATES = 4  # r, 1 - z, n and b_n
 FRAGMENT_BYTES = 16  # in each thread
 
@@ -49,12 +49,12 @@ class Plan:
     layer: Layer
     cluster: int  # blocks
     unit_warps: int  # warps of a block with different units
-    splits: int  # warps with the same units, 1 or 2. They halve the weights, and each takes every other sequence.
-    tiles: int  # of 8 sequences, for each cluster
+    splits: int  # warps with the same units, 1 or 2. They halve the weights, and take a column each.
+    columns: int  # of its two columns of a product, how many a lane uses: 2 for 8 sequences a tile, or 1 for 4
+    tiles: int  # for each cluster
     stages: int  # of the prefetch ring, a power of two
     held: int  # the most fragments that a thread keeps in registers
     chains: int = 1
-    wide: bool = True
 
     @property
     def threads(self) -> int:
@@ -70,14 +70,28 @@ class Plan:
         return 3 * self.unit_warps * self.cluster // self.splits
 
     @property
+    def tile_sequences(self) -> int:
+        return QUAD * self.columns
+
+    @property
+    def operand(self) -> int:
+        """The elements of a product's right operand: 16 units of a tile's sequences."""
+        return WARP_UNITS * self.tile_sequences
+
+    @property
     def batch_tiles(self) -> int:
         """The clusters of one group."""
-        return -(-self.layer.batch // (TILE_SEQUENCES * self.tiles))
+        return -(-self.layer.batch // (self.tile_sequences * self.tiles))
+
+    @property
+    def own_columns(self) -> list[tuple[int, int]]:
+        """The tile of each of a thread's sequences, and its column counted from the thread's first."""
+        return [(tile, j) for tile in range(self.tiles) for j in range(self.columns if self.splits == 1 else 1)]
 
     @property
     def sequence_offsets(self) -> list[int]:
         """A thread's sequences, counted from its first."""
-        return [TILE_SEQUENCES * tile + j for tile in range(self.tiles) for j in range(2 // self.splits)]
+        return [self.tile_sequences * tile + QUAD * j for tile, j in self.own_columns]
 
 
 def limit(hidden: int) -> str | None:
@@ -94,4 +108,4 @@ def make_plan(layer: Layer, *, backward: bool) -> Plan:
     cluster = -(-layer.hidden // 64)
     splits = 1 if cluster <= 4 else 2
     cluster += cluster % splits
-    return Plan(layer, cluster, 4, splits, 1, 8 if cluster == 1 else 4 if cluster <= 4 else 2, 42)
+    return Plan(layer, cluster, 4, splits, 2, 1, 8 if cluster == 1 else 4 if cluster <= 4 else 2, 42)

@@ -27,16 +27,16 @@ def expect_bytes(mailbox: Pointer, size: int, where: Scalar) -> None:
     emit("expect_bytes", code, [], where, *mailbox.words, offset=mailbox.offset, size=size)
 
 
-def send(block: Scalar, target: Pointer, words: Sequence[Scalar], mailbox: Pointer, where: Scalar = True) -> None:
+def send(block: Scalar, target: Pointer, words: Sequence[Scalar], mailbox: Pointer) -> None:
     """`st.async`: stores 1, 2 or 4 words at `target` in a block of the cluster, and counts them in its mailbox."""
-    kind, source = (f"v{len(words)}.b32", vector(4, len(words))) if len(words) > 1 else ("b32", "$4")
+    kind, source = (f"v{len(words)}.b32", vector(3, len(words))) if len(words) > 1 else ("b32", "$3")
     code = (
-        ".reg .b32 t, m; mapa.shared::cluster.u32 t, $2, $1; mapa.shared::cluster.u32 m, $3, $1; "
-        f"{'' if where is True else '@$0'} st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind} "
+        ".reg .b32 t, m; mapa.shared::cluster.u32 t, $1, $0; mapa.shared::cluster.u32 m, $2, $0; "
+        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind} "
         f"[t + {target.offset}], {source}, [m + {mailbox.offset}];"
     )
     options: dict = {"offset": target.offset, "mailbox_offset": mailbox.offset}
-    emit("send", code, [], where, block, *target.words, *mailbox.words, *words, **options)
+    emit("send", code, [], block, *target.words, *mailbox.words, *words, **options)
 
 
 def wait_mailbox(mailbox: Pointer, parity: Scalar) -> None:

@@ -1,0 +1,83 @@
+"""A whole GRU layer, forward and backward, beside `lax.scan` and cuDNN."""
+
+import dataclasses
+import statistics
+from collections.abc import Callable
+
+from benchmarks import tables, timing
+from benchmarks.case import Case, Row, compile_check, workloads
+from benchmarks.suites import _gru
+
+TARGETS = {  # bfloat16, float32
+    "long-h64": (2.5, 2),
+    "rl-h128": (3.5, 4),
+    "wide-h128": (4, 3),
+    "odd-h200": (4, 4),
+    "series-h256": (4, 4),
+    "speech-h512": (3, 3),
+    "lm-h768": (3, 3.5),
+    "max-h1024": (2, 3),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer(Case):
+    def prepare(self) -> Callable[[], Row]:
+        shape = workloads("gru")[self.workload]
+        types, scales = _gru.argument_types(shape, self.dtype)
+        make, copies = timing.random_maker(types, scales), _gru.copies(shape)
+        single = timing.Program.compile(_gru.with_gradients(_gru.ours), types)
+        ours = single if copies == 1 else timing.Program.compile(_gru.with_gradients(_gru.ours), types, copies)
+        scan, unrolled = (timing.Program.compile(_gru.with_gradients(_gru.scan, unroll=n), types) for n in (1, 8))
+        exact = timing.Program.compile(_gru.with_gradients(_gru.exact), types)
+        check = compile_check(single.result_types(), exact.result_types(), _gru.BOUNDS[self.dtype])
+
+        def measure() -> Row:
+            sets = [make(seed) for seed in range(copies)]
+            return {
+                "error": check(single(sets), exact(sets)),
+                "ours_us": ours.time_us(sets),
+                "scan_us": scan.time_us(sets),
+                "unrolled_us": unrolled.time_us(sets),
+                "ours_bytes": single.peak_bytes(),
+                "scan_bytes": scan.peak_bytes(),
+                "compile_s": single.compile_seconds,
+            }
+
+        return measure
+
+    def measure_torch(self) -> Row:
+        shape = workloads("gru")[self.workload]
+        if self.dtype == "float32":
+            return {"cudnn_us": _gru.cudnn_us(shape, "float32")}
+        return {
+            "cudnn_us": min(_gru.cudnn_us(shape, dtype) for dtype in ("bfloat16", "float16")),
+            "lstm_us": _gru.cudnn_us(shape, "float16", "LSTM"),
+        }
+
+    def summarise(self, row: Row) -> Row:
+        best = min(row[key] for key in ("scan_us", "unrolled_us", "cudnn_us") if key in row)
+        return {"speedup": best / row["ours_us"], "target": TARGETS[self.workload][self.dtype == "float32"]}
+
+
+def cases() -> list[Case]:
+    return [Layer(name, dtype) for name in workloads("gru") for dtype in _gru.BOUNDS]
+
+
+def report(rows: list[Row]) -> str:
+    columns = {
+        "Workload": "workload",
+        "B×T×I×H": lambda row: "×".join(map(str, workloads("gru")[row["workload"]].values())),
+        "Dtype": "dtype",
+        "Ours, µs": "ours_us",
+        "Scan": "scan_us",
+        "Scan, unroll 8": "unrolled_us",
+        "cuDNN": "cudnn_us",
+        "cuDNN float16 LSTM": "lstm_us",
+        "Speed-up": tables.speedup,
+        "Target": tables.target,
+        "Memory / scan's": lambda row: f"{row['ours_bytes'] / row['scan_bytes']:.2f}",
+        "Compile, s": "compile_s",
+    }
+    mean = statistics.geometric_mean([row["speedup"] for row in rows] or [float("nan")])
+    return f"{tables.table(rows, columns)}\n\nThe geometric mean of the speed-ups is {mean:.1f}×."
