@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import tables, timing
-from benchmarks.case import Case, Row, require_close, workloads
+from benchmarks.case import Case, Row, compile_check, workloads
 from pallas_ops import adaptive_avg_pool2d
 
 DTYPES = ("bfloat16", "float32")
@@ -81,6 +81,8 @@ class PoolCase(Case):
 
         programs = {"ours": compile_passes(adaptive_avg_pool2d, copies), "xla": compile_passes(matrix_pool, copies)}
         make = timing.random_maker([x, y])
+        # The peer's float32 products are TF32, so this is a check of the windows. The tests check rounding.
+        checks = [compile_check(result, result, 2e-3 if self.dtype == "float32" else 2e-2) for result in (y, x)]
 
         def measure() -> Row:
             row: Row = {"compile_s": sum(program.compile_seconds for program in programs["ours"]), "error": 0.0}
@@ -88,8 +90,7 @@ class PoolCase(Case):
             for number, name in enumerate(PASSES):
                 sets = [[pair[number]] for pair in arrays]
                 results = [passes[number](sets)[0] for passes in programs.values()]
-                # The peer's float32 products are TF32, so this is a check of the windows. The tests check rounding.
-                row["error"] = max(row["error"], require_close(*results, 2e-3 if self.dtype == "float32" else 2e-2))
+                row["error"] = max(row["error"], checks[number](*results))
                 row.update({f"{who}_{name}": passes[number].time_us(sets) for who, passes in programs.items()})
             return row
 

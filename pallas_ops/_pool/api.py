@@ -91,7 +91,7 @@ def adaptive_avg_pool2d(
 
     x = _with_whole_planes(x, row_axis)
     limit = checks.dtype_limit(x.dtype) or plan.size_limit(*spatial, *size)
-    slower = plan.slower(spatial, size)
+    slower = plan.slower(spatial, size, x.dtype.itemsize * (1 if channels_first else x.shape[-1]))
     if path.use_kernels(Pool.name, implementation, [x], limit=limit, slower=slower) and x.size:
         return _on_kernels(x, size, row_axis, strict=implementation == "mosaic")
     return reference.pool(x, size, row_axis)

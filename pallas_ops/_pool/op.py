@@ -8,7 +8,8 @@ import jax
 
 from pallas_ops._core import binding
 from pallas_ops._pool import reference
-from pallas_ops._pool.plan import DirectPlan, plan_for
+from pallas_ops._pool.plan import plan_for
+from pallas_ops._pool.shares import DirectPlan
 from pallas_ops._pool.windows import Axis, Gather
 
 

@@ -22,7 +22,7 @@ from pallas_ops._core import simt
 from pallas_ops._core.hopper import WARP
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._pool.indexing import digits, edge
-from pallas_ops._pool.plan import VECTOR_BYTES, StagedPlan
+from pallas_ops._pool.shares import VECTOR_BYTES, StagedPlan
 from pallas_ops._pool.walk import Column, Sums, walk_strip
 from pallas_ops._pool.windows import Gather, ceil_div
 
@@ -35,8 +35,8 @@ class _Span:
     stage: Pointer
     skew: Scalar  # the elements between the 16-byte boundary before the span and its start
     length: Scalar
-    plane: int  # the elements after which the copy has a gap of
-    padding: int  # this many; if there are any, the span is whole vectors
+    plane: int  # elements
+    padding: int  # elements after each plane of the copy; if there are any, planes are whole, aligned vectors
 
     @classmethod
     def place(cls, home: Pointer, stage: Pointer, length: Scalar, plane: int, padding: int) -> "_Span":
@@ -84,7 +84,8 @@ def _gather_item(
 
     columns, targets = [], []
     source_step, target_step = gather.source_plane + plan.source_padding, gather.target_plane + plan.target_padding
-    source, target = source.at(group, source_step), target.at(group, target_step)
+    if plan.whole_planes:
+        source, target = source.at(group, source_step), target.at(group, target_step)
     for sibling in range(plan.siblings):
         plane, offset = (sibling * plan.groups, 0) if plan.whole_planes else (0, sibling * width)
         element, wanted = place + offset, exists
@@ -140,7 +141,7 @@ def gather_staged(x: jax.Array, gather: Gather, plan: StagedPlan) -> jax.Array:
     return simt.launch(
         body,
         name=f"{gather.name}_staged",
-        blocks=tiles * bands,
+        blocks=plan.blocks(gather),
         threads=plan.threads,
         shared_bytes=source_bytes + target_bytes,
         inputs=x,

@@ -15,7 +15,7 @@ from jax import lax
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._pool.indexing import edge, inverse_length, window
-from pallas_ops._pool.plan import Walk
+from pallas_ops._pool.shares import Walk
 from pallas_ops._pool.windows import Axis, Gather, ceil_div
 
 Sums = list[list[Scalar]]  # for each of a thread's columns, one sum for each channel of its vector

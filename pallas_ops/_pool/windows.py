@@ -14,6 +14,10 @@ def ceil_div(a: Any, b: int) -> Any:
     return (a + b - 1) // b
 
 
+def round_up(a: int, multiple: int) -> int:
+    return ceil_div(a, multiple) * multiple
+
+
 @dataclasses.dataclass(frozen=True)
 class Axis:
     source: int

@@ -81,10 +81,19 @@ def test_kernels_name_their_limit(shape, dtype, limit):
         jax.eval_shape(lambda x: adaptive_avg_pool2d(x, 2, implementation="mosaic"), jax.ShapeDtypeStruct(shape, dtype))
 
 
-@pytest.mark.parametrize(("size", "path"), [(4, "Mosaic GPU kernels"), ((6, 5), "XLA")])
-def test_default_path_on_hopper_is_logged_once(size, path, caplog):
+@pytest.mark.parametrize(
+    ("shape", "size", "path"),
+    [
+        ((6, 5, 3), 4, "Mosaic GPU kernels"),
+        ((6, 5, 3), (6, 5), "XLA"),
+        ((512, 512, 3), 1, "XLA"),
+        ((512, 512, 3), 7, "Mosaic GPU kernels"),
+        ((512, 512, 8), 1, "Mosaic GPU kernels"),
+    ],
+)
+def test_default_path_on_hopper_is_logged_once(shape, size, path, caplog):
     with offline.pretend_hopper(), caplog.at_level(logging.INFO, "pallas_ops"):
-        jax.eval_shape(lambda x: adaptive_avg_pool2d(x, size), IMAGE)
+        jax.eval_shape(lambda x: adaptive_avg_pool2d(x, size), jax.ShapeDtypeStruct(shape, jnp.float32))
     (message,) = caplog.messages
     assert message.startswith(f"adaptive_avg_pool2d runs on {path}")
 

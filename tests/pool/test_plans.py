@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from pallas_ops._core.hopper import SHARED_BYTES
 from pallas_ops._pool import indexing
 from pallas_ops._pool.direct import gather_direct
-from pallas_ops._pool.plan import DirectPlan, StagedPlan, Walk, plan_for
+from pallas_ops._pool.plan import plan_for
+from pallas_ops._pool.shares import DirectPlan, StagedPlan, Walk
 from pallas_ops._pool.staged import gather_staged
 from pallas_ops._pool.windows import Axis, Gather
 from tests.pool import oracle
@@ -45,13 +46,14 @@ def test_every_shape_has_a_plan_that_fits(planes, sizes, channels, itemsize):
         assert channels % (plan.lanes * plan.walk.vector) == 0
 
 
-PLANS = {
+PLANS = {  # channels and a plan, in which a band or a strip of 0 stands for all rows
     "direct strips": (16, DirectPlan(Walk(3, 2, 5, vector=8), threads=128, lanes=1)),
     "direct, looping over taps": (6, DirectPlan(Walk(2, 1, 2, vector=2), threads=256, lanes=3)),
     "direct parts": (3, DirectPlan(Walk(1, 2, 1, row_parts=3, column_parts=2), threads=128, lanes=3)),
     "staged bands": (3, StagedPlan(Walk(2, 2, 5), threads=128, siblings=4, planes=1, band=3)),
     "staged planes": (1, StagedPlan(Walk(3, 1, 5), threads=128, siblings=2, planes=4, band=0)),
     "staged parts": (3, StagedPlan(Walk(1, 3, 1, column_parts=4), threads=256, siblings=3, planes=3, band=0)),
+    "staged parts in strips": (1, StagedPlan(Walk(0, 2, 3, column_parts=2), 128, siblings=2, planes=4, band=0)),
     "staged padding": (8, StagedPlan(Walk(4, 1, 5), 128, 1, planes=2, band=0, source_padding=8, target_padding=24)),
 }
 
@@ -63,7 +65,8 @@ def test_plan(name, rows, columns, backward):
     """Each size leaves a remainder: a short last strip, band, tile and set of siblings."""
     channels, plan = PLANS[name]
     if isinstance(plan, StagedPlan):
-        plan = dataclasses.replace(plan, band=plan.band or rows.target)
+        walk = dataclasses.replace(plan.walk, strip=plan.walk.strip or rows.target)
+        plan = dataclasses.replace(plan, walk=walk, band=plan.band or rows.target)
     kernel = gather_staged if isinstance(plan, StagedPlan) else gather_direct
     x = normal((5, rows.source, columns.source, channels), "float16")
     got = jax.jit(functools.partial(kernel, gather=Gather(5, rows, columns, channels, 2, backward), plan=plan))(x)

@@ -1,0 +1,71 @@
+"""Ranks the staged kernel's plans.
+
+That kernel's scalar accesses keep it near three limits at once: instruction issue, the banks of shared memory, and
+the latency of its copies. Which plan balances them depends on how a row's length divides into warps, so they are
+estimated. Instruction counts are from the disassembly, and only the order of the estimates matters.
+"""
+
+import math
+import statistics
+
+import numpy as np
+
+from pallas_ops._core.hopper import MULTIPROCESSORS, SHARED_BYTES, WARP
+from pallas_ops._pool.shares import VECTOR_BYTES, StagedPlan
+from pallas_ops._pool.windows import Gather, ceil_div, round_up
+
+RESIDENT_THREADS = 2048  # on a multiprocessor
+_BLOCK_SHARED_BYTES = 2048  # what the driver and Mosaic add to each block
+_SCHEDULERS = 4  # each issues one warp's instruction in a cycle
+_DEPENDENT_CYCLES = 4  # between two instructions of one warp
+_COPY_CYCLES = 2500  # of a block's life are its launch and the round trips of its copies
+_BYTES_PER_CYCLE = 40  # Far above the real rate, since copies overlap the rest. It only penalises reading rows twice.
+_PREDICATES = 7  # in a thread
+
+
+def _bank_passes(gather: Gather, plan: StagedPlan) -> tuple[float, float]:
+    """How many times the banks must serve a warp's load, and its store, on average over the first few warps."""
+    walk, rows, columns = plan.walk, gather.rows, gather.columns
+    items = np.arange(min(round_up(plan.items(gather), WARP), 4 * WARP)) % plan.items(gather)
+    radices = (plan.groups, ceil_div(plan.band, walk.strip), plan.lanes(gather), walk.column_parts)
+    group, strip, place, part = np.unravel_index(items.reshape(-1, WARP), radices)
+    row, (column, channel) = strip * walk.strip, np.divmod(place, gather.channels)
+    pixel = row * rows.source // rows.target * columns.source + column * columns.source // columns.target + part
+    loads = group * (gather.source_plane + plan.source_padding) + pixel * gather.channels + channel
+    stores = group * (gather.target_plane + plan.target_padding) + row * gather.target_pitch + place
+
+    def passes(elements: np.ndarray) -> float:
+        warps = (elements * gather.itemsize // 4).tolist()
+        return statistics.fmean(np.bincount([word % WARP for word in set(words)]).max() for words in warps)
+
+    return passes(loads), passes(stores)
+
+
+def _item_instructions(gather: Gather, plan: StagedPlan, rows: int, taps: int, shuffles: float) -> float:
+    walk, siblings = plan.walk, plan.siblings
+    windows = 1 if plan.whole_planes else siblings  # Sibling planes share a column's bounds, weights and predicates.
+    setup = 25 + windows * (25 + 10 * taps * gather.backward)
+    recomputed = max(0, 2 * windows - _PREDICATES)
+    per_tap = 3 if gather.itemsize == 2 else 2
+    per_source_row = 5 / walk.unrolled_rows + 8 * gather.backward + siblings * (1 + taps * per_tap) + recomputed
+    per_target_row = 12 + siblings * (4 + 3 * shuffles) + recomputed
+    return setup + rows * per_source_row + walk.strip * per_target_row
+
+
+def staged_cycles(gather: Gather, plan: StagedPlan) -> float:
+    """A rough time for the whole pass."""
+    walk, items, shared = plan.walk, plan.items(gather), sum(plan.stage_bytes(gather))
+    taps = round_up(ceil_div(gather.columns.longest, walk.column_parts), walk.unrolled_taps)
+    rows = max(gather.rows.span(walk.strip), walk.strip * walk.unrolled_rows * (walk.unrolled_rows > 1))
+    shuffles, warp_items = math.log2(walk.column_parts), ceil_div(items, WARP)
+
+    item = _item_instructions(gather, plan, rows, taps, shuffles)
+    issued = warp_items * item + 60 * plan.threads // WARP + 8 * shared / (WARP * VECTOR_BYTES)
+    load_passes, store_passes = _bank_passes(gather, plan)
+    passes = warp_items * plan.siblings * (rows * taps * load_passes + walk.strip * (store_passes + shuffles))
+    lifetime = _COPY_CYCLES + _DEPENDENT_CYCLES * ceil_div(items, plan.threads) * item
+
+    blocks = ceil_div(plan.blocks(gather), MULTIPROCESSORS)
+    resident = min(blocks, SHARED_BYTES // (shared + _BLOCK_SHARED_BYTES), RESIDENT_THREADS // plan.threads)
+    # A pass takes a cycle, but `issued` has already paid for part of it.
+    return blocks * (issued / _SCHEDULERS + passes / 2 + lifetime / resident + shared / _BYTES_PER_CYCLE)
