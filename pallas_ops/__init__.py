@@ -1,9 +1,19 @@
 """Pallas GPU kernels for the training ops that JAX does badly or lacks."""
 
+from pallas_ops import convert
 from pallas_ops._adamw.api import adamw
 from pallas_ops._conv.api import conv2d
 from pallas_ops._conv.general import conv_general_dilated
 from pallas_ops._gru.api import gru, gru_scan
 from pallas_ops._pool.api import adaptive_avg_pool2d
 
-__all__ = ["adamw", "adaptive_avg_pool2d", "conv2d", "conv_general_dilated", "gru", "gru_scan"]
+__all__ = ["adamw", "adaptive_avg_pool2d", "conv2d", "conv_general_dilated", "convert", "gru", "gru_scan"]
+
+
+def __getattr__(name: str) -> object:
+    """Imports the modules that need Flax or Equinox when they are first used."""
+    if name not in ("equinox", "linen", "nnx"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import importlib
+
+    return importlib.import_module(f"{__name__}.{name}")

@@ -1,0 +1,1 @@
+"""What the Flax and Equinox modules share. Nothing here imports those libraries."""

@@ -1,0 +1,25 @@
+"""Each library's own distributions for a new GRU cell."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.nn import initializers
+
+
+def _orthogonal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    return initializers.orthogonal()(key, shape, jnp.promote_types(dtype, jnp.float32)).astype(dtype)  # no 16-bit QR
+
+
+FLAX: dict[str, Any] = {
+    "kernel": initializers.lecun_normal(),
+    "recurrent_kernel": _orthogonal,
+    "bias": initializers.zeros,
+    "recurrent_bias": initializers.zeros,
+}
+
+
+def equinox(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Uniform within ±1/√H, for a weight whose last axis is 3H."""
+    bound = (shape[-1] // 3) ** -0.5
+    return jax.random.uniform(key, shape, dtype, -bound, bound)

@@ -1,0 +1,88 @@
+"""A GRU layer for Equinox."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from pallas_ops._core.path import Implementation
+from pallas_ops._layers import initializers, stack
+
+__all__ = ["GRU"]
+
+
+class GRU(eqx.Module):
+    """Stacked and optionally bidirectional GRU layers over a whole sequence `[T, in_features]`, or a batch of them.
+
+    Layer `i` holds dicts of `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias` in `forward[i]` and
+    `backward[i]`. The arguments are those of `pallas_ops.nnx.GRU`, with `key` for `rngs`, and `inference`, which
+    turns dropout off, as `equinox.nn.inference_mode` does.
+    """
+
+    forward: tuple[dict[str, jax.Array | None], ...]
+    backward: tuple[dict[str, jax.Array | None], ...]
+    dropout: eqx.nn.Dropout | None  # None where there is none to do, so that every leaf is an array
+    _stack: stack.Stack = eqx.field(static=True)
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int,
+        *,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        dropout_rate: float = 0.0,
+        use_bias: bool = True,
+        time_major: bool = False,
+        dtype: Any = None,
+        param_dtype: Any = jnp.float32,
+        precision: Any = None,
+        implementation: Implementation = None,
+        inference: bool = False,
+        key: jax.Array,
+    ) -> None:
+        self._stack = stack.Stack(
+            in_features=in_features,
+            hidden_features=hidden_features,
+            num_layers=num_layers,
+            bidirectional=bidirectional,
+            dropout_rate=dropout_rate,
+            use_bias=use_bias,
+            time_major=time_major,
+            dtype=dtype,
+            param_dtype=param_dtype,
+            precision=precision,
+            implementation=implementation,
+        )
+        keys = iter(jax.random.split(key, 4 * num_layers * self._stack.directions))
+
+        def weights(layer: int) -> dict[str, Any]:
+            shapes = self._stack.shapes(layer).items()
+            return {name: shape and initializers.equinox(next(keys), shape, param_dtype) for name, shape in shapes}
+
+        self.forward = tuple(weights(layer) for layer in range(num_layers))
+        self.backward = tuple(weights(layer) for layer in range(num_layers) if bidirectional)
+        self.dropout = eqx.nn.Dropout(dropout_rate, inference) if self._stack.drops else None
+
+    def __call__(
+        self,
+        x: ArrayLike,
+        *,
+        initial_carry: ArrayLike | None = None,
+        seq_lengths: ArrayLike | None = None,
+        resets: ArrayLike | None = None,
+        key: jax.Array | None = None,
+        inference: bool | None = None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the carry `[num_layers * directions, ..., H]` and the outputs `[..., T, directions * H]`.
+
+        Dropout needs `key`, unless `inference`, given here or to the layer, turns it off.
+        """
+
+        def dropout(x: jax.Array, layer: int) -> jax.Array:
+            assert self.dropout is not None
+            return self.dropout(x, key=None if key is None else jax.random.fold_in(key, layer), inference=inference)
+
+        return self._stack(self.forward, self.backward, dropout, x, initial_carry, seq_lengths, resets)
