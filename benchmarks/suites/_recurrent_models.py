@@ -1,0 +1,130 @@
+"""A bidirectional GRU tagger and a recurrent PPO update. `unroll` is that of the baseline's scan."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import lax
+
+import pallas_ops
+from benchmarks.suites._training import Training, cross_entropy, initialised, training
+
+_LAYERS, _WORDS, _TAGS = 2, 10_000, 17
+_OBSERVATION, _ACTIONS, _MINIBATCHES, _EPISODE_STEPS = 32, 8, 4, 50
+
+
+class FlaxEncoder(nnx.Module):
+    def __init__(self, hidden: int, unroll: int, dtype: str, rngs: nnx.Rngs) -> None:
+        def rnn(layer: int) -> nnx.RNN:
+            cell = nnx.GRUCell(2 * hidden if layer else hidden, hidden, dtype=dtype, rngs=rngs)
+            return nnx.RNN(cell, unroll=unroll, rngs=False)
+
+        self.hidden = hidden
+        self.layers = nnx.List([nnx.Bidirectional(rnn(layer), rnn(layer), rngs=False) for layer in range(_LAYERS)])
+
+    def __call__(self, x: jax.Array, seq_lengths: jax.Array) -> tuple[None, jax.Array]:
+        start = jnp.zeros((len(x), self.hidden), x.dtype)
+        for layer in self.layers:
+            x = layer(x, initial_carry=(start, start), seq_lengths=seq_lengths)
+        return None, x
+
+
+class Tagger(nnx.Module):
+    def __init__(self, hidden: int, unroll: int, dtype: str, rngs: nnx.Rngs) -> None:
+        self.embed = nnx.Embed(_WORDS, hidden, dtype=dtype, rngs=rngs)
+        self.encoder = FlaxEncoder(hidden, unroll, dtype, rngs)
+        self.head = nnx.Linear(2 * hidden, _TAGS, dtype=dtype, rngs=rngs)
+
+    def loss(self, batch: dict[str, jax.Array]) -> jax.Array:
+        _, features = self.encoder(self.embed(batch["words"]), seq_lengths=batch["lengths"])
+        valid = jnp.arange(features.shape[1])[None] < batch["lengths"][:, None]
+        return jnp.mean(cross_entropy(self.head(features), batch["tags"]), where=valid)
+
+
+def _converted(encoder: FlaxEncoder, dtype: str) -> nnx.Module:
+    """Our layer with the same parameters: like `nnx.GRUCell`, it is left with no recurrent bias."""
+    options = {"num_layers": _LAYERS, "bidirectional": True, "dtype": dtype}
+    ours = nnx.eval_shape(lambda: pallas_ops.nnx.GRU(encoder.hidden, encoder.hidden, **options, rngs=nnx.Rngs(0)))
+    for layer, forward, backward in zip(encoder.layers, ours.forward, ours.backward, strict=True):
+        for rnn, direction in ((layer.forward_rnn, forward), (layer.backward_rnn, backward)):
+            for name, weight in pallas_ops.convert.gru_from_nnx(rnn.cell).items():
+                setattr(direction, name, None if weight is None else nnx.Param(weight))
+    return ours
+
+
+def tagger(*, ours: bool, dtype: str, batch: int, time: int, hidden: int, unroll: int = 1) -> Training:
+    model = initialised(functools.partial(Tagger, hidden, unroll, dtype))
+    if ours:
+        model.encoder = _converted(model.encoder, dtype)
+    rng = np.random.default_rng(1)
+
+    def sentences() -> dict[str, np.ndarray]:
+        """Words follow Zipf's law, and a word's tag is set by the next word."""
+        words = (rng.zipf(1.2, (batch, time)) % _WORDS).astype(np.int32)
+        lengths = rng.integers(time // 4, time, batch, np.int32, endpoint=True)
+        lengths[0] = time  # A batch is padded to its longest row.
+        return {"words": words, "tags": np.roll(words, -1, axis=1) % _TAGS, "lengths": lengths}
+
+    return training(model, Tagger.loss, [sentences() for _ in range(8)], ours=ours, learning_rate=1e-3)
+
+
+class ActorCritic(nnx.Module):
+    def __init__(self, hidden: int, ours: bool, unroll: int, dtype: str, rngs: nnx.Rngs) -> None:
+        linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
+        self.ours, self.unroll = ours, unroll
+        self.embed = linear(_OBSERVATION, hidden)
+        self.cell = nnx.GRUCell(hidden, hidden, dtype=dtype, rngs=rngs)
+        self.actor = nnx.Sequential(linear(hidden, hidden), nnx.relu, linear(hidden, _ACTIONS))
+        self.critic = nnx.Sequential(linear(hidden, hidden), nnx.relu, linear(hidden, 1))
+
+    def remember(self, start: jax.Array, x: jax.Array, resets: jax.Array) -> jax.Array:
+        if self.ours:
+            weights = pallas_ops.convert.gru_from_nnx(self.cell)
+            return pallas_ops.gru(x, **weights, initial_carry=start, resets=resets, time_major=True)[1]
+
+        def step(h: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
+            x, reset = inputs
+            return self.cell(jnp.where(reset[:, None], 0, h), x)
+
+        return lax.scan(step, start, (x, resets), unroll=self.unroll)[1]
+
+    def loss(self, batch: dict[str, jax.Array]) -> jax.Array:
+        """PPO's clipped objective, with a value loss and an entropy bonus."""
+        features = self.remember(batch["carry"], nnx.relu(self.embed(batch["observations"])), batch["resets"])
+        log_probs, values = nnx.log_softmax(self.actor(features)), self.critic(features)[..., 0]
+        ratio = jnp.exp(jnp.take_along_axis(log_probs, batch["actions"][..., None], -1)[..., 0] - batch["log_probs"])
+        advantages = (batch["advantages"] - batch["advantages"].mean()) / (batch["advantages"].std() + 1e-8)
+        gain = jnp.minimum(ratio * advantages, jnp.clip(ratio, 0.8, 1.2) * advantages)
+        entropy = -jnp.sum(jnp.exp(log_probs) * log_probs, axis=-1)
+        return jnp.mean(0.25 * (values - batch["returns"]) ** 2 - gain - 0.01 * entropy)
+
+
+def ppo(*, ours: bool, dtype: str, seeds: int, batch: int, time: int, hidden: int, unroll: int = 1) -> Training:
+    """One epoch over a recorded rollout, in minibatches of `batch` environments, for every seed at once."""
+    make = functools.partial(ActorCritic, hidden, ours, unroll, dtype)
+    options = {"ours": ours, "learning_rate": 2.5e-4, "max_grad_norm": 0.5}
+    agents = [training(initialised(make, seed), ActorCritic.loss, [], **options) for seed in range(seeds)]
+
+    def step(state: list[Any], rollout: Any) -> tuple[list[Any], jax.Array]:
+        state, losses = jax.vmap(functools.partial(lax.scan, agents[0].step))(state, rollout)
+        return state, losses.mean()
+
+    rng, shape = np.random.default_rng(1), (seeds, _MINIBATCHES, time, batch)
+    observations = rng.standard_normal((*shape, _OBSERVATION), np.float32)
+    actions = rng.integers(_ACTIONS, size=shape, dtype=np.int32)
+    previous = np.roll(observations, 1, axis=2)  # What is rewarded was seen a step earlier.
+    rollout = {
+        "carry": np.zeros((seeds, _MINIBATCHES, batch, hidden), np.float32),
+        "observations": observations,
+        "resets": rng.random(shape) < 1 / _EPISODE_STEPS,
+        "actions": actions,
+        "log_probs": np.full(shape, -np.log(_ACTIONS), np.float32),
+        "advantages": np.take_along_axis(previous, actions[..., None], -1)[..., 0],
+        "returns": previous[..., -1].copy(),
+    }
+    return Training(
+        step, [np.stack(leaves) for leaves in zip(*(agent.state for agent in agents), strict=True)], [rollout]
+    )

@@ -1,0 +1,66 @@
+"""Turns an NNX model and its loss into a pure training step. Nothing here runs on a device."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+from flax import nnx
+
+import pallas_ops
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    step: Callable[[list[Any], Any], tuple[list[Any], jax.Array]]  # (state, batch) -> (state, loss)
+    state: list[Any]  # the model's and the optimizer's arrays
+    batches: list[Any]  # gone through in a cycle
+
+
+def initialised(make: Callable[[nnx.Rngs], nnx.Module], seed: int = 0, **constants: float) -> Any:
+    """The model with Flax's usual scales, drawn by NumPy, which compiles nothing. `constants` fill leaves by name."""
+    graph, state = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
+    rng, constants = np.random.default_rng(seed), {"bias": 0, "mean": 0, "scale": 1, "var": 1, **constants}
+    for (*_, name), variable in nnx.to_flat_state(state):
+        like = variable.get_value()
+        if name in constants:
+            variable.set_value(np.full(like.shape, constants[name], like.dtype))
+        else:
+            fan_in = like.shape[-1] if name == "embedding" else math.prod(like.shape[:-1])
+            variable.set_value(rng.standard_normal(like.shape, np.float32) * np.float32(fan_in**-0.5))
+    return nnx.merge(graph, state)
+
+
+def training(
+    model: nnx.Module,
+    loss: Callable[[Any, Any], jax.Array],
+    batches: list[Any],
+    *,
+    ours: bool,
+    learning_rate: float,
+    max_grad_norm: float | None = None,
+) -> Training:
+    """Trains with AdamW: ours, or optax's in Flax's optimizer."""
+    if ours:
+        kind, tx = pallas_ops.nnx.Optimizer, pallas_ops.adamw(learning_rate, max_grad_norm=max_grad_norm)
+    else:
+        kind, tx = nnx.Optimizer, optax.adamw(learning_rate)
+        tx = tx if max_grad_norm is None else optax.chain(optax.clip_by_global_norm(max_grad_norm), tx)
+    graph, state = nnx.split((model, nnx.eval_shape(lambda model: kind(model, tx, wrt=nnx.Param), model)))
+    leaves, tree = jax.tree.flatten(state)  # A flat list keeps Python's share of a call small.
+
+    def step(leaves: list[Any], batch: Any) -> tuple[list[Any], jax.Array]:
+        model, optimizer = nnx.merge(graph, tree.unflatten(leaves))
+        value, grads = nnx.value_and_grad(loss)(model, batch)
+        optimizer.update(model, grads)
+        return jax.tree.leaves(nnx.state((model, optimizer))), value
+
+    arrays = [np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else np.asarray(x) for x in leaves]
+    return Training(step, arrays, batches)
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    return optax.softmax_cross_entropy_with_integer_labels(logits.astype(np.float32), labels)
