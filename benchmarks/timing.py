@@ -78,10 +78,12 @@ class Program:
     compile_seconds: float
 
     @classmethod
-    def compile(cls, function: Callable[..., Any], types: Sequence[Any], copies: int = 1) -> "Program":
+    def compile(cls, function: Callable[..., Any], types: Sequence[Any], copies: int = 1, *, tuned: bool = True) -> "Program":
+        """`tuned=False` skips XLA's autotuning, for a program that is only checked against and never timed."""
         start = time.perf_counter()
         once = jax.jit(function)
-        compiled = jax.jit(lambda sets: [once(*args) for args in sets]).lower([tuple(types)] * copies).compile()
+        lowered = jax.jit(lambda sets: [once(*args) for args in sets]).lower([tuple(types)] * copies)
+        compiled = lowered.compile(None if tuned else {"xla_gpu_autotune_level": 0})
         return cls(compiled, copies, time.perf_counter() - start)
 
     def __call__(self, sets: Sequence[Sequence[Any]]) -> list[Any]:
