@@ -51,6 +51,7 @@ def locate(thread: simt.Thread, table: Pointer, plan: Plan) -> Chunk:
     number = block - first_block
     length = jnp.where(number < whole_chunks, plan.chunk, jnp.where(number == whole_chunks, remaining, 0))
 
+    front: Scalar
     skipped_chunks, skipped_elements, front = number, 0, 0
     if plan.groups > 1:
         high, low = simt.divide(group, plan.chunk)

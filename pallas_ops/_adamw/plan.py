@@ -14,17 +14,20 @@ import numpy as np
 
 from pallas_ops._core import hopper
 
-# A launch's arguments may total 32,764 bytes, and a leaf has up to five addresses of 8 bytes.
-MAX_LEAVES = 800
+# 800 would fit in a launch's 32,764 bytes of arguments, but XLA's time to compile a call grows with the square of its
+# operands, while one more launch in a CUDA graph costs about 2 µs.
+MAX_LEAVES = 64
 # Keeps the table, a constant of the program, near 128 KiB.
 MAX_ROWS = 8192
 ROW_WORDS = 4  # the leaf's first block; its whole chunks; its remaining elements and its slot; its tag
 SLOT_BITS = 16
 
-UPDATE_THREADS = 256
-UPDATE_VECTORS = 1
-NORM_THREADS = 256
-NORM_VECTORS = 4
+# Both kernels run at the copy rate with 128 or 256 threads. Smaller blocks waste less on small leaves.
+THREADS = 128
+# For each thread. More would cost 16-bit leaves their occupancy, through the registers of stochastic rounding.
+UPDATE_ELEMENTS = 8
+NORM_VECTORS = 8  # The norm reads one array, not four, so it needs more of it in flight.
+NORM_MIN_BLOCKS = 32 * hopper.MULTIPROCESSORS  # at least two waves, so that the last one is a small part
 NORM_MAX_CHUNK = 2**15  # The remaining elements share a word with the slot.
 
 
@@ -58,11 +61,11 @@ def _rows(sizes: Sequence[int], chunk: int, row_shift: int) -> list[int]:
     return [-(-size // (chunk << row_shift)) for size in sizes]
 
 
-def _plan(sizes: Sequence[int], groups: int, threads: int, vector: int, vectors: int, passes: int) -> Plan:
-    chunk = threads * vector * vectors * passes
+def _plan(sizes: Sequence[int], groups: int, vector: int, vectors: int, passes: int) -> Plan:
+    chunk = THREADS * vector * vectors * passes
     row_shift = (sum(sizes) // (chunk * MAX_ROWS)).bit_length()
     blocks = sum(_rows(sizes, chunk, row_shift)) << row_shift
-    return Plan(threads, vector, vectors, passes, groups, blocks, row_shift, any(size % vector for size in sizes))
+    return Plan(THREADS, vector, vectors, passes, groups, blocks, row_shift, any(size % vector for size in sizes))
 
 
 def _vector(dtypes: Sequence[Any]) -> int:
@@ -71,16 +74,17 @@ def _vector(dtypes: Sequence[Any]) -> int:
 
 
 def plan_update(sizes: Sequence[int], groups: int, dtypes: Sequence[Any]) -> Plan:
-    return _plan(sizes, groups, UPDATE_THREADS, _vector(dtypes), UPDATE_VECTORS, 1)
+    vector = _vector(dtypes)
+    return _plan(sizes, groups, vector, UPDATE_ELEMENTS // vector, 1)
 
 
 def plan_norm(sizes: Sequence[int], groups: int, dtype: Any) -> Plan:
-    """Chunks grow, to leave fewer partial sums, for as long as there are 32 blocks for each multiprocessor."""
+    """Chunks grow, to leave fewer partial sums, for as long as enough blocks remain."""
     vector = _vector([dtype])
-    one_pass = NORM_THREADS * vector * NORM_VECTORS
-    affordable = groups * sum(sizes) // (one_pass * 32 * hopper.MULTIPROCESSORS)
+    one_pass = THREADS * vector * NORM_VECTORS
+    affordable = groups * sum(sizes) // (one_pass * NORM_MIN_BLOCKS)
     passes = min(1 << max(affordable.bit_length() - 1, 0), NORM_MAX_CHUNK // one_pass)
-    return _plan(sizes, groups, NORM_THREADS, vector, NORM_VECTORS, passes)
+    return _plan(sizes, groups, vector, NORM_VECTORS, passes)
 
 
 def table(plan: Plan, sizes: Sequence[int], tags: Sequence[int]) -> np.ndarray:

@@ -47,6 +47,7 @@ def _decay_flags(mask: Any, grads: Any, count: int) -> list[Any]:
         return [True] * count
     if callable(mask) and all(map(callable, jax.tree.leaves(mask))):
         mask = mask(grads)
+    tree: Any
     flags, tree = jax.tree.flatten(mask, is_leaf=_is_none)
     try:
         subtrees = tree.flatten_up_to(grads)
@@ -84,6 +85,7 @@ class Flat:
 
     @classmethod
     def of(cls, grads: Any, params: Any, adam: optax.ScaleByAdamState, mask: Any) -> "Flat":
+        tree: Any
         with_paths, tree = jax.tree.flatten_with_path(grads, is_leaf=_is_none)
         columns = [[grad for _, grad in with_paths]]
         for name, other in zip(_NAMES[1:], (params, adam.mu, adam.nu), strict=True):
