@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import re
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -78,7 +79,9 @@ class Program:
     compile_seconds: float
 
     @classmethod
-    def compile(cls, function: Callable[..., Any], types: Sequence[Any], copies: int = 1, *, tuned: bool = True) -> "Program":
+    def compile(
+        cls, function: Callable[..., Any], types: Sequence[Any], copies: int = 1, *, tuned: bool = True
+    ) -> "Program":
         """`tuned=False` skips XLA's autotuning, for a program that is only checked against and never timed."""
         start = time.perf_counter()
         once = jax.jit(function)
@@ -94,6 +97,10 @@ class Program:
 
     def result_types(self) -> list[Any]:
         return jax.tree.map(lambda y: jax.ShapeDtypeStruct(y.shape, y.dtype), self.compiled.out_info)
+
+    def workspace_bytes(self) -> int:
+        """The part of the scratch memory that XLA reserves for cuBLAS or cuDNN, which does not grow with the data."""
+        return max(map(int, re.findall(r"s8\[(\d+)\]\S*\) custom-call", self.compiled.as_text())), default=0)
 
     def peak_bytes(self) -> int:
         """Results and scratch memory."""

@@ -30,6 +30,8 @@ def gru_from_torch(
       reverse: Whether to take the backward direction, which `gru` runs with `reverse=True`.
       prefix: What precedes the names in a larger model, such as `"encoder.rnn."`.
     """
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must be a dict, as from module.state_dict(), but got {type(state_dict).__name__}.")
     keys = _torch_keys(layer, reverse, prefix)
     if not layer and not reverse and f"{prefix}weight_ih" in state_dict:
         keys = {name: prefix + torch_name for name, torch_name in _TORCH_NAMES.items()}
@@ -94,7 +96,8 @@ def gru_from_keras(weights: Sequence[Any]) -> _Weights:
         z, r, n = jnp.split(array, 3, axis=-1)
         return jnp.concatenate([r, z, n], axis=-1)
 
-    return jax.tree.map(reorder, _checked("weights", kernel, recurrent_kernel, *(biases[0] if biases else ())))
+    arrays = _checked("weights", kernel, recurrent_kernel, *(biases[0] if biases else ()))
+    return {name: None if array is None else reorder(array) for name, array in arrays.items()}
 
 
 def gru_from_linen(cell_params: Mapping[str, Any]) -> _Weights:

@@ -29,7 +29,7 @@ class Layer(Case):
         single = timing.Program.compile(_gru.with_gradients(_gru.ours), types)
         ours = single if copies == 1 else timing.Program.compile(_gru.with_gradients(_gru.ours), types, copies)
         scan, unrolled = (timing.Program.compile(_gru.with_gradients(_gru.scan, unroll=n), types) for n in (1, 8))
-        exact = timing.Program.compile(_gru.with_gradients(_gru.exact), types)
+        exact = timing.Program.compile(_gru.with_gradients(_gru.exact), types, tuned=False)
         check = compile_check(single.result_types(), exact.result_types(), _gru.BOUNDS[self.dtype])
 
         def measure() -> Row:
@@ -40,6 +40,7 @@ class Layer(Case):
                 "scan_us": scan.time_us(sets),
                 "unrolled_us": unrolled.time_us(sets),
                 "ours_bytes": single.peak_bytes(),
+                "workspace_bytes": single.workspace_bytes(),
                 "scan_bytes": scan.peak_bytes(),
                 "compile_s": single.compile_seconds,
             }
@@ -76,7 +77,9 @@ def report(rows: list[Row]) -> str:
         "cuDNN float16 LSTM": "lstm_us",
         "Speed-up": tables.speedup,
         "Target": tables.target,
-        "Memory / scan's": lambda row: f"{row['ours_bytes'] / row['scan_bytes']:.2f}",
+        "Peak MB": lambda row: row["ours_bytes"] / 1e6,
+        "Of it, cuBLAS's": lambda row: row["workspace_bytes"] / 1e6,
+        "Scan's peak MB": lambda row: row["scan_bytes"] / 1e6,
         "Compile, s": "compile_s",
     }
     mean = statistics.geometric_mean([row["speedup"] for row in rows] or [float("nan")])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any
@@ -79,6 +80,9 @@ class PoolCase(Case):
 
             return [timing.Program.compile(forward, [x], copies), timing.Program.compile(backward, [y], copies)]
 
+        # Starting the backend and importing Pallas are paid once in a process, and are no workload's compile time.
+        jax.devices()
+        importlib.import_module("jax.experimental.pallas.mosaic_gpu")
         programs = {"ours": compile_passes(adaptive_avg_pool2d, copies), "xla": compile_passes(matrix_pool, copies)}
         make = timing.random_maker([x, y])
         # The peer's float32 products are TF32, so this is a check of the windows. The tests check rounding.

@@ -63,7 +63,7 @@ def conv2d(
 
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
     x, kernel, bias = jax.tree.map(lambda array: array.astype(dtype), (x, kernel, bias))
-    if op.use_kernels("conv2d", implementation, settings, x, kernel):
+    if op.use_kernels("conv2d", implementation, settings, x, kernel, jax.tree.leaves((x, kernel, bias))):
         return op.apply(implementation, settings, x, kernel, bias)
     return reference.convolve(settings, x, kernel, bias)
 

@@ -92,7 +92,7 @@ def conv_general_dilated(
         pads = [(0, 0)] * missing + list(padding)
     pads = tuple((int(low), int(high)) for low, high in pads)
     settings = Settings(strides, pads, dilation, int(feature_group_count), resolve_precision(precision))
-    if not op.use_kernels(_NAME, implementation, settings, x, kernel, operands=[lhs, rhs]):
+    if not op.use_kernels(_NAME, implementation, settings, x, kernel, [lhs, rhs]):
         return with_lax(lhs, rhs)
 
     y = op.apply(implementation, settings, *channels_last(lhs, rhs), None)

@@ -39,5 +39,5 @@ def convolve(settings: Settings, x: jax.Array, kernel: jax.Array, bias: jax.Arra
     )
     if bias is None:
         return y
-    wide = jnp.promote_types(y.dtype, jnp.float32)  # so that the bias gradient is not summed in 16 bits
+    wide = jnp.float32 if y.dtype.itemsize < 4 else y.dtype  # so that the bias gradient is not summed in 16 bits
     return (y.astype(wide) + bias.astype(wide)[None, None, None]).astype(y.dtype)

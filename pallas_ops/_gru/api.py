@@ -98,9 +98,13 @@ def _run(
     data = _checked_sequences(x_name, data, weights, time_major)
     dtype = jnp.result_type(data.x, *jax.tree.leaves(weights))
     carry_dtype = dtype if data.initial_carry is None else data.initial_carry.dtype
-    wide = state_dtype(dtype)
-    data = data._replace(x=data.x.astype(dtype), initial_carry=_cast(data.initial_carry, wide))
-    weights = Weights(*map(_cast, weights, (dtype, dtype, wide, wide)))
+
+    def readable(array: jax.Array | None) -> jax.Array | None:
+        """The kernels widen any dtype of theirs as they load it, which saves a launch."""
+        return array.astype(state_dtype(dtype)) if array is not None and checks.dtype_limit(array.dtype) else array
+
+    data = data._replace(x=data.x.astype(dtype), initial_carry=readable(data.initial_carry))
+    weights = Weights(*jax.tree.map(lambda w: w.astype(dtype), weights[:2]), *map(readable, weights[2:]))
 
     *batch_shape, steps, _ = data.x.shape
     hidden = len(weights.recurrent_kernel)
@@ -119,10 +123,6 @@ def _run(
     else:
         carry, outputs = binding.apply_reference(op, data, weights, batch_ndim=len(batch_shape))
     return carry.astype(carry_dtype), jnp.moveaxis(outputs, -2, 0) if time_major else outputs
-
-
-def _cast(array: jax.Array | None, dtype: Any) -> jax.Array | None:
-    return None if array is None else array.astype(dtype)
 
 
 def _flag(name: str, value: Any) -> bool:

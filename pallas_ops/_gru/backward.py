@@ -12,12 +12,10 @@ Gradients have no bound, so in float32 each warp scales each sequence's gate gra
 
 import functools
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_ops._core import hopper, simt
 from pallas_ops._core.simt import Pointer, Scalar
@@ -25,11 +23,12 @@ from pallas_ops._gru import weights as fragments
 from pallas_ops._gru.cells import Cells, Prefetcher, ring_bytes, total
 from pallas_ops._gru.mailboxes import MAILBOX_BYTES, Mailboxes
 from pallas_ops._gru.plan import QUAD, SAVED_GATES, Layer, Plan, make_plan
+from pallas_ops._gru.steps import THIS_STEP, reset_words, run_steps
 
 
 class Gradients(NamedTuple):
     input_gates: Any
-    hidden_gates: Any
+    hidden_n: Any  # of b_n. The other two hidden gates have the gradients of their input gates.
     initial_carry: Any
     bias: Any
     recurrent_bias: Any
@@ -65,18 +64,18 @@ def backward(
         "d_carry": d_carry,
         "d_outputs": d_outputs,
         "lengths": lengths,
-        "resets": None if resets is None else resets.astype(jnp.int32),
+        "resets": reset_words(layer, resets, lengths, descending=not layer.reverse),
         "weights": arranged,
         "unscale": unscale,
     }
-    gates = jax.ShapeDtypeStruct(layer.sequence_shape(3 * layer.hidden), layer.dtype)
+    gates, n_gate = (jax.ShapeDtypeStruct(layer.sequence_shape(n * layer.hidden), layer.dtype) for n in (3, 1))
     bias = jax.ShapeDtypeStruct((layer.groups, plan.batch_tiles * plan.splits, 3 * layer.hidden), jnp.float32)
     shared = {
         "mailboxes": MAILBOX_BYTES,
         "gates": 2 * _gates_bytes(plan),
         "scales": 2 * _scales_bytes(plan) * layer.scaled,
         "inbox": 2 * _inbox_bytes(plan) * (plan.cluster > 1),
-        "ring": ring_bytes(plan, SAVED_GATES + 2, resets is not None),
+        "ring": ring_bytes(plan, SAVED_GATES + 2),
     }
     shared["weights"] = fragments.shared_bytes(plan, sum(shared.values()))
     grads = simt.launch(
@@ -87,7 +86,7 @@ def backward(
         cluster=plan.cluster,
         shared_bytes=sum(shared.values()),
         inputs=inputs,
-        outputs=Gradients(gates, gates, jax.ShapeDtypeStruct(d_carry.shape, jnp.float32), bias, bias),
+        outputs=Gradients(gates, n_gate, jax.ShapeDtypeStruct(d_carry.shape, d_carry.dtype), bias, bias),
     )
     return grads._replace(bias=grads.bias.sum(1), recurrent_bias=grads.recurrent_bias.sum(1))
 
@@ -115,13 +114,8 @@ class _Backward:
         self.weights = fragments.Fragments(
             plan, thread, cells.group, inputs["weights"], shared["weights"], sizes["weights"]
         )
-        streams = {
-            "saved": cells.stream(inputs["saved"], SAVED_GATES, interleaved=True),
-            "previous": cells.stream(inputs["previous"], 1),
-            "d_outputs": cells.stream(inputs["d_outputs"], 1),
-        }
-        if inputs["resets"] is not None:
-            streams["resets"] = cells.stream(inputs["resets"], 0)
+        streams = [cells.stream(inputs[name], 1) for name in ("d_outputs", "previous")]
+        streams.append(cells.stream(inputs["saved"], SAVED_GATES, interleaved=True))
         self.prefetcher = Prefetcher(cells, shared["ring"], streams)
         self.unscale = simt.load(inputs["unscale"] + cells.group)[0] if plan.layer.scaled else 1.0
         if plan.cluster > 1:
@@ -129,49 +123,49 @@ class _Backward:
 
     def run(self, outputs: Gradients) -> None:
         plan, cells = self.plan, self.cells
-        input_stream, hidden_stream = cells.stream(outputs.input_gates, 3), cells.stream(outputs.hidden_gates, 3)
+        input_stream, hidden_stream = cells.stream(outputs.input_gates, 3), cells.stream(outputs.hidden_n, 1)
 
-        def step(number: Scalar, carried: Any) -> Any:
-            d_state, slopes, resets, sums = carried
+        def start(_resets: Any) -> Any:
+            d_outputs, slopes = self._read(0)
+            d_state = jax.tree.map(operator.add, cells.load(self.inputs["d_carry"], plan.layer.hidden), d_outputs)
+            return d_state, slopes, [[jnp.float32(0)] * 2] * 4
+
+        def step(number: Scalar, resets: Any, carried: Any) -> Any:
+            d_state, slopes, sums = carried
             grads = jax.tree.map(lambda d, own: _Slopes(*(d * slope for slope in own)), d_state, slopes)
-            d_hidden = [[cell[gate] for gate in (0, 1, 3) for cell in pair] for pair in grads]
-            self._publish(number, d_hidden)
+            self._publish(number, [[cell[gate] for gate in (0, 1, 3) for cell in pair] for pair in grads])
             simt.sync_block()
             input_stream.write(number, [[cell[gate] for gate in range(3) for cell in pair] for pair in grads])
-            hidden_stream.write(number, d_hidden)
+            hidden_stream.write(number, [[cell.b_n for cell in pair] for pair in grads])
             sums = [[sum((pair[i][gate] for pair in grads), sums[gate][i]) for i in range(2)] for gate in range(4)]
             products = self._multiply(number)
-            d_outputs, next_slopes, next_resets = self._read(number + 1)
+            d_outputs, next_slopes = self._read(number + 1)
             if plan.cluster > 1:
                 products = self._receive(number)
 
             def earlier(s: int, i: int) -> Scalar:
                 d = products[s][i] * self.unscale + (grads[s][i].h + d_outputs[s][i])
-                return d if resets is None else jnp.where(resets[s][0] != 0, d_outputs[s][i], d)
+                return jnp.where(resets[s] & THIS_STEP == 0, d, d_outputs[s][i]) if resets else d
 
-            return [[earlier(s, i) for i in range(2)] for s in range(len(grads))], next_slopes, next_resets, sums
+            return [[earlier(s, i) for i in range(2)] for s in range(len(grads))], next_slopes, sums
 
-        d_outputs, slopes, resets = self._read(0)
-        d_state = jax.tree.map(operator.add, cells.load(self.inputs["d_carry"], plan.layer.hidden), d_outputs)
-        start = (d_state, slopes, resets, [[jnp.float32(0)] * 2] * 4)
-        d_state, _, _, sums = lax.fori_loop(0, plan.layer.steps, step, start)
+        d_state, _, sums = run_steps(cells, self.inputs["resets"], start, step)
         cells.store(outputs.initial_carry, d_state)
         self._write_bias_gradients(outputs, sums)
         simt.wait_copies(0)
         if plan.cluster > 1:
             simt.sync_cluster()  # No block leaves while its sends are in flight.
 
-    def _read(self, step: Scalar) -> tuple[Any, Any, Any]:
-        """The output cotangents, slopes and resets of `step`. Padding reads as zeros, which pass a gradient on."""
-        inputs = self.prefetcher.read(step)
+    def _read(self, step: Scalar) -> tuple[Any, Any]:
+        """The output cotangents and slopes of `step`. Padding reads as zeros, which pass a gradient on."""
+        d_outputs, previous, saved = self.prefetcher.read(step)
 
         def slopes(h: Scalar, r: Scalar, update: Scalar, n: Scalar, b_n: Scalar) -> _Slopes:
             z, a_n = 1 - update, update * (1 - n * n)
             return _Slopes(r=a_n * r * (b_n - b_n * r), z=(h - n) * (update * z), a_n=a_n, b_n=a_n * r, h=z)
 
-        pairs = zip(inputs["previous"], inputs["saved"], strict=True)
-        by_cell = [[slopes(h[i], *gates[i::2]) for i in range(2)] for h, gates in pairs]
-        return inputs["d_outputs"], by_cell, inputs.get("resets")
+        pairs = zip(previous, saved, strict=True)
+        return d_outputs, [[slopes(h[i], *gates[i::2]) for i in range(2)] for h, gates in pairs]
 
     def _buffers(self, step: Scalar) -> tuple[Pointer, Pointer]:
         plan = self.plan

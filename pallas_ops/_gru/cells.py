@@ -6,8 +6,8 @@ indexed by sequence and then by unit. No other thread touches those cells in glo
 """
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Iterator, Sequence
 
 import jax.numpy as jnp
 
@@ -82,16 +82,16 @@ class Cells:
             simt.store(pointer, pair, exists)
 
     def stream(self, array: Pointer, per_unit: int, *, interleaved: bool = False) -> "Stream":
-        """Its part of a sequence array with `per_unit * H` features, or with one if `per_unit` is 0.
+        """Its part of a sequence array with `per_unit * H` features.
 
         The features are `per_unit` runs of H. If `interleaved`, each thread's are gathered into 16-byte vectors.
         """
         layer = self.plan.layer
-        width = per_unit * layer.hidden or 1
-        count = 1 if not per_unit else VECTOR_BYTES // array.dtype.itemsize if interleaved else 2
+        width = per_unit * layer.hidden
+        count = VECTOR_BYTES // array.dtype.itemsize if interleaved else 2
         step_rows, sequence_rows = (layer.batch, 1) if layer.time_major else (1, layer.steps)
         first = array.at(self.group, layer.batch * layer.steps * width).at(self.sequence, sequence_rows * width)
-        first = first.at(self.unit, count // 2) if per_unit else first
+        first = first.at(self.unit, count // 2)
         pieces = list(range(0, width, count * layer.hidden // 2))
         offsets = [[s * sequence_rows * width + piece for piece in pieces] for s in self.plan.sequence_offsets]
         return Stream(self, first, step_rows * width, offsets, count)
@@ -124,46 +124,43 @@ class Prefetcher:
     Each thread copies what it will read itself, so no barrier is needed.
     """
 
-    def __init__(self, cells: Cells, ring: Pointer, streams: dict[str, Stream]) -> None:
+    def __init__(self, cells: Cells, ring: Pointer, streams: Sequence[Stream]) -> None:
         self.cells, self.ring, self.streams, self.stages = cells, ring, streams, cells.plan.stages
-        self.starts, self.stage_bytes = {}, 0
-        for name, stream in streams.items():
-            self.starts[name] = self.stage_bytes
-            pieces = sum(map(len, stream.offsets))
-            self.stage_bytes += pieces * stream.count * stream.first.dtype.itemsize * cells.plan.threads
+        sizes = [sum(map(len, s.offsets)) * s.count * s.first.dtype.itemsize * cells.plan.threads for s in streams]
+        *self.starts, self.stage_bytes = itertools.accumulate(sizes, initial=0)
         for step in range(self.stages - 1):
             self._request(step)
 
-    def _slots(self, name: str, step: Scalar) -> list[list[Pointer]]:
-        stream, plan = self.streams[name], self.cells.plan
-        stage = self.ring.at(step & (self.stages - 1), self.stage_bytes) + self.starts[name]
-        first, pieces = stage.view(stream.first.dtype).at(self.cells.thread.index, stream.count), len(stream.offsets[0])
-        stride = plan.threads * stream.count
-        return [[first + (s * pieces + i) * stride for i in range(pieces)] for s in range(len(stream.offsets))]
+    def _slots(self, step: Scalar) -> Iterator[tuple[Stream, list[list[Pointer]]]]:
+        """Each stream, with the place in the ring of each of its pieces."""
+        stage = self.ring.at(step & (self.stages - 1), self.stage_bytes)
+        for stream, start in zip(self.streams, self.starts, strict=True):
+            first = (stage + start).view(stream.first.dtype).at(self.cells.thread.index, stream.count)
+            places = itertools.count(0, self.cells.plan.threads * stream.count)
+            yield stream, [[first + next(places) for _ in offsets] for offsets in stream.offsets]
 
     def _request(self, step: Scalar) -> None:
         valid = self.cells.valid(step)
-        for name, stream in self.streams.items():
-            for slots, pieces, flag in zip(self._slots(name, step), stream.pieces(step), valid, strict=True):
+        for stream, every in self._slots(step):
+            for slots, pieces, flag in zip(every, stream.pieces(step), valid, strict=True):
                 for slot, piece in zip(slots, pieces, strict=True):
                     simt.copy_async(slot, piece, stream.count, flag)
         simt.commit_copies()
 
-    def read(self, step: Scalar) -> dict[str, Any]:
+    def read(self, step: Scalar) -> list[list[list[Scalar]]]:
         """Each stream's values for `step`, by sequence. Call it once for each step, in order."""
         simt.wait_copies(self.stages - 2)
-        values = {
-            name: [[v for slot in slots for v in simt.load(slot, stream.count)] for slots in self._slots(name, step)]
-            for name, stream in self.streams.items()
-        }
+        values = [
+            [[value for slot in slots for value in simt.load(slot, stream.count)] for slots in every]
+            for stream, every in self._slots(step)
+        ]
         self._request(step + (self.stages - 1))
         return values
 
 
-def ring_bytes(plan: Plan, per_unit: int, has_resets: bool) -> int:
+def ring_bytes(plan: Plan, per_unit: int) -> int:
     """The size of a prefetch ring for streams with `per_unit` elements for each cell."""
-    per_sequence = 2 * per_unit * plan.layer.dtype.itemsize + 4 * has_resets
-    return plan.stages * plan.threads * len(plan.sequence_offsets) * per_sequence
+    return plan.stages * plan.threads * len(plan.sequence_offsets) * 2 * per_unit * plan.layer.dtype.itemsize
 
 
 def total(terms: Sequence[Scalar]) -> Scalar:

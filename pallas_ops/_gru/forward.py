@@ -16,7 +16,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_ops._core import simt
@@ -25,7 +24,8 @@ from pallas_ops._gru import weights as fragments
 from pallas_ops._gru.cells import Cells, Prefetcher, ring_bytes, total
 from pallas_ops._gru.mailboxes import MAILBOX_BYTES, Mailboxes
 from pallas_ops._gru.plan import SAVED_GATES, Layer, Plan, make_plan
-from pallas_ops._gru.reference import Sequences, Weights
+from pallas_ops._gru.reference import Sequences, Weights, carry_dtype
+from pallas_ops._gru.steps import NEXT_STEP, THIS_STEP, reset_words, run_steps
 
 _LOG2_E = math.log2(math.e)
 
@@ -41,13 +41,13 @@ def forward(
     arranged, unscale = fragments.arrange(plan, weights.recurrent_kernel, backward=False)
     state_scale = None
     if layer.scaled and data.initial_carry is not None:  # The state never outgrows the larger of its start and 1.
-        size = jnp.abs(data.initial_carry)
+        size = jnp.abs(data.initial_carry.astype(jnp.float32))
         state_scale = fragments.scale_for(jnp.where(jnp.isfinite(size), size, 0).max(-1, initial=1))
     inputs = {
         "gates": data.x,
         "initial_carry": data.initial_carry,
         "lengths": data.lengths,
-        "resets": None if data.resets is None else data.resets.astype(jnp.int32),
+        "resets": reset_words(layer, data.resets, data.lengths, descending=layer.reverse),
         "weights": arranged,
         "unscale": unscale,
         "state_scale": state_scale,
@@ -56,14 +56,14 @@ def forward(
     }
     sequence_arrays = [layer.sequence_shape(n * layer.hidden) for n in ((1, 1, SAVED_GATES) if save else (1,))]
     outputs = [
-        jax.ShapeDtypeStruct((layer.groups, layer.batch, layer.hidden), jnp.float32),
+        jax.ShapeDtypeStruct((layer.groups, layer.batch, layer.hidden), carry_dtype(data)),
         *(jax.ShapeDtypeStruct(shape, layer.dtype) for shape in sequence_arrays),
     ]
     shared = {
         "mailboxes": MAILBOX_BYTES,
         "state": 2 * _state_bytes(plan),
         "swap": (plan.splits > 1) * plan.tiles * 3 * 8 * plan.threads,
-        "ring": ring_bytes(plan, 3, data.resets is not None),
+        "ring": ring_bytes(plan, 3),
     }
     shared["weights"] = fragments.shared_bytes(plan, sum(shared.values()))
     carry, ys, *saved = simt.launch(
@@ -92,10 +92,7 @@ class _Forward:
         self.weights = fragments.Fragments(
             plan, thread, cells.group, inputs["weights"], shared["weights"], sizes["weights"]
         )
-        streams = {"gates": cells.stream(inputs["gates"], 3)}
-        if inputs["resets"] is not None:
-            streams["resets"] = cells.stream(inputs["resets"], 0)
-        self.prefetcher = Prefetcher(cells, shared["ring"], streams)
+        self.prefetcher = Prefetcher(cells, shared["ring"], [cells.stream(inputs["gates"], 3)])
         self.bias, self.recurrent_bias = self._load_bias("bias"), self._load_bias("recurrent_bias")
 
         self.state_scales: list[Scalar] = [1.0] * len(cells.exists)
@@ -126,20 +123,27 @@ class _Forward:
             previous_stream = cells.stream(residuals[0], 1)
             saved_stream = cells.stream(residuals[1], SAVED_GATES, interleaved=True)
 
-        def step(number: Scalar, carried: Any) -> Any:
-            held, sums, inputs = carried
-            valid = cells.valid(number)
+        def start(resets: Any) -> Any:
+            state = [[jnp.float32(0)] * 2] * len(cells.exists)
+            if self.inputs["initial_carry"] is not None:
+                state = cells.load(self.inputs["initial_carry"], plan.layer.hidden)
+            if resets:
+                state = [_or_zeros(bits & THIS_STEP == 0, pair) for bits, pair in zip(resets, state, strict=True)]
+            return state, *self._exchange(0, state, lambda: None)
+
+        def step(number: Scalar, resets: Any, carried: Any) -> Any:
+            held, sums, gates = carried
+            valid = cells.valid(number) if ragged else [True] * len(held)
             state, written, previous, saved = [], [], [], []
             for s, pair in enumerate(held):
-                own_sums = sums[s]
-                if "resets" in inputs:
-                    pair, own_sums = jax.tree.map(_zero_if(inputs["resets"][s][0] != 0), (pair, own_sums))
-                first, second = (self._cell(s, i, pair[i], inputs["gates"][s][i::2], own_sums[i]) for i in range(2))
+                first, second = (self._cell(s, i, pair[i], gates[s][i::2], sums[s][i]) for i in range(2))
                 new = [first[0], second[0]]
                 saved.append([value for gate in zip(first[1:], second[1:], strict=True) for value in gate])
-                state.append([jnp.where(valid[s], *both) for both in zip(new, pair, strict=True)] if ragged else new)
-                written.append(jax.tree.map(_zero_if(~valid[s]), new) if ragged else new)
-                previous.append(jax.tree.map(_zero_if(~valid[s]), pair) if ragged else pair)
+                written.append(_or_zeros(valid[s], new))
+                previous.append(_or_zeros(valid[s], pair))
+                goes_on = resets[s] & NEXT_STEP == 0 if resets else True
+                otherwise = _or_zeros(goes_on, pair) if ragged else [0.0, 0.0]
+                state.append(_select(valid[s] & goes_on, new, otherwise))
 
             def write() -> None:
                 output_stream.write(number, written)
@@ -149,10 +153,7 @@ class _Forward:
 
             return state, *self._exchange(number + 1, state, write)
 
-        state = [[jnp.float32(0)] * 2] * len(cells.exists)
-        if self.inputs["initial_carry"] is not None:
-            state = cells.load(self.inputs["initial_carry"], plan.layer.hidden)
-        state, _, _ = lax.fori_loop(0, plan.layer.steps, step, (state, *self._exchange(0, state, lambda: None)))
+        state, _, _ = run_steps(cells, self.inputs["resets"], start, step)
         cells.store(carry, state)
         simt.wait_copies(0)
         if plan.cluster > 1:
@@ -171,20 +172,20 @@ class _Forward:
         return [update * n + (h - update * h), r, update, n, b_n]
 
     def _exchange(self, step: Scalar, state: Any, write: Any) -> tuple[Any, Any]:
-        """Shares the state, and returns its product with the weights and the inputs of `step`. Calls `write` too."""
+        """Shares the state, and returns its product with the weights and the gates of `step`. Calls `write` too."""
         plan = self.plan
         buffer = self.shared["state"].at(step & 1, _state_bytes(plan)).view(plan.layer.operand_dtype)
         pl.when(self.cells.has_column)(lambda: self._publish(step, buffer, state))
         if plan.cluster == 1:  # There is no wait to fill, so the other work goes between the products.
             simt.sync_block()
             sums = self._multiply(buffer)
-            inputs = self.prefetcher.read(step)
+            (gates,) = self.prefetcher.read(step)
             write()
-            return sums, inputs
+            return sums, gates
         write()
-        inputs = self.prefetcher.read(step)
+        (gates,) = self.prefetcher.read(step)
         self.mailboxes.wait(step)
-        return self._multiply(buffer), inputs
+        return self._multiply(buffer), gates
 
     def _publish(self, step: Scalar, buffer: Pointer, state: Any) -> None:
         """Writes the thread's cells to `buffer`, which is `[tile, 16 units, operand]`, in every block."""
@@ -238,5 +239,9 @@ class _Forward:
         return jax.tree.map(lambda value: value + next(received), kept)
 
 
-def _zero_if(flag: Scalar) -> Any:
-    return lambda value: jnp.where(flag, 0.0, value)
+def _select(flag: Scalar, pair: list[Scalar], otherwise: list[Scalar]) -> list[Scalar]:
+    return pair if flag is True else [jnp.where(flag, *both) for both in zip(pair, otherwise, strict=True)]
+
+
+def _or_zeros(flag: Scalar, pair: list[Scalar]) -> list[Scalar]:
+    return _select(flag, pair, [0.0, 0.0])

@@ -38,7 +38,7 @@ class Gru(binding.Op):
         hidden, padded = weights.recurrent_kernel.shape[1], _padded(weights)
         x = self._stored(data.x)
         gates = _pad(x, 3) if padded.kernel is None else self._einsum("gabi,gij->gabj", x, padded.kernel)
-        data = Sequences(gates, _pad(data.initial_carry), data.lengths, self._stored(data.resets))
+        data = Sequences(gates, _pad(data.initial_carry), data.lengths, data.resets)
         carry, outputs, saved = forward(self._layer(gates, gates.shape[-1] // 3), data, padded, save=save)
         return [carry[..., :hidden], self._stored(outputs[..., :hidden])], [self._stored(array) for array in saved]
 
@@ -63,7 +63,7 @@ class Gru(binding.Op):
             d_carry=_pad(cotangents[0]),
             d_outputs=_pad(self._stored(cotangents[1])),
             lengths=data.lengths,
-            resets=self._stored(data.resets),
+            resets=data.resets,
         )
         d_kernel = None
         if weights.kernel is None:
@@ -71,11 +71,13 @@ class Gru(binding.Op):
         else:
             x = self._stored(data.x)
             if data.lengths is not None:  # Zero gradients do not cancel a NaN in the padding.
-                valid = jnp.arange(data.x.shape[2])[None, None] < data.lengths[..., None]
+                valid = jnp.arange(data.x.shape[2], dtype=jnp.int32)[None, None] < data.lengths[..., None]
                 x = jnp.where(self._stored(valid)[..., None], x, 0)
             d_x = self._einsum("gabj,gij->gabi", grads.input_gates, padded.kernel)
             d_kernel = self._einsum("gabi,gabj->gij", x, grads.input_gates)
-        d_recurrent = self._einsum("gabi,gabj->gij", previous, grads.hidden_gates)[:, :hidden]
+        # The first product's last third is wasted, which is cheaper than a copy of the gradients without it.
+        d_rz, d_n = (self._einsum("gabi,gabj->gij", previous, d) for d in (grads.input_gates, grads.hidden_n))
+        d_recurrent = jnp.concatenate([d_rz[..., : 2 * _even(hidden)], d_n], -1)[:, :hidden]
         d_weights = Weights(d_kernel, d_recurrent, grads.bias, grads.recurrent_bias)
         d_data = Sequences(self._stored(d_x), grads.initial_carry[..., :hidden], None, None)
         return d_data, jax.tree.map(lambda grad: _unpad_gates(grad, hidden), d_weights)

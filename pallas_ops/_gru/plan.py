@@ -1,11 +1,12 @@
 """How a GRU layer is spread over warps, blocks and clusters.
 
 A cluster runs 4 to 16 sequences from start to end. Each of its blocks owns `16 * unit_warps` hidden units and
-their three gates' columns of the recurrent weights, as 16×16 tensor-core *fragments*. The plan for H <= 128 is a
+their three gates' columns of the recurrent weights, as 16×16 tensor-core *fragments*. The plan for H <= 64 is a
 cluster of one.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,6 +18,7 @@ WARP_UNITS = 16  # the rows of a tensor-core product
 QUAD = 4  # the lanes that hold a row of its result. Each has two of the eight columns.
 SAVED_GATES = 4  # r, 1 - z, n and b_n
 FRAGMENT_BYTES = 16  # in each thread
+_MIN_STEPS = 4  # Arranging and loading the weights takes as long as two or three of XLA's steps.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +56,7 @@ class Plan:
     tiles: int  # for each cluster
     stages: int  # of the prefetch ring, a power of two
     held: int  # the most fragments that a thread keeps in registers
-    chains: int = 1
+    chains: int  # accumulators that one sum alternates between, to hide the tensor cores' latency
 
     @property
     def threads(self) -> int:
@@ -101,11 +103,41 @@ def limit(hidden: int) -> str | None:
 
 def slower(groups: int, batch: int, steps: int, hidden: int, dtype: Any) -> str | None:
     """Why XLA is faster at this size, if it is."""
+    if steps < _MIN_STEPS:
+        return f"loading the weights on chip pays from {_MIN_STEPS} steps, and there are {steps}"
+    if hidden > 768 and batch >= 2048:
+        return f"XLA's large matrix products are faster for {batch} sequences of {hidden} units"
     return None
 
 
+def _resident_clusters(cluster: int) -> int:
+    """How many clusters run at once with a multiprocessor for each block.
+
+    A cluster must fit in one of the card's processing groups, of which seven have 16 multiprocessors or more.
+    """
+    return hopper.MULTIPROCESSORS // cluster if cluster <= 2 else 7 * (hopper.MAX_CLUSTER // cluster)
+
+
+def _shaped(layer: Layer, backward: bool, unit_warps: int, splits: int, columns: int, tiles: int = 1) -> Plan:
+    cluster = splits * -(-layer.hidden // (WARP_UNITS * unit_warps * splits))
+    # Loads are requested about a microsecond ahead, and a wider layer's steps are longer.
+    stages = 8 if layer.hidden <= 128 and columns == 1 else 4 if layer.hidden <= 512 and tiles == 1 else 2
+    # Of a thread's 255 registers a fragment takes 4, and each sequence about 40 for its cells and addresses.
+    held = 32 if tiles > 1 else 40 if splits == 1 else 48 if columns == 1 and not backward else 44
+    # More accumulators pay where one warp has a scheduler to itself, or waits for its weights with registers to spare.
+    alone, waits = unit_warps * splits == 4, backward and columns == 1
+    chains = 2 if alone or waits else 1
+    return Plan(layer, cluster, unit_warps, splits, columns, tiles, stages, held, chains)
+
+
 def make_plan(layer: Layer, *, backward: bool) -> Plan:
-    cluster = -(-layer.hidden // 64)
-    splits = 1 if cluster <= 4 else 2
-    cluster += cluster % splits
-    return Plan(layer, cluster, 4, splits, 2, 1, 8 if cluster == 1 else 4 if cluster <= 4 else 2, 42)
+    """A step is as slow as its busiest block, so the work is spread as thinly as lets every cluster run at once."""
+    hidden, shaped = layer.hidden, functools.partial(_shaped, layer, backward)
+    # Up to 128 units, a warp's weights are too few to be worth splitting. Blocks of 32 units cover at most 512.
+    blocks = [(4, 1)] if hidden <= 128 else [(2, 2), (4, 2)] if hidden <= 512 else [(4, 2)]
+    for plan in (shaped(*block, columns) for block in blocks for columns in (1, 2)):
+        if layer.groups * plan.batch_tiles <= _resident_clusters(plan.cluster):
+            return plan
+    # Clusters now take turns, and what counts is to keep a multiprocessor busy while a state is on its way: with a
+    # second block if its registers allow one, or else with more sequences if the weights leave room for them.
+    return shaped(4, 1, 2) if hidden <= 256 else shaped(4, 2, 2, 2 if hidden <= 768 else 1)

@@ -20,7 +20,6 @@ _SCHEDULERS = 4  # each issues one warp's instruction in a cycle
 _DEPENDENT_CYCLES = 4  # between two instructions of one warp
 _COPY_CYCLES = 2500  # of a block's life are its launch and the round trips of its copies
 _BYTES_PER_CYCLE = 40  # Far above the real rate, since copies overlap the rest. It only penalises reading rows twice.
-_PREDICATES = 7  # in a thread
 
 
 def _bank_passes(gather: Gather, plan: StagedPlan) -> tuple[float, float]:
@@ -45,10 +44,9 @@ def _item_instructions(gather: Gather, plan: StagedPlan, rows: int, taps: int, s
     walk, siblings = plan.walk, plan.siblings
     windows = 1 if plan.whole_planes else siblings  # Sibling planes share a column's bounds, weights and predicates.
     setup = 25 + windows * (25 + 10 * taps * gather.backward)
-    recomputed = max(0, 2 * windows - _PREDICATES)
     per_tap = 3 if gather.itemsize == 2 else 2
-    per_source_row = 5 / walk.unrolled_rows + 8 * gather.backward + siblings * (1 + taps * per_tap) + recomputed
-    per_target_row = 12 + siblings * (4 + 3 * shuffles) + recomputed
+    per_source_row = 5 / walk.unrolled_rows + 8 * gather.backward + siblings * (1 + taps * per_tap)
+    per_target_row = 12 + siblings * (4 + 3 * shuffles)
     return setup + rows * per_source_row + walk.strip * per_target_row
 
 

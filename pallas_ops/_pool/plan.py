@@ -26,6 +26,7 @@ _PART_TAPS = range(32, 4096)  # Shorter parts are outweighed by their partial re
 _MAX_TILE_BYTES = SHARED_BYTES // 3  # One block's copies overlap only with other blocks' arithmetic.
 _TILE_KIB = (2, 8, 12, 16, 20, 24, 32, 48, 64)
 _SIBLINGS = (1, 2, 3, 4, 6, 8)
+_MAX_SIBLING_COLUMNS = 4  # Unlike sibling planes, each needs its own predicates, and a thread has only seven.
 _SCALAR_LOADS = 32  # in flight from shared memory, one register each
 
 
@@ -118,7 +119,7 @@ def staged_candidates(gather: Gather) -> Iterator[StagedPlan]:
         for planes, band in dict.fromkeys(_tiles(gather, siblings, threads)):
             paddings = (source_padding, target_padding) if planes > 1 else (0, 0)
             plan = StagedPlan(walk(band), threads, siblings, planes, band, *paddings)
-            if sum(plan.stage_bytes(gather)) > _MAX_TILE_BYTES:
+            if sum(plan.stage_bytes(gather)) > _MAX_TILE_BYTES or (planes == 1 and siblings > _MAX_SIBLING_COLUMNS):
                 continue
             filling = ceil_div(band, max(1, threads // plan.items(gather)))  # gives each thread one item
             for strip in sorted({1, filling, band}):

@@ -78,9 +78,9 @@ def _gather_item(
     walk, width = plan.walk, plan.lanes(gather)
     group, strip, place, part = digits(item, (ceil_div(plan.band, walk.strip), width, walk.column_parts))
     first_row = top + strip * walk.strip
-    # Surplus lanes repeat a neighbour's work and store nothing, so that every lane reaches the shuffles.
+    # Surplus lanes repeat another's whole strip and store nothing, so that every lane reaches the shuffles.
     exists = (group < plan.groups) & (first_row < bottom)
-    group, first_row = jnp.minimum(group, plan.groups - 1), jnp.minimum(first_row, bottom - 1)
+    group, first_row = jnp.minimum(group, plan.groups - 1), jnp.where(first_row < bottom, first_row, top)
 
     columns, targets = [], []
     source_step, target_step = gather.source_plane + plan.source_padding, gather.target_plane + plan.target_padding

@@ -46,6 +46,14 @@ def test_every_shape_has_a_plan_that_fits(planes, sizes, channels, itemsize):
         assert channels % (plan.lanes * plan.walk.vector) == 0
 
 
+def test_surplus_lanes_of_a_short_band_reach_the_shuffles():
+    gather = Gather(2, Axis(9, 10), Axis(23, 2), channels=1, itemsize=4, backward=False)
+    plan = StagedPlan(Walk(2, 1, 3, column_parts=4), threads=128, siblings=1, planes=1, band=6)
+    x = normal((2, 9, 23, 1))
+    got = jax.jit(functools.partial(gather_staged, gather=gather, plan=plan))(x)
+    assert_close(got.reshape(2, 10, 2, 1), oracle.pool(x, (10, 2)), POOL_BOUNDS["float32"])
+
+
 PLANS = {  # channels and a plan, in which a band or a strip of 0 stands for all rows
     "direct strips": (16, DirectPlan(Walk(3, 2, 5, vector=8), threads=128, lanes=1)),
     "direct, looping over taps": (6, DirectPlan(Walk(2, 1, 2, vector=2), threads=256, lanes=3)),

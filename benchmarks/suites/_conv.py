@@ -1,0 +1,74 @@
+"""A convolution layer as the benchmarks run it: `"SAME"` padding and no bias."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from pallas_ops import conv_general_dilated
+
+DTYPES = ("bfloat16", "float32")
+BOUNDS = {"bfloat16": 2e-2, "float32": 2e-3}
+
+# An H100's rates, for each microsecond: a device copy, float32 multiply-adds, and the tensor cores' by dtype.
+_COPY_BYTES = 3.023e6
+_FMAS = 33.5e6
+_TENSOR_FMAS = {"bfloat16": 495e6, "float32": 247e6}
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    x: tuple[int, int, int, int]  # channels last
+    out: int
+    kernel: tuple[int, int]
+    stride: int
+    groups: int
+    dilation: int = 1
+    channels_first: bool = False
+
+    @classmethod
+    def of(cls, spec: dict[str, Any]) -> "Layer":
+        return cls(**spec | {"x": tuple(spec["x"]), "kernel": tuple(spec["kernel"])})
+
+    def shapes(self, channels_first: bool) -> list[tuple[int, ...]]:
+        """Of the input, the kernel and the output."""
+        batch, *size, channels = self.x
+        out_size, width = [-(-n // self.stride) for n in size], channels // self.groups
+        if channels_first:
+            return [(batch, channels, *size), (self.out, width, *self.kernel), (batch, self.out, *out_size)]
+        return [self.x, (*self.kernel, width, self.out), (batch, *out_size, self.out)]
+
+    def types(self, dtype: str) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(shape, dtype) for shape in self.shapes(self.channels_first)]
+
+    def floor_us(self, dtype: str) -> float:
+        """Of one pass."""
+        x, kernel, y = map(math.prod, self.shapes(False))
+        rate = _FMAS if self.groups == self.x[-1] else _TENSOR_FMAS[dtype]
+        return max((x + y) * jnp.dtype(dtype).itemsize / _COPY_BYTES, y * kernel / self.out / rate)
+
+    def passes(self, implementation: Any, *names: str) -> Callable[..., dict[str, jax.Array]]:
+        """A function from the input, the kernel and the cotangent to those of `forward`, `dx` and `dkernel` named."""
+
+        def convolve(arrays: dict[str, jax.Array]) -> jax.Array:
+            return conv_general_dilated(
+                arrays["dx"],
+                arrays["dkernel"],
+                (self.stride,) * 2,
+                "SAME",
+                rhs_dilation=(self.dilation,) * 2,
+                dimension_numbers=None if self.channels_first else ("NHWC", "HWIO", "NHWC"),
+                feature_group_count=self.groups,
+                implementation=implementation,
+            )
+
+        def run(x: jax.Array, kernel: jax.Array, cotangent: jax.Array) -> dict[str, jax.Array]:
+            arrays = {"dx": x, "dkernel": kernel}
+            moving = {name: array for name, array in arrays.items() if name in names}
+            y, pull_back = jax.vjp(lambda moving: convolve(arrays | moving), moving)
+            return pull_back(cotangent)[0] | ({"forward": y} if "forward" in names else {})
+
+        return run

@@ -1,0 +1,137 @@
+"""Grouped and depthwise convolution, pass by pass, beside XLA and PyTorch."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+
+from benchmarks import tables, timing
+from benchmarks.case import Case, Row, compile_check, workloads
+from benchmarks.suites._conv import BOUNDS, DTYPES, Layer
+
+PASSES = ("forward", "dx", "dkernel")
+TARGETS = {  # speed-ups over the best peer, for each dtype
+    "convnext-56": (2, 12),
+    "convnext-14": (2, 12),
+    "mobilenet-s1": (1.25, 1.05),
+    "mobilenet-s2": (1.7, 1.4),
+    "efficient-k5": (1.8, 2),
+    "replk-31": (15, 7),
+    "resnext-w4": (2, 2.5),
+    "resnext-w8-s2": (1.5, 2),
+    "resnext-w16": (1.4, 2),
+    "regnet-w24": (4, 3),
+    "audio-k5": (2, 2),
+    "audio-dilated": (15, 12),
+    "conformer-k31": (3.5, 12),
+    "dense": (0.95, 0.95),
+}
+CHANNELS_FIRST = ("convnext-14", "mobilenet-s1", "resnext-w16")  # one of each kind, also run in NCHW and OIHW
+SLOW_US = 800  # A call this long hides its own dispatch, and sixteen copies of it would take seconds to time.
+
+
+@dataclasses.dataclass(frozen=True)
+class ConvCase(Case):
+    layer: Layer
+
+    def prepare(self) -> Callable[[], Row]:
+        layer, types = self.layer, self.layer.types(self.dtype)
+        copies = timing.copies_for(layer.floor_us(self.dtype))
+
+        def program(implementation: Any, copies: int, *names: str) -> timing.Program:
+            return timing.Program.compile(layer.passes(implementation, *names), types, copies)
+
+        ours = {name: program(None, copies, name) for name in PASSES}
+        ours["backward"] = program(None, copies, *PASSES[1:])
+        xla = {name: (program("xla", 1, name), program("xla", copies, name)) for name in PASSES}
+        results = {name: own.result_types()[0] for name, own in ours.items()}
+        checks = {name: compile_check(result, result, BOUNDS[self.dtype]) for name, result in results.items()}
+        make = timing.random_maker(types)
+
+        def measure() -> Row:
+            sets = [make(seed) for seed in range(copies)]
+            want = {name: single(sets)[0][name] for name, (single, _) in xla.items()}
+            errors = [checks[name](own(sets)[0], {key: want[key] for key in results[name]}) for name, own in ours.items()]
+            step = ours["forward"], ours["backward"]
+            scratch = max(own.compiled.memory_analysis().temp_size_in_bytes for own in step)
+            row: Row = {
+                "error": max(errors),
+                "compile_s": sum(own.compile_seconds for own in step),
+                "scratch_over_input": scratch / (math.prod(layer.x) * jnp.dtype(self.dtype).itemsize),
+            }
+            row.update({f"ours_{name}": own.time_us(sets) for name, own in ours.items()})
+            for name, (single, several) in xla.items():
+                once = single.time_us(sets)
+                row[f"xla_{name}"] = once if once > SLOW_US else several.time_us(sets)
+            return row
+
+        return measure
+
+    def measure_torch(self) -> Row:
+        import torch
+
+        layer = self.layer
+        if layer.channels_first:
+            return {}
+        # PyTorch pads both sides alike. The output has the same size, so the work is the same.
+        padding = [layer.dilation * (taps - 1) // 2 for taps in layer.kernel]
+        strides, dilation = [layer.stride] * 2, [layer.dilation] * 2
+
+        def draw(shape: tuple[int, ...]) -> Any:
+            array = torch.randn(shape, device="cuda", dtype=getattr(torch, self.dtype))
+            return array.contiguous(memory_format=torch.channels_last)
+
+        def run(name: str, x: Any, kernel: Any, cotangent: Any) -> Any:
+            if name == "forward":
+                return torch.nn.functional.conv2d(x, kernel, None, strides, padding, dilation, layer.groups)
+            wanted = [name == "dx", name == "dkernel", False]
+            return torch.ops.aten.convolution_backward(
+                cotangent, x, kernel, None, strides, padding, dilation, False, [0, 0], layer.groups, wanted
+            )
+
+        # A graph has no dispatch to hide, so a few inputs, to keep each out of the L2 cache, are enough.
+        count = min(4, timing.copies_for(8 * layer.floor_us(self.dtype)))
+        sets = [list(map(draw, layer.shapes(True))) for _ in range(count)]
+        calls = {name: [functools.partial(run, name, *arrays) for arrays in sets] for name in PASSES}
+        return {f"torch_{name}": timing.torch_us(own) for name, own in calls.items()}
+
+    def summarise(self, row: Row) -> Row:
+        ours = row["ours_forward"] + row["ours_backward"]
+        peer = sum(min(row[f"xla_{name}"], row.get(f"torch_{name}", math.inf)) for name in PASSES)
+        target = TARGETS[self.workload][DTYPES.index(self.dtype)] if self.workload in TARGETS else None
+        return {"ours": ours, "floor": 3 * self.layer.floor_us(self.dtype), "speedup": peer / ours, "target": target}
+
+
+def cases() -> list[Case]:
+    layers = {name: Layer.of(spec) for name, spec in workloads("conv2d").items()}
+    layers |= {f"{name}/nchw": dataclasses.replace(layers[name], channels_first=True) for name in CHANNELS_FIRST}
+    return [ConvCase(name, dtype, layer) for name, layer in layers.items() for dtype in DTYPES]
+
+
+def report(rows: list[Row]) -> str:
+    def times(who: str, names: tuple[str, ...] = PASSES) -> Callable[[Row], str | None]:
+        keys = [f"{who}_{name}" for name in names]
+        return lambda row: " + ".join(f"{row[key]:,.0f}" for key in keys) if keys[0] in row else None
+
+    columns: dict[str, Any] = {
+        "Workload": "workload",
+        "Dtype": "dtype",
+        "pallas_ops, forward + backward": times("ours", ("forward", "backward")),
+        "pallas_ops, each pass alone": times("ours"),
+        "XLA": times("xla"),
+        "PyTorch": times("torch"),
+        "Floor": "floor",
+        "Scratch / input": lambda row: f"{row['scratch_over_input']:.2f}",
+        "Compile, s": "compile_s",
+        "Speed-up": tables.speedup,
+        "Target": tables.target,
+    }
+    return (
+        "Times are µs for the output + the input gradient + the kernel gradient. The speed-up is of the first column, "
+        "where one kernel may compute both gradients, over the faster peer at each pass. The floor is for three "
+        "separate passes on an H100. `/nchw` rows are channels first, beside XLA in the same layout.\n\n"
+        + tables.table(rows, columns)
+    )

@@ -1,0 +1,207 @@
+"""Tile plans for the tensor-core kernels.
+
+A *unit* is the fewest groups whose source and target channels both come in eights, the tensor cores' width. Narrow
+groups are packed into one block-diagonal unit. A block's *slab* is a few adjacent units.
+"""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from pallas_ops._conv.geometry import Pass, Tiling, ceil_div
+from pallas_ops._core.hopper import MULTIPROCESSORS, SHARED_BYTES, WARP, WARPGROUP
+
+OCTET = 8  # channels
+CHUNK_BYTES = 16  # of one asynchronous copy, and of one row of `ldmatrix`
+RUN = 16  # pixels in one product
+_BANK_BYTES = 128  # across all of shared memory's banks
+
+
+def groups_per_unit(conv: Pass) -> int:
+    return OCTET // math.gcd(OCTET, conv.source_width, conv.target_width)
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """Pixels of a slab in shared memory."""
+
+    rows: int
+    columns: int
+    run_columns: int  # after which a run of pixels goes on in the next row
+    channels: int
+    itemsize: int
+    access_bytes: int  # that a warp reads or writes of each pixel at once
+
+    @property
+    def pitch(self) -> int:
+        """In elements: an odd number of accesses, so that adjacent pixels fall in different banks."""
+        return (ceil_div(self.channels * self.itemsize, self.access_bytes) | 1) * self.access_bytes // self.itemsize
+
+    @property
+    def row_pitch(self) -> int:
+        """In elements: padded so that a run which wraps to the next row goes on in the next banks."""
+        padding = (self.run_columns - self.columns) * self.pitch % (_BANK_BYTES // self.itemsize)
+        return self.columns * self.pitch + padding
+
+    @property
+    def pixels(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.row_pitch
+
+
+@dataclasses.dataclass(frozen=True)
+class GroupedPlan:
+    conv: Pass
+    is_gradient: bool
+    rows: Tiling
+    columns: Tiling
+    units: int  # in a slab
+    octets: int  # of target channels, for one warp
+    tap_splits: int  # warps that share a unit's taps and source channels; 1 except for the kernel gradient
+    pixel_splits: int  # warps that do the same work on different pixels
+    stages: int  # tiles that are loading or loaded
+    workers: int  # blocks that share a slab's tiles
+
+    @property
+    def unit_sources(self) -> int:
+        return groups_per_unit(self.conv) * self.conv.source_width
+
+    @property
+    def unit_targets(self) -> int:
+        return groups_per_unit(self.conv) * self.conv.target_width
+
+    @property
+    def slabs(self) -> int:
+        return self.conv.groups // (groups_per_unit(self.conv) * self.units)
+
+    @property
+    def warp_grid(self) -> tuple[int, int, int, int]:
+        """A block's warps, fastest axis first. Any further warps only help to copy."""
+        return self.unit_targets // (OCTET * self.octets), self.tap_splits, self.units, self.pixel_splits
+
+    @property
+    def threads(self) -> int:
+        return ceil_div(math.prod(self.warp_grid) * WARP, WARPGROUP) * WARPGROUP
+
+    @property
+    def tile_grid(self) -> tuple[int, int, int]:
+        return self.columns.count, self.rows.count, self.conv.batch
+
+    @property
+    def pixels(self) -> int:
+        """In a tile or, for a strided transposed pass, in each of its sets of targets that share their taps."""
+        return self.rows.periods * self.columns.periods
+
+    @property
+    def runs(self) -> int:
+        return ceil_div(self.pixels, RUN)
+
+    @property
+    def octet_pairs(self) -> int:
+        """The kernel gradient's rows for one warp: source channels at some tap, 16 at a time."""
+        return ceil_div(self.conv.taps * self.unit_sources, 2 * OCTET * self.tap_splits)
+
+    @property
+    def source_buffer(self) -> Buffer:
+        itemsize = self.conv.dtype.itemsize
+        access = OCTET * itemsize if self.is_gradient else CHUNK_BYTES
+        shape = self.rows.sources, self.columns.sources, self.columns.periods
+        return Buffer(*shape, self.units * self.unit_sources, itemsize, access)
+
+    @property
+    def target_buffer(self) -> Buffer:
+        itemsize, pixels = self.conv.dtype.itemsize, self.runs * RUN * self.conv.rows.up * self.conv.columns.up
+        return Buffer(1, pixels, pixels, self.units * self.unit_targets, itemsize, OCTET * itemsize)
+
+    @property
+    def shared_bytes(self) -> int:
+        source, target, itemsize = self.source_buffer.size, self.target_buffer.size, self.conv.dtype.itemsize
+        if not self.is_gradient:
+            return (self.stages * source + target) * itemsize
+        sums = math.prod(self.warp_grid[:-1]) * self.octet_pairs * self.octets * RUN * OCTET
+        return max(self.stages * (source + target) * itemsize, 4 * sums * (self.pixel_splits > 1))
+
+    @property
+    def fragment_registers(self) -> int:
+        """For a warp's weights, or for its part of the gradient."""
+        if self.is_gradient:
+            return self.octet_pairs * self.octets * 4
+        return self.conv.taps * self.unit_sources * self.conv.dtype.itemsize // CHUNK_BYTES * self.octets
+
+    @property
+    def resident(self) -> int:
+        """The blocks that fit on a multiprocessor."""
+        registers = self.fragment_registers + (3 * self.octet_pairs + 44 if self.is_gradient else 52 + 8 * self.octets)
+        by_registers = 65536 // (self.threads * ceil_div(min(registers, 255), 8) * 8)
+        return min(by_registers, 228 * 1024 // (self.shared_bytes + 2048), 2048 // self.threads) * (self.shared_bytes <= SHARED_BYTES)
+
+    @functools.cached_property
+    def cycles(self) -> float:
+        """An estimate of the time, good enough to rank plans."""
+        conv, source, target, itemsize = self.conv, self.source_buffer, self.target_buffer, self.conv.dtype.itemsize
+        blocks = self.slabs * self.workers * conv.copies
+        together = ceil_div(blocks, MULTIPROCESSORS)
+        turns = ceil_div(math.prod(self.tile_grid), self.workers)
+        roles = math.prod(self.warp_grid[:-1])
+        depth = self.octet_pairs * itemsize // 2 if self.is_gradient else self.fragment_registers / (2 * self.octets)
+        staged = (source.pixels * source.channels + target.pixels * target.channels) * itemsize
+        shared = (self.runs * roles * depth * (4 + K[0] * self.octets * (self.threads / (WARP * math.prod(self.warp_grid))) ** 2) + staged / K[1])
+        width = min(source.channels, target.channels) * itemsize
+        moved = (math.prod(conv.source_shape) + math.prod(conv.target_shape)) * itemsize
+        memory = moved / K[2] * (1 + K[3] / width)
+        waiting = ceil_div(self.runs, self.pixel_splits) * (K[4] + depth * (K[5] + K[6] * self.octets)) + staged / (16 * self.threads) * K[7] + K[8]
+        full, rest = divmod(together, max(1, self.resident))
+        busy = sum(n * math.hypot(k * shared, waiting) for n, k in ((full, self.resident), (rest > 0, rest))) * turns
+        if self.is_gradient:
+            setup = self.workers * conv.copies * conv.weights * 4 / K[9] + (self.pixel_splits - 1) * self.fragment_registers * 4
+        else:
+            setup = together * roles * self.pixel_splits * self.fragment_registers * K[10]
+        return (busy**3 + memory**3) ** (1 / 3) + setup + together * staged / K[11]
+
+
+K = [1.07, 130, 2100, 15, 156, 5.6, 2.8, 22, 600, 1330, 7, 14]
+
+
+def _divisors(n: int) -> list[int]:
+    return [d for d in range(1, min(n, 16) + 1) if n % d == 0]
+
+
+def _warp_shares(conv: Pass, is_gradient: bool) -> Iterator[GroupedPlan]:
+    """The ways to share a slab among a block's warps, with tiles of one pixel for now."""
+    packed = groups_per_unit(conv)
+    rows, columns = Tiling(conv.rows, 1), Tiling(conv.columns, 1)
+    all_octets = packed * conv.target_width // OCTET
+    for units, octets, tap_splits, pixel_splits in itertools.product(
+        _divisors(conv.groups // packed), _divisors(all_octets), (1, 2, 3, 4, 6, 9, 12) if is_gradient else (1,), (1, 2, 4)
+    ):
+        plan = GroupedPlan(conv, is_gradient, rows, columns, units, octets, tap_splits, pixel_splits, 2, 1)
+        warps = math.prod(plan.warp_grid)
+        chunks = max(plan.source_buffer.channels, plan.target_buffer.channels) * conv.dtype.itemsize // CHUNK_BYTES
+        fits = plan.fragment_registers <= (144 if is_gradient else 168) and chunks <= plan.threads
+        if fits and warps <= 16 and warps * WARP >= 0.75 * plan.threads and plan.resident:
+            yield plan
+
+
+def candidates(conv: Pass, *, is_gradient: bool) -> Iterator[GroupedPlan]:
+    conv = conv.as_row()
+    if conv.groups % groups_per_unit(conv) or max(conv.rows.up, conv.columns.up) > 4:
+        return
+    widths = (16, 32, 64, 128, 256) if conv.rows.targets == 1 else (8, 16, 32)
+    heights = dict.fromkeys(Tiling.even(conv.rows, most) for most in (1, 2, 4, 7, 10, 16))
+    tiles = list(itertools.product(heights, dict.fromkeys(Tiling.even(conv.columns, most) for most in widths)))
+    for share, (rows, columns) in itertools.product(_warp_shares(conv, is_gradient), tiles):
+        plan = dataclasses.replace(share, rows=rows, columns=columns)
+        for resident in range(1, min(plan.resident, 4) + 1):
+            most = max(1, resident * MULTIPROCESSORS // (plan.slabs * conv.copies))
+            most = min(most, conv.most_parts) if is_gradient else most
+            count = math.prod(plan.tile_grid)
+            yield dataclasses.replace(plan, workers=ceil_div(count, ceil_div(count, most)))
+
+
+def plan(conv: Pass, *, is_gradient: bool) -> GroupedPlan | None:
+    return min(candidates(conv, is_gradient=is_gradient), key=lambda plan: plan.cycles, default=None)

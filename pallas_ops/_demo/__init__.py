@@ -1,0 +1,1 @@
+"""The demo. It uses the public functions only."""

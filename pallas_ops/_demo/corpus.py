@@ -1,0 +1,44 @@
+"""The bytes to train on."""
+
+import dataclasses
+from pathlib import Path
+
+import numpy as np
+
+WINDOW = 128  # bytes that one sequence predicts
+_HELD_OUT_SHARE = 10  # one part in this many
+MIN_BYTES = _HELD_OUT_SHARE * (WINDOW + 1)
+
+
+class CorpusError(Exception):
+    """A message for the user."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    name: str
+    train: np.ndarray
+    held_out: np.ndarray
+
+
+def load(path: Path | None) -> Corpus:
+    """Reads any file as bytes, or by default Python's own help text. The last tenth is held out."""
+    if path is None:
+        from pydoc_data.topics import topics
+
+        name, data = "Python's help topics", "\n".join(dict.fromkeys(topics.values())).encode()
+    else:
+        try:
+            name, data = str(path), path.read_bytes()
+        except OSError as error:
+            raise CorpusError(f"cannot read {path}: {error.strerror}") from error
+    if len(data) < MIN_BYTES:
+        size = f"has only {len(data):,} bytes" if data else "is empty"
+        raise CorpusError(f"{name} {size}; training needs at least {MIN_BYTES:,} bytes")
+    tokens = np.frombuffer(data, np.uint8)
+    return Corpus(name, *np.split(tokens, [len(tokens) - len(tokens) // _HELD_OUT_SHARE]))
+
+
+def windows(tokens: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """`[count, WINDOW + 1]` runs of bytes from random places."""
+    return tokens[rng.integers(len(tokens) - WINDOW, size=(count, 1)) + np.arange(WINDOW + 1)]

@@ -1,0 +1,72 @@
+"""Inputs that have broken convolutions in other libraries."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_ops import conv2d
+from tests.conv.layers import Layer, both_paths, each_family, normal
+from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
+
+pytestmark = both_paths
+each_kind = pytest.mark.parametrize(("channels", "groups"), [(4, 4), (8, 1), (6, 2)])
+
+
+@each_kind
+def test_unused_rows_and_columns_get_zeros(channels, groups, implementation):
+    layer = Layer((2, 7, 7, channels), (4, 4), groups, strides=4, padding="VALID")
+    dx = np.asarray(layer.check(implementation)[1][0])
+    assert dx[:, :4, :4].all() and not dx[:, 4:].any() and not dx[:, :, 4:].any()
+
+
+@each_kind
+def test_gaps_between_windows_get_zeros(channels, groups, implementation):
+    layer = Layer((2, 8, 8, channels), (2, 2), groups, strides=3, padding="VALID")
+    dx = np.asarray(layer.check(implementation)[1][0])
+    assert not dx[:, 2::3].any() and not dx[:, :, 2::3].any()
+
+
+@pytest.mark.parametrize("channels", [23, 24, 25])
+def test_kernel_gradient_counts_each_taps_pixels(channels, implementation):
+    layer = Layer((1, 6, 6, channels), strides=2, padding=1)
+    _, (_, dkernel, _) = layer.passes(implementation)(*(jnp.ones(shape) for shape in layer.shapes))
+    assert (np.asarray(dkernel).transpose(2, 3, 0, 1) == [[4, 6, 6], [6, 9, 9], [6, 9, 9]]).all()
+
+
+def test_outputs_read_their_own_group(implementation):
+    x, kernel = normal((1, 4, 4, 2)), normal((1, 1, 1, 32), seed=1)
+    y = conv2d(x, kernel, feature_group_count=2, implementation=implementation)
+    assert_close(y, x[..., np.arange(32) // 16] * kernel, EXACT_FLOAT32)
+    Layer((1, 4, 4, 2), features=32).check(implementation)
+
+
+def test_same_padding_goes_after_when_it_is_odd(implementation):
+    same, explicit, symmetric = (
+        Layer((1, 8, 8, 2), strides=2, padding=padding).check(implementation)[0]
+        for padding in ("SAME", ((0, 1), (0, 1)), 1)
+    )
+    np.testing.assert_array_equal(same, explicit)
+    assert not np.allclose(same, symmetric)
+
+
+def test_empty_batch(implementation):
+    y, (dx, dkernel, dbias) = Layer((0, 5, 5, 4)).check(implementation)
+    assert y.shape == dx.shape == (0, 5, 5, 4) and not dkernel.any() and not dbias.any()
+
+
+def test_window_larger_than_the_input(implementation):
+    y, gradients = Layer((2, 2, 5, 4), padding="VALID").check(implementation)
+    assert y.shape == (2, 0, 3, 4) and not any(gradient.any() for gradient in gradients)
+
+
+@each_family
+def test_per_example_gradients(layer, implementation):
+    x, kernel, bias, cotangent = layer.arrays()
+
+    def loss(kernel, image, cotangent):
+        return jnp.vdot(layer.function(implementation)(image, kernel, bias), cotangent)
+
+    got = jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0)))(kernel, x, cotangent)
+    want = [layer.expected(x[i, None], kernel, bias, cotangent[i, None])[1][1] for i in range(len(x))]
+    assert_close(got, np.stack(want), BOUNDS["float32"])

@@ -1,0 +1,106 @@
+"""The kernels at full size, on a GPU."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+from benchmarks.case import workloads
+from tests.conv.layers import FAMILIES, Layer, each_family, normal
+from tests.support import offline
+from tests.support.accuracy import BOUNDS, assert_close
+
+pytestmark = pytest.mark.gpu
+
+WORKLOADS = {
+    name: Layer(tuple(w["x"]), tuple(w["kernel"]), w["groups"], w["out"], w["stride"], dilation=w["dilation"])
+    for name, w in workloads("conv2d").items()
+}
+NOISE = normal(100_003)
+
+
+def tiled_noise(shape, dtype, seed):
+    """Random data of any size, made on the device. Its period is a prime, and so lines up with no axis."""
+    grid = shape[0], math.prod(shape[1:])
+    index = lax.broadcasted_iota(np.uint32, grid, 0) * 7919 + lax.broadcasted_iota(np.uint32, grid, 1)
+    return jnp.asarray(NOISE, dtype)[(index * (2 * seed + 1) + seed) % NOISE.size].reshape(shape)
+
+
+def check_on_device(layer, dtype, images):
+    """Checks the last group of some images against float64, and returns the arrays and the results.
+
+    The cotangent is zero in the other images, so that the kernel gradient comes from these alone.
+    """
+    groups = layer.settings["feature_group_count"]
+
+    @jax.jit
+    def make():
+        *arrays, cotangent = (tiled_noise(shape, dtype, seed) for seed, shape in enumerate(layer.shapes))
+        is_kept = jnp.isin(jnp.arange(len(cotangent)), np.array(images))
+        return *arrays, jnp.where(is_kept[:, None, None, None], cotangent, 0)
+
+    def sample(array, is_data):
+        array = array[..., -array.shape[-1] // groups :]
+        return jnp.stack([array[image] for image in images]) if is_data else array
+
+    arrays = make()
+    results = jax.tree.leaves(layer.passes("mosaic")(*arrays))
+    is_data = [True, False, False, True, True, True, False, False]
+    samples = jax.jit(lambda arrays: list(map(sample, arrays, is_data)))([*arrays, *results])
+    assert_close(samples[4:], dataclasses.replace(layer, groups=1).expected(*samples[:4]), BOUNDS[dtype])
+    return arrays, results
+
+
+@pytest.mark.parametrize(("name", "dtype"), zip(WORKLOADS, ["bfloat16", "float32"] * len(WORKLOADS), strict=False))
+def test_workload_is_right_and_repeatable(name, dtype):
+    layer = WORKLOADS[name]
+    arrays, first = check_on_device(layer, dtype, range(layer.x[0] - 1, -1, -15))
+    is_same = jax.jit(lambda a, b: jnp.stack([(p == q).all() for p, q in zip(a, b, strict=True)]).all())
+    for _ in range(5):
+        assert is_same(first, jax.tree.leaves(layer.passes("mosaic")(*arrays)))
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        (Layer((3, 13, 11, 23), strides=2), "float16"),
+        (Layer((3, 1, 101, 6), (1, 5), padding=((0, 0), (12, 0)), dilation=3), "float32"),
+        (Layer((2, 9, 17, 5), (13, 11), features=15, strides=(1, 2)), "bfloat16"),
+        (Layer((3, 11, 13, 24), groups=6, strides=2), "float16"),
+        (Layer((3, 9, 7, 72), (3, 2), groups=3, features=48, dilation=2), "float32"),
+    ],
+)
+def test_small_odd_shapes(layer, dtype):
+    """Small enough to run under compute-sanitizer."""
+    layer.check("mosaic", dtype)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [Layer((2100, 128, 128, 64)), Layer((2100, 128, 128, 64), groups=8), Layer((2100, 128, 128, 63), groups=21)],
+    ids=FAMILIES,
+)
+def test_more_than_two_billion_elements(layer):
+    assert math.prod(layer.x) > 2**31
+    check_on_device(layer, "bfloat16", [0, layer.x[0] - 1])
+
+
+@each_family
+def test_nan_stays_in_its_group(layer):
+    x, *rest = layer.arrays("bfloat16")
+    x[1, 2, 2, 0] = np.nan
+    y, _ = layer.passes("mosaic")(x, *rest)
+    np.testing.assert_array_equal(np.isnan(np.asarray(y, np.float32)), np.isnan(layer.expected(x, *rest)[0]))
+
+
+def test_default_path_is_the_kernels_on_the_gpu_and_xla_on_the_cpu():
+    layer, _ = FAMILIES["rolling"]
+    assert offline.kernel_count(layer.passes(None).lower(*layer.types())) >= 2
+    arrays = layer.arrays()
+    got = layer.passes(None)(*map(functools.partial(jax.device_put, device=jax.devices("cpu")[0]), arrays))
+    assert_close(got, layer.expected(*arrays), BOUNDS["float32"])

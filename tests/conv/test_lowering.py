@@ -1,0 +1,70 @@
+"""The kernels lower and compile for an H100."""
+
+import functools
+import math
+
+import jax
+import pytest
+
+from tests.conv.layers import FAMILIES, Layer, all_passes, each_family
+from tests.support import offline
+from tests.support.resources import kernel_resources
+
+pytestmark = pytest.mark.lowering
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        (Layer((64, 56, 56, 96), (7, 7)), "bfloat16"),
+        (Layer((128, 112, 112, 96), strides=2), "float32"),
+        (Layer((32, 56, 56, 128), (31, 31)), "float16"),
+        (Layer((64, 56, 56, 128), groups=32), "bfloat16"),
+        (Layer((128, 28, 28, 216), groups=9), "float32"),
+    ],
+)
+def test_kernels_compile_without_spills(layer, dtype):
+    resources = kernel_resources(layer.passes("mosaic"), *layer.types(dtype))
+    assert len(resources) >= 2 and not any(spilled for _, spilled in resources)
+
+
+@pytest.mark.parametrize("layer", [Layer((128, 14, 14, 384), (7, 7)), Layer((128, 14, 14, 512), groups=32)])
+def test_scratch_memory_is_less_than_the_input(layer):
+    compiled = offline.compile_for_h100(layer.passes("mosaic"), *layer.types("bfloat16"))
+    assert compiled.memory_analysis().temp_size_in_bytes < 2 * math.prod(layer.x)
+
+
+@each_family
+@pytest.mark.parametrize(("wanted", "kernels"), [(0, 1), (1, 1), (2, 0)])
+def test_only_the_wanted_gradient_is_computed(layer, wanted, kernels):
+    def gradient(*arrays):
+        def function(moving):
+            return layer.function("mosaic")(*arrays[:wanted], moving, *arrays[wanted + 1 : 3])
+
+        return jax.vjp(function, arrays[wanted])[1](arrays[3])
+
+    assert offline.kernel_count(offline.lower(gradient, *layer.types())) == kernels
+
+
+def test_code_does_not_grow_with_the_image_the_stride_or_the_dilation():
+    def size(layer):
+        return len(offline.lower(layer.passes("mosaic"), *layer.types()).as_text())
+
+    base = size(Layer((2, 60, 60, 32)))
+    for settings in ({}, {"strides": 500}, {"dilation": 700}, {"strides": 2, "dilation": 700}):
+        assert size(Layer((2, 6000, 6000, 32), **settings)) < 3 * base
+
+
+def test_sharded_batch_takes_all_reduces_only():
+    layer = Layer((8, 14, 14, 64))
+    compiled = offline.compile_for_h100(
+        layer.passes("mosaic"), *layer.types(), specs=[jax.P("d"), jax.P(), jax.P(), jax.P("d")]
+    )
+    assert offline.kernel_count(compiled) >= 2 and offline.collectives(compiled) == ["all-reduce"]
+
+
+def test_mapped_weights_add_no_launches():
+    layer, _ = FAMILIES["grouped"]
+    function = functools.partial(all_passes, jax.vmap(layer.function("mosaic")))
+    lowered = offline.lower(function, *(jax.ShapeDtypeStruct((3, *shape), "float32") for shape in layer.shapes))
+    assert offline.kernel_count(lowered) == 3 and "stablehlo.while" not in lowered.as_text()

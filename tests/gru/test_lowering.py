@@ -1,0 +1,78 @@
+"""What the GRU becomes on an H100, checked without one."""
+
+import re
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import pytest
+from hypothesis import strategies as st
+
+import pallas_ops
+from pallas_ops._core import hopper
+from pallas_ops._gru import plan
+from tests.support import offline
+from tests.support.resources import kernel_resources
+
+pytestmark = pytest.mark.lowering
+
+
+def types(rows, hidden, dtype):
+    shapes = [(*rows, 32), (32, 3 * hidden), (hidden, 3 * hidden), (3 * hidden,), (3 * hidden,)]
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
+
+
+def training(masked=False, **options):
+    def run(*args):
+        masks = {"seq_lengths": args[0][:, 0, 0].astype(int), "resets": args[0][..., 0] > 0} if masked else {}
+        results, pull_back = jax.vjp(lambda *a: pallas_ops.gru(*a, **masks, **options, implementation="mosaic"), *args)
+        return pull_back(results)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("batch", "hidden", "dtype"),
+    [(1, 1, "float16"), (4096, 200, "bfloat16"), (300, 512, "float32"), (33, 1024, "float32")],
+)
+def test_each_pass_is_one_launch(batch, hidden, dtype):
+    assert offline.kernel_count(offline.lower(training(masked=True), *types((batch, 100), hidden, dtype))) == 2
+
+
+def test_the_program_does_not_grow_with_time():
+    short, long = (len(offline.lower(training(), *types((8, t), 32, "bfloat16")).as_text()) for t in (100, 100_000))
+    assert long < 1.1 * short
+
+
+def test_a_call_that_is_not_differentiated_saves_nothing():
+    text = offline.lower(
+        lambda *a: pallas_ops.gru(*a, implementation="mosaic"), *types((8, 50), 32, "float32")
+    ).as_text()
+    (call,) = (line for line in text.splitlines() if "@mosaic_gpu" in line)
+    assert re.findall(r"tensor<(\w+)>", call.rpartition("->")[2]) == ["1x8x32xf32", "1x8x50x32xf32"]
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_neither_layout_copies_a_sequence(time_major):
+    compiled = offline.compile_for_h100(training(time_major=time_major), *types((23, 77), 64, "bfloat16"))
+    entry = compiled.as_text().partition("ENTRY")[2]
+    moves = re.findall(r"%\w*(?:transpose|copy)\S* = \w+\[([\d,]+)\]", entry)
+    assert [shape for shape in moves if re.search(r"\b(77|1771)\b", shape)] == []
+
+
+def test_the_widest_layer_fits_in_registers():
+    resources = kernel_resources(training(), *types((32, 41), 1024, "bfloat16"))
+    assert len(resources) == 2 and all(spilled <= 64 for _, spilled in resources)
+
+
+@hypothesis.settings(max_examples=500)
+@hypothesis.given(
+    st.integers(1, 40), st.integers(1, 5000), st.integers(1, 512), st.sampled_from(["float32", "bfloat16"])
+)
+def test_every_plan_can_launch(groups, batch, half_hidden, dtype):
+    layer = plan.Layer(groups, batch, 100, 2 * half_hidden, jnp.dtype(dtype))
+    for backward in (False, True):
+        chosen = plan.make_plan(layer, backward=backward)
+        assert chosen.padded_hidden >= layer.hidden
+        assert chosen.cluster <= hopper.MAX_CLUSTER and chosen.cluster % chosen.splits == 0
+        assert chosen.threads % hopper.WARPGROUP == 0 and chosen.fragments % 6 == 0

@@ -1,0 +1,183 @@
+"""Each converter against the library's own layer, with random biases."""
+
+import os
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen as nn
+from flax import nnx
+
+import pallas_ops
+from pallas_ops import convert
+from tests.layers.libraries import FEATURES, HIDDEN, make, normal, randomised
+from tests.support.accuracy import EXACT_FLOAT32, assert_close, assert_same_bits
+
+X, START = normal(1, 3, 6, FEATURES), normal(2, 3, HIDDEN)
+WEIGHTS = {"kernel": normal(3, FEATURES, 12), "recurrent_kernel": normal(4, HIDDEN, 12), "bias": normal(5, 12)}
+
+
+@pytest.fixture(autouse=True)
+def full_precision():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    return torch
+
+
+@pytest.fixture
+def keras():
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    with jax.numpy_rank_promotion("allow"):
+        yield pytest.importorskip("keras")
+
+
+def assert_runs_like(weights, outputs):
+    assert list(weights) == ["kernel", "recurrent_kernel", "bias", "recurrent_bias"]
+    assert_close(pallas_ops.gru(X, **weights, initial_carry=START)[1], outputs, EXACT_FLOAT32)
+
+
+def scanned(cell):
+    return jax.lax.scan(cell, START, X.swapaxes(0, 1))[1].swapaxes(0, 1)
+
+
+def nnx_cell(**options):
+    return randomised(nnx.eval_shape(lambda: nnx.GRUCell(FEATURES, HIDDEN, **options, rngs=nnx.Rngs(0))))
+
+
+@pytest.mark.parametrize("boxed", [False, True])
+def test_linen(boxed):
+    options = {"kernel_init": nn.with_partitioning(nn.initializers.zeros, (None, None))} if boxed else {}
+    cell = nn.GRUCell(HIDDEN, **options)
+    variables = randomised(jax.eval_shape(cell.init, jax.random.key(0), START, X[:, 0]))
+    assert_runs_like(convert.gru_from_linen(variables["params"]), scanned(lambda h, x: cell.apply(variables, h, x)))
+    with pytest.raises(ValueError, match=r"GRUCell itself.*but has \['params'\]"):
+        convert.gru_from_linen(variables)
+
+
+def test_nnx_eagerly_and_under_jit():
+    cell = nnx_cell()
+    weights = convert.gru_from_nnx(cell)
+    assert weights["recurrent_bias"] is None
+    assert_runs_like(weights, scanned(lambda h, x: cell(h, x)))
+    assert_same_bits(jax.jit(convert.gru_from_nnx)(cell), weights)
+
+
+@pytest.mark.parametrize("name", ["gate_fn", "activation_fn"])
+def test_nnx_cell_with_another_activation_is_refused(name):
+    with pytest.raises(ValueError, match=f"cell.{name} must be"):
+        convert.gru_from_nnx(nnx_cell(**{name: jax.nn.hard_sigmoid}))
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_equinox(use_bias):
+    cell = randomised(eqx.filter_eval_shape(eqx.nn.GRUCell, FEATURES, HIDDEN, use_bias, key=jax.random.key(0)))
+    weights = convert.gru_from_equinox(cell)
+    assert (weights["bias"] is not None) == (weights["recurrent_bias"] is not None) == use_bias
+    assert_runs_like(weights, scanned(lambda h, x: (jax.vmap(cell)(x, h),) * 2))
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_keras(keras, use_bias):
+    layer = keras.layers.GRU(HIDDEN, use_bias=use_bias, return_sequences=True)
+    layer.build(X.shape)
+    layer.set_weights(randomised(layer.get_weights()))
+    assert_runs_like(convert.gru_from_keras(layer.get_weights()), layer(X, initial_state=[START]))
+
+
+def test_keras_reset_after_false_is_refused(keras):
+    layer = keras.layers.GRU(HIDDEN, reset_after=False)
+    layer.build(X.shape)
+    with pytest.raises(ValueError, match="reset_after=False"):
+        convert.gru_from_keras(layer.get_weights())
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_stacked_bidirectional_torch_layer_on_packed_sequences(torch, bias):
+    theirs = torch.nn.GRU(FEATURES, HIDDEN, 2, bias, batch_first=True, bidirectional=True)
+    state, lengths, start = torch.nn.ModuleDict({"rnn": theirs}).state_dict(), [4, 6, 1], normal(3, 4, 3, HIDDEN)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(X), lengths, batch_first=True, enforce_sorted=False)
+    with torch.no_grad():
+        outputs, carry = theirs(packed, torch.tensor(start))
+    outputs, _ = torch.nn.utils.rnn.pad_packed_sequence(outputs, batch_first=True)
+
+    weights = [
+        tuple(convert.gru_from_torch(state, layer=i, reverse=reverse, prefix="rnn.") for i in range(2))
+        for reverse in (False, True)
+    ]
+    layer, *_ = make("equinox", num_layers=2, bidirectional=True, use_bias=bias)
+    layer = eqx.tree_at(lambda m: [m.forward, m.backward], layer, weights)
+    assert_close(layer(X, initial_carry=start, seq_lengths=lengths), (carry.numpy(), outputs.numpy()), EXACT_FLOAT32)
+
+    back = {}
+    for reverse, layers in enumerate(weights):
+        for i, own in enumerate(layers):
+            back |= convert.gru_to_torch(own, layer=i, reverse=bool(reverse), prefix="rnn.")
+    assert_same_bits(back, {key: tensor.numpy() for key, tensor in state.items()})
+
+
+def test_torch_loads_weights_with_a_lone_bias(torch):
+    theirs, weights = torch.nn.GRU(FEATURES, HIDDEN, batch_first=True), {**WEIGHTS, "recurrent_bias": None}
+    theirs.load_state_dict({key: torch.from_numpy(x) for key, x in convert.gru_to_torch(weights).items()})
+    assert_runs_like(weights, theirs(torch.tensor(X), torch.tensor(START)[None])[0].detach().numpy())
+
+
+def test_torch_cell_is_copied(torch):
+    cell, states = torch.nn.GRUCell(FEATURES, HIDDEN), [torch.tensor(START)]
+    weights = convert.gru_from_torch(dict(cell.named_parameters()))
+    with torch.no_grad():
+        for x in torch.tensor(X).unbind(1):
+            states.append(cell(x, states[-1]))
+        for parameter in cell.parameters():
+            parameter.zero_()
+    assert_runs_like(weights, torch.stack(states[1:], 1).numpy())
+
+
+def test_torch_bfloat16_goes_both_ways_exactly(torch):
+    state = torch.nn.GRU(FEATURES, HIDDEN, dtype=torch.bfloat16).state_dict()
+    weights = convert.gru_from_torch(state)
+    assert {x.dtype for x in weights.values()} == {jnp.dtype(jnp.bfloat16)}
+    assert all(torch.equal(torch.from_numpy(x), state[key].float()) for key, x in convert.gru_to_torch(weights).items())
+
+
+def test_torch_layout_round_trips_as_numpy_arrays():
+    place = {"layer": 2, "reverse": True, "prefix": "rnn."}
+    state = convert.gru_to_torch(WEIGHTS, **place)
+    assert state["rnn.weight_ih_l2_reverse"].shape == (12, FEATURES)
+    assert_same_bits(convert.gru_from_torch(state, **place), {**WEIGHTS, "recurrent_bias": np.zeros(12, np.float32)})
+
+
+KERAS = [WEIGHTS["kernel"], WEIGHTS["recurrent_kernel"]]
+LSTM = {"weight_ih_l0": normal(0, 16, FEATURES), "weight_hh_l0": normal(0, 16, HIDDEN)}
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: convert.gru_from_torch(LSTM), ValueError, r"must hold a GRU.*\(4, 16\)"),
+        (lambda: convert.gru_from_torch(LSTM, layer=1), ValueError, r"no 'weight_ih_l1'.*\['weight_ih_l0'\]"),
+        (lambda: convert.gru_from_torch(LSTM, layer=-1), ValueError, "layer must be a non-negative int"),
+        (lambda: convert.gru_from_torch(object()), TypeError, "state_dict must be"),
+        (lambda: convert.gru_to_torch(LSTM), ValueError, "weights must have the keys"),
+        (lambda: convert.gru_to_torch({**WEIGHTS, "bias": X}), ValueError, "must hold a GRU"),
+        (lambda: convert.gru_from_keras([*KERAS, WEIGHTS["bias"]]), ValueError, "reset_after=False"),
+        (lambda: convert.gru_from_keras([*KERAS, normal(0, 3, 12)]), ValueError, r"\[2, 3H\], but got \(3, 12\)"),
+        (lambda: convert.gru_from_keras([*(x.T for x in LSTM.values()), X[0, 0]]), ValueError, "must hold a GRU"),
+        (lambda: convert.gru_from_keras(KERAS * 2), ValueError, "Bidirectional"),
+        (lambda: convert.gru_from_keras(object()), TypeError, "get_weights"),
+        (lambda: convert.gru_from_keras([x.astype(int) for x in KERAS]), TypeError, "floating-point"),
+        (lambda: convert.gru_from_linen(nn.GRUCell(1)), TypeError, "dict of parameters, but got GRUCell"),
+        (lambda: convert.gru_from_nnx(WEIGHTS), TypeError, "must be a flax.nnx.GRUCell"),
+        (lambda: convert.gru_from_equinox(nnx_cell()), TypeError, "equinox.nn.GRUCell, but got flax"),
+    ],
+)
+def test_bad_input(call, error, message):
+    with pytest.raises(error, match=message):
+        call()
