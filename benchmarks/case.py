@@ -54,7 +54,3 @@ def compile_check(got_types: Any, want_types: Any, bound: float) -> Callable[[An
         return worst
 
     return check
-
-
-def require_close(got: Any, want: Any, bound: float) -> float:
-    return compile_check(got, want, bound)(got, want)

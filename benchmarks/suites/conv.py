@@ -54,7 +54,9 @@ class ConvCase(Case):
         def measure() -> Row:
             sets = [make(seed) for seed in range(copies)]
             want = {name: single(sets)[0][name] for name, (single, _) in xla.items()}
-            errors = [checks[name](own(sets)[0], {key: want[key] for key in results[name]}) for name, own in ours.items()]
+            errors = [
+                checks[name](own(sets)[0], {key: want[key] for key in results[name]}) for name, own in ours.items()
+            ]
             step = ours["forward"], ours["backward"]
             scratch = max(own.compiled.memory_analysis().temp_size_in_bytes for own in step)
             row: Row = {

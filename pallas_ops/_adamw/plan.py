@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from pallas_ops._core import hopper
+from pallas_ops._core.integers import ceil_div
 
 # 800 would fit in a launch's 32,764 bytes of arguments, but XLA's time to compile a call grows with the square of its
 # operands, while one more launch in a CUDA graph costs about 2 µs.
@@ -58,7 +59,7 @@ def launches(kinds: Sequence[Hashable], sizes: Sequence[int]) -> list[list[int]]
 
 
 def _rows(sizes: Sequence[int], chunk: int, row_shift: int) -> list[int]:
-    return [-(-size // (chunk << row_shift)) for size in sizes]
+    return [ceil_div(size, chunk << row_shift) for size in sizes]
 
 
 def _plan(sizes: Sequence[int], groups: int, vector: int, vectors: int, passes: int) -> Plan:
@@ -70,7 +71,7 @@ def _plan(sizes: Sequence[int], groups: int, vector: int, vectors: int, passes: 
 
 def _vector(dtypes: Sequence[Any]) -> int:
     """16 bytes of the widest array. With more, a warp's accesses to that array would not be contiguous."""
-    return 16 // max(np.dtype(dtype).itemsize for dtype in dtypes)
+    return hopper.VECTOR_BYTES // max(np.dtype(dtype).itemsize for dtype in dtypes)
 
 
 def plan_update(sizes: Sequence[int], groups: int, dtypes: Sequence[Any]) -> Plan:

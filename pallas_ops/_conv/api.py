@@ -86,7 +86,8 @@ def _check_shapes(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, group
         raise ValueError(
             f"kernel must have shape [kh, kw, {channels // groups}, C_out] for x {x.shape} and "
             f"feature_group_count={groups}, but got {kernel.shape}."
-            + " If it is a PyTorch weight, pass kernel.transpose(2, 3, 1, 0)." * is_oihw
+            + " If it is a PyTorch weight, pass kernel.transpose(2, 3, 1, 0)."
+            * is_oihw
         )
     if features % groups:
         raise ValueError(

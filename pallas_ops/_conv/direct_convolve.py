@@ -14,12 +14,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_ops._conv.geometry import ceil_div
-from pallas_ops._conv.grid import ThreadGrid, Tile, pixel
 from pallas_ops._conv.direct_plan import DirectPlan
+from pallas_ops._conv.grid import ThreadGrid, Tile, pixel
 from pallas_ops._conv.products import add_products
 from pallas_ops._conv.row_tile import load_values, source_row, spaced
 from pallas_ops._core import simt
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 
 

@@ -14,12 +14,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_ops._conv.geometry import ceil_div
-from pallas_ops._conv.grid import ThreadGrid, Tile, digits, pixel
 from pallas_ops._conv.direct_plan import DirectPlan
+from pallas_ops._conv.grid import ThreadGrid, Tile, pixel
 from pallas_ops._conv.products import add_products
 from pallas_ops._conv.row_tile import load_values, source_row, spaced
 from pallas_ops._core import simt
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 
 
@@ -38,7 +38,7 @@ def run(plan: DirectPlan, source: jax.Array, partner: jax.Array) -> jax.Array:
         source, partner = inputs[0] + (group * conv.source_width + other), inputs[1] + channel
 
         def one_tile(number: Scalar, sums: dict) -> dict:
-            row, tile_index, image = digits(number, row_tiles)
+            row, tile_index, image = simt.digits(number, row_tiles)
             line, exists = source_row(conv, row, tap)
 
             def add() -> dict:

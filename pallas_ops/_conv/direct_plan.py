@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from pallas_ops._conv.geometry import Pass, Term, Tiling, ceil_div
+from pallas_ops._conv.geometry import Pass, Term, Tiling
 from pallas_ops._core.hopper import MULTIPROCESSORS, WARP
 
 _SMALL_WINDOW = 7

@@ -12,11 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from pallas_ops._core.integers import ceil_div
+
 _SMALL_SCRATCH_BYTES = 4 * 2**20  # Small layers may exceed their input's size, or they could not fill the chip.
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 class Term(NamedTuple):

@@ -5,23 +5,14 @@ import math
 from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
-from jax import lax
 
-from pallas_ops._conv.geometry import Tiling, ceil_div
+from pallas_ops._conv.geometry import Tiling
 from pallas_ops._core import simt
 from pallas_ops._core.hopper import WARPGROUP
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 
 _MOST_NUMBERED_THREADS = 2**30  # Thread numbers are int32.
-
-
-def digits(number: Scalar, sizes: Sequence[int]) -> list[Scalar]:
-    """`number` in a mixed radix, fastest digit first. The last digit is not reduced."""
-    found = []
-    for size in sizes[:-1]:
-        number, digit = simt.divide(number, size)
-        found.append(digit)
-    return [*found, number]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,23 +38,9 @@ class ThreadGrid:
     def locate(self, thread: simt.Thread) -> tuple[Scalar, list[Scalar]]:
         """Whether the thread has any work, and its index."""
         inner, outer = self.sizes[: self._packed], self.sizes[self._packed :]
-        block, *outer_index = digits(thread.block, (self._inner_blocks, *outer))
+        block, *outer_index = simt.digits(thread.block, (self._inner_blocks, *outer))
         number = block * WARPGROUP + thread.index
-        return number < math.prod(inner), [*digits(number, inner), *outer_index]
-
-
-def both(*conditions: Scalar) -> Scalar:
-    """The conjunction. Conditions that are known to be True cost nothing."""
-    result = True
-    for condition in conditions:
-        if condition is not True:
-            result = condition if result is True else result & condition
-    return result
-
-
-def within(index: Scalar, size: Scalar) -> Scalar:
-    """`0 <= index < size` in one comparison."""
-    return lax.lt(jnp.asarray(index).astype(jnp.uint32), jnp.asarray(size).astype(jnp.uint32))
+        return number < math.prod(inner), [*simt.digits(number, inner), *outer_index]
 
 
 class Tile:
@@ -85,9 +62,9 @@ class Tile:
         offset = i * self.axis.pitch
         first, last = start_of(0, 0) + offset, start_of(self.tiling.per_phase - 1, self.axis.phases - 1) + offset
         if self.axis.phases > 1:
-            return both(first >= 0 or start >= -offset, last < size or start < size - offset)
+            return simt.both(first >= 0 or start >= -offset, last < size or start < size - offset)
         step = start_of(1, 0) - start_of(0, 0)
-        return both(
+        return simt.both(
             first >= 0 or self._number >= ceil_div(-first, step),
             last < size or self._number < ceil_div(size - first, step),
         )

@@ -18,7 +18,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._conv.grid import both, digits, within
 from pallas_ops._conv.grouped_plan import CHUNK_BYTES, OCTET, RUN, GroupedPlan, groups_per_unit
 from pallas_ops._conv.staging import Staging
 from pallas_ops._core import simt
@@ -63,7 +62,7 @@ def _load_weights(plan: GroupedPlan, weights: Pointer, unit: Scalar, target: Sca
 
     @functools.cache
     def in_group(channel: int) -> Scalar:
-        return packed == 1 or within(source + channel, conv.source_width)
+        return packed == 1 or simt.within(source + channel, conv.source_width)
 
     def word(chunk: _Chunk) -> Scalar:
         low, *high = (
@@ -80,7 +79,7 @@ class _Warp:
 
     def __init__(self, plan: GroupedPlan, staging: Staging, thread: simt.Thread, weights: Pointer, bias: Any):
         self.plan, self.conv, self.staging, self.lane = plan, plan.conv, staging, thread.lane
-        share, _, self.unit, self.split = digits(thread.warp, plan.warp_grid)
+        share, _, self.unit, self.split = simt.digits(thread.warp, plan.warp_grid)
         unit, first = staging.slab * plan.units + self.unit, share * (plan.octets * OCTET)
         channels = range(0, plan.octets * OCTET, OCTET)
         weights = weights.at(staging.copy, self.conv.weights)
@@ -122,7 +121,10 @@ class _Warp:
 
     def _multiply(self, window: Pointer, chunks: list[_Chunk], group: Scalar | None) -> list[list[Scalar]]:
         """Lanes 0 to 15 point `ldmatrix` at one chunk of the run's pixels, and the others at the next."""
-        sums, masks = self.starts, {} if group is None else {c: self._mask(c, group) for c in {c.channel for c in chunks}}
+        sums, masks = (
+            self.starts,
+            {} if group is None else {c: self._mask(c, group) for c in {c.channel for c in chunks}},
+        )
         for pair in itertools.batched(chunks, 2):
             row = window.at(self.lane >> 4, pair[-1].offset - pair[0].offset) + pair[0].offset
             words = simt.load_matrices(row, 2 * len(pair))
@@ -138,7 +140,7 @@ class _Warp:
         parts = [0xFFFFFFFF] if self.conv.dtype.itemsize == 4 else [0xFFFF, 0xFFFF0000]
         first = channel + (self.lane & 3) * len(parts) - group * self.conv.source_width
         return sum(
-            jnp.where(within(first + i, self.conv.source_width), np.uint32(bits), _NO_WORD)
+            jnp.where(simt.within(first + i, self.conv.source_width), np.uint32(bits), _NO_WORD)
             for i, bits in enumerate(parts)
         )
 
@@ -146,7 +148,7 @@ class _Warp:
         width, lower = self.conv.target_width, RUN // 2 * self.plan.target_buffer.pitch
         count = 2 if group is None else 2 - width % 2
         for n, half, i in itertools.product(range(self.plan.octets), range(2), range(0, 2, count)):
-            is_own = group is None or within(self.channel - group * width + (n * OCTET + i), width)
+            is_own = group is None or simt.within(self.channel - group * width + (n * OCTET + i), width)
             simt.store(at + (half * lower + n * OCTET + i), sums[n][2 * half + i :][:count], is_own)
 
 

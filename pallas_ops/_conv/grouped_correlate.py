@@ -17,7 +17,6 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_ops._conv.grid import both, digits, within
 from pallas_ops._conv.grouped_plan import OCTET, RUN, GroupedPlan, groups_per_unit
 from pallas_ops._conv.staging import Staging
 from pallas_ops._core import simt
@@ -32,7 +31,7 @@ class _Warp:
 
     def __init__(self, plan: GroupedPlan, staging: Staging, thread: simt.Thread):
         self.plan, self.conv, self.staging, self.lane = plan, plan.conv, staging, thread.lane
-        share, tap_split, self.unit, self.split = digits(thread.warp, plan.warp_grid)
+        share, tap_split, self.unit, self.split = simt.digits(thread.warp, plan.warp_grid)
         self.first_octet, self.first_target = tap_split * (2 * plan.octet_pairs), share * (plan.octets * OCTET)
         self.octets_per_tap = plan.unit_sources // OCTET
         self.is_wide = plan.conv.dtype.itemsize == 4
@@ -44,7 +43,7 @@ class _Warp:
         """Where an octet is in the source buffer, from the window's start. Octets past the end repeat the last."""
         plan, conv, buffer = self.plan, self.conv, self.plan.source_buffer
         number = jnp.minimum(number, conv.taps * self.octets_per_tap - 1)
-        octet, column, row = digits(number, (self.octets_per_tap, conv.columns.taps, conv.rows.taps))
+        octet, column, row = simt.digits(number, (self.octets_per_tap, conv.columns.taps, conv.rows.taps))
         return row * buffer.row_pitch + column * buffer.pitch + octet * OCTET + self.unit * plan.unit_sources
 
     def add_run(self, sums: Sums, sources: Pointer, partners: Pointer, first: Scalar) -> Sums:
@@ -70,10 +69,7 @@ class _Warp:
         pitch = plan.target_buffer.pitch
         windows = [sources + (self.staging.window_start(number + i) + (quad & 3) * 2) for i in (0, 4)]
         partner = partners + (number * pitch + quad)
-        right = [
-            [simt.load_words(partner + (i * pitch + n * OCTET), 1)[0] for i in (0, 4)]
-            for n in range(plan.octets)
-        ]
+        right = [[simt.load_words(partner + (i * pitch + n * OCTET), 1)[0] for i in (0, 4)] for n in range(plan.octets)]
         return [[word for at in windows for word in simt.load_words(at + offset, 2)] for offset in self.offsets], right
 
     def store(self, sums: Sums, partial: Pointer) -> None:
@@ -88,7 +84,9 @@ class _Warp:
             group, source = simt.divide(octet * OCTET + channel, conv.source_width)
             at, own = partial + conv.weight_index(0, tap, source), target - group * conv.target_width
             for n, i in itertools.product(range(plan.octets), range(0, 2, count)):
-                exists = both(tap < conv.taps, packed == 1 or within(own + (n * OCTET + i), conv.target_width))
+                exists = simt.both(
+                    tap < conv.taps, packed == 1 or simt.within(own + (n * OCTET + i), conv.target_width)
+                )
                 simt.store(at + (n * OCTET + i), sums[pair, n][2 * row + i :][:count], exists)
 
 

@@ -5,18 +5,19 @@ groups are packed into one block-diagonal unit. A block's *slab* is a few adjace
 """
 
 import dataclasses
-import functools
 import itertools
 import math
 from collections.abc import Iterator
 
-from pallas_ops._conv.geometry import Pass, Tiling, ceil_div
-from pallas_ops._core.hopper import MULTIPROCESSORS, SHARED_BYTES, WARP, WARPGROUP
+from pallas_ops._conv.geometry import Pass, Tiling
+from pallas_ops._core.hopper import LINE_BYTES, MULTIPROCESSORS, VECTOR_BYTES, WARP, WARPGROUP, resident_blocks
+from pallas_ops._core.integers import ceil_div, round_up
 
 OCTET = 8  # channels
-CHUNK_BYTES = 16  # of one asynchronous copy, and of one row of `ldmatrix`
+CHUNK_BYTES = VECTOR_BYTES  # of one asynchronous copy, and of one row of `ldmatrix`
 RUN = 16  # pixels in one product
-_BANK_BYTES = 128  # across all of shared memory's banks
+_MOST_WARPS = 16  # More would leave a thread fewer than 128 registers.
+_MOST_STRIDE = 4  # An input gradient has code for each of a stride's sets of targets.
 
 
 def groups_per_unit(conv: Pass) -> int:
@@ -42,7 +43,7 @@ class Buffer:
     @property
     def row_pitch(self) -> int:
         """In elements: padded so that a run which wraps to the next row goes on in the next banks."""
-        padding = (self.run_columns - self.columns) * self.pitch % (_BANK_BYTES // self.itemsize)
+        padding = (self.run_columns - self.columns) * self.pitch % (LINE_BYTES // self.itemsize)
         return self.columns * self.pitch + padding
 
     @property
@@ -86,7 +87,7 @@ class GroupedPlan:
 
     @property
     def threads(self) -> int:
-        return ceil_div(math.prod(self.warp_grid) * WARP, WARPGROUP) * WARPGROUP
+        return round_up(math.prod(self.warp_grid) * WARP, WARPGROUP)
 
     @property
     def tile_grid(self) -> tuple[int, int, int]:
@@ -136,35 +137,8 @@ class GroupedPlan:
     @property
     def resident(self) -> int:
         """The blocks that fit on a multiprocessor."""
-        registers = self.fragment_registers + (3 * self.octet_pairs + 44 if self.is_gradient else 52 + 8 * self.octets)
-        by_registers = 65536 // (self.threads * ceil_div(min(registers, 255), 8) * 8)
-        return min(by_registers, 228 * 1024 // (self.shared_bytes + 2048), 2048 // self.threads) * (self.shared_bytes <= SHARED_BYTES)
-
-    @functools.cached_property
-    def cycles(self) -> float:
-        """An estimate of the time, good enough to rank plans."""
-        conv, source, target, itemsize = self.conv, self.source_buffer, self.target_buffer, self.conv.dtype.itemsize
-        blocks = self.slabs * self.workers * conv.copies
-        together = ceil_div(blocks, MULTIPROCESSORS)
-        turns = ceil_div(math.prod(self.tile_grid), self.workers)
-        roles = math.prod(self.warp_grid[:-1])
-        depth = self.octet_pairs * itemsize // 2 if self.is_gradient else self.fragment_registers / (2 * self.octets)
-        staged = (source.pixels * source.channels + target.pixels * target.channels) * itemsize
-        shared = (self.runs * roles * depth * (4 + K[0] * self.octets * (self.threads / (WARP * math.prod(self.warp_grid))) ** 2) + staged / K[1])
-        width = min(source.channels, target.channels) * itemsize
-        moved = (math.prod(conv.source_shape) + math.prod(conv.target_shape)) * itemsize
-        memory = moved / K[2] * (1 + K[3] / width)
-        waiting = ceil_div(self.runs, self.pixel_splits) * (K[4] + depth * (K[5] + K[6] * self.octets)) + staged / (16 * self.threads) * K[7] + K[8]
-        full, rest = divmod(together, max(1, self.resident))
-        busy = sum(n * math.hypot(k * shared, waiting) for n, k in ((full, self.resident), (rest > 0, rest))) * turns
-        if self.is_gradient:
-            setup = self.workers * conv.copies * conv.weights * 4 / K[9] + (self.pixel_splits - 1) * self.fragment_registers * 4
-        else:
-            setup = together * roles * self.pixel_splits * self.fragment_registers * K[10]
-        return (busy**3 + memory**3) ** (1 / 3) + setup + together * staged / K[11]
-
-
-K = [1.07, 130, 2100, 15, 156, 5.6, 2.8, 22, 600, 1330, 7, 14]
+        others = 44 + 3 * self.octet_pairs if self.is_gradient else 52 + 8 * self.octets  # ptxas's count, roughly
+        return resident_blocks(self.threads, self.fragment_registers + others, self.shared_bytes)
 
 
 def _divisors(n: int) -> list[int]:
@@ -176,20 +150,20 @@ def _warp_shares(conv: Pass, is_gradient: bool) -> Iterator[GroupedPlan]:
     packed = groups_per_unit(conv)
     rows, columns = Tiling(conv.rows, 1), Tiling(conv.columns, 1)
     all_octets = packed * conv.target_width // OCTET
-    for units, octets, tap_splits, pixel_splits in itertools.product(
-        _divisors(conv.groups // packed), _divisors(all_octets), (1, 2, 3, 4, 6, 9, 12) if is_gradient else (1,), (1, 2, 4)
-    ):
+    tap_choices = (1, 2, 3, 4, 6, 9, 12) if is_gradient else (1,)
+    choices = itertools.product(_divisors(conv.groups // packed), _divisors(all_octets), tap_choices, (1, 2, 4))
+    for units, octets, tap_splits, pixel_splits in choices:
         plan = GroupedPlan(conv, is_gradient, rows, columns, units, octets, tap_splits, pixel_splits, 2, 1)
         warps = math.prod(plan.warp_grid)
         chunks = max(plan.source_buffer.channels, plan.target_buffer.channels) * conv.dtype.itemsize // CHUNK_BYTES
         fits = plan.fragment_registers <= (144 if is_gradient else 168) and chunks <= plan.threads
-        if fits and warps <= 16 and warps * WARP >= 0.75 * plan.threads and plan.resident:
+        if fits and warps <= _MOST_WARPS and warps * WARP >= 0.75 * plan.threads and plan.resident:
             yield plan
 
 
 def candidates(conv: Pass, *, is_gradient: bool) -> Iterator[GroupedPlan]:
     conv = conv.as_row()
-    if conv.groups % groups_per_unit(conv) or max(conv.rows.up, conv.columns.up) > 4:
+    if conv.groups % groups_per_unit(conv) or max(conv.rows.up, conv.columns.up) > _MOST_STRIDE:
         return
     widths = (16, 32, 64, 128, 256) if conv.rows.targets == 1 else (8, 16, 32)
     heights = dict.fromkeys(Tiling.even(conv.rows, most) for most in (1, 2, 4, 7, 10, 16))
@@ -201,7 +175,3 @@ def candidates(conv: Pass, *, is_gradient: bool) -> Iterator[GroupedPlan]:
             most = min(most, conv.most_parts) if is_gradient else most
             count = math.prod(plan.tile_grid)
             yield dataclasses.replace(plan, workers=ceil_div(count, ceil_div(count, most)))
-
-
-def plan(conv: Pass, *, is_gradient: bool) -> GroupedPlan | None:
-    return min(candidates(conv, is_gradient=is_gradient), key=lambda plan: plan.cycles, default=None)

@@ -65,23 +65,18 @@ class Conv(binding.Op):
         for_x = self._choose("input gradient", conv.transposed()) if wants_x else None
         for_kernel = self._choose("kernel gradient", conv, is_gradient=True) if wants.kernel else None
 
-        dx = partials = dkernel = None
+        def on_xla(argument: int) -> jax.Array:
+            return jax.vjp(self._on_xla, x, kernel)[1](dy)[argument]  # XLA drops the other gradient.
+
+        dx = dkernel = None
         if for_x and for_kernel and (fused := plan.fused_backward(conv)):
-            from pallas_ops._conv import rolling
-
-            dx, partials = rolling.run(fused, dy, weights=kernel, partner=x)
+            dx, dkernel = _both_gradients(fused, x, kernel, dy)
         else:
-            dx = for_x and _target(for_x, dy, kernel, None)
-            partials = for_kernel and _partial_gradients(for_kernel, x, dy)
-
-        if for_x:
-            dx = jnp.reshape(dx, x.shape)
-        elif wants_x:
-            (dx,) = jax.vjp(lambda x: self._on_xla(x, kernel), x)[1](dy)
-        if for_kernel:
-            dkernel = jnp.sum(partials, 1).reshape(kernel.shape)
-        elif wants.kernel:
-            (dkernel,) = jax.vjp(lambda kernel: self._on_xla(x, kernel), kernel)[1](dy)
+            if wants_x:
+                dx = _target(for_x, dy, kernel, None) if for_x else on_xla(0)
+            if wants.kernel:
+                dkernel = _partial_gradients(for_kernel, x, dy).sum(1) if for_kernel else on_xla(1)
+        dx, dkernel = (None if d is None else d.reshape(like.shape) for d, like in ((dx, x), (dkernel, kernel)))
         return dx, Weights(dkernel, jnp.sum(dy, (1, 2, 3), jnp.float32) if wants.bias else None)
 
     def _choose(self, what: str, conv: Pass, *, is_gradient: bool = False) -> plan.Plan | None:
@@ -107,6 +102,13 @@ def _target(chosen: plan.Plan, source: jax.Array, kernel: jax.Array, bias: jax.A
     if isinstance(chosen, DirectPlan):
         return direct_convolve.run(chosen, source, kernel, bias)
     return grouped_convolve.run(chosen, source, kernel, bias)
+
+
+def _both_gradients(chosen: RollingPlan, x: jax.Array, kernel: jax.Array, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    from pallas_ops._conv import rolling
+
+    dx, partials = rolling.run(chosen, dy, weights=kernel, partner=x)
+    return dx, partials.sum(1)
 
 
 def _partial_gradients(chosen: plan.Plan, x: jax.Array, dy: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pallas_ops._conv import direct_plan, grouped_plan, rolling_plan
+from pallas_ops._conv import cost, direct_plan, grouped_plan, rolling_plan
 from pallas_ops._conv.direct_plan import DirectPlan
 from pallas_ops._conv.geometry import Axis, Pass
 from pallas_ops._conv.grouped_plan import GroupedPlan
@@ -56,13 +56,17 @@ class Choice:
     slower: str | None  # why XLA is expected to be faster, if it is
 
 
+def _rolling(conv: Pass, **roles: bool) -> RollingPlan | None:
+    return min(rolling_plan.candidates(conv, **roles), key=cost.rolling_cycles, default=None)
+
+
 @functools.lru_cache(maxsize=1024)
 def choose(conv: Pass, precision: Any, *, is_gradient: bool = False) -> Choice:
     """The best kernel for a pass's target or, with `is_gradient`, for a forward pass's kernel gradient."""
-    plan: Plan | None = rolling_plan.plan(conv, with_target=not is_gradient, with_gradient=is_gradient)
+    plan: Plan | None = _rolling(conv, with_target=not is_gradient, with_gradient=is_gradient)
     is_depthwise = conv.source_width == conv.target_width == 1
     if plan is None and not is_depthwise and allows_tf32(precision, conv.dtype):
-        plan = grouped_plan.plan(conv, is_gradient=is_gradient)
+        plan = min(grouped_plan.candidates(conv, is_gradient=is_gradient), key=cost.grouped_cycles, default=None)
     plan = plan or direct_plan.plan(conv, is_gradient=is_gradient)
     return Choice(plan, _slower(plan, is_gradient))
 
@@ -70,7 +74,7 @@ def choose(conv: Pass, precision: Any, *, is_gradient: bool = False) -> Choice:
 @functools.lru_cache(maxsize=1024)
 def fused_backward(conv: Pass) -> RollingPlan | None:
     """One kernel for both gradients of a forward pass, where that beats two."""
-    return rolling_plan.plan(conv.transposed(), with_target=True, with_gradient=True)
+    return _rolling(conv.transposed(), with_target=True, with_gradient=True)
 
 
 def slower(conv: Pass, precision: Any) -> str | None:

@@ -19,13 +19,14 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_ops._conv.grid import ThreadGrid, Tile, both, pixel, within
-from pallas_ops._conv.rolling_plan import RollingPlan
+from pallas_ops._conv.grid import ThreadGrid, Tile, pixel
 from pallas_ops._conv.products import add_products, unpack_each
+from pallas_ops._conv.rolling_plan import RollingPlan
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
 
 _ZERO = np.float32(0)
+_PREFETCH_STEPS = 3  # One step of loads in flight is too little to hide the latency of device memory.
 
 Pixels = dict[tuple[int, int], list[Scalar]]  # by row and column: raw words, or a value for each channel
 Sums = dict[tuple[int, int, int], Scalar]  # by row, column and channel, of a pixel or a tap
@@ -103,7 +104,7 @@ class _Strip:
     """A thread's part of one image. Rows are numbered within a step, and `self.ring` holds those it touches."""
 
     def __init__(self, plan: RollingPlan, rows: Tile, columns: Tile, source: Pointer, target: Any, partner: Any):
-        self.ahead, work = plan.ahead, plan.work
+        work = plan.work
         self.work, self.step, self.ring = work, work.step, work.step.ring
         self.source, self.target, self.partner = source, target, partner
         self.channels = range(work.channels)
@@ -130,8 +131,7 @@ class _Strip:
             sums, partners, gradient, (source_words, partner_words) = state
             sources, partners = self.unpack(source_words), partners | self.unpack(partner_words)
             upcoming = self.load(number + 1, entering)
-            if self.ahead:
-                self.prefetch(number + self.ahead, entering)
+            self.prefetch(number + _PREFETCH_STEPS, entering)
             if filters:
                 products = (
                     ((y.target, x.target, c), sources[y.source, x.source][c], filters[y.tap, x.tap][c])
@@ -157,7 +157,7 @@ class _Strip:
         stop = jnp.maximum(simt.divide(self.last_source + (step.sources - 1), step.sources)[0], start)
         source_words, partner_words = self.load(start, ring)
         earlier = {key: partner_words.pop(key) for key in list(partner_words) if key[0] in kept}
-        for distance in range(1, self.ahead):
+        for distance in range(1, _PREFETCH_STEPS):
             self.prefetch(start + distance, entering)
         state = fresh(kept), self.unpack(earlier), gradient, (source_words, partner_words)
         sums, _, gradient, _ = lax.fori_loop(start, stop, one_step, state)
@@ -182,24 +182,23 @@ class _Strip:
         own = self.work.columns.own_sources
         sources = (place for place in self.source_places(number) if place[0][1] in own)
         for _, at, where in (*sources, *self.target_places(self.partner, number, partner_rows)):
-            prepare, address = at.operand(1)
-            simt.emit("prefetch", f"{prepare} @$0 prefetch.global.L2 {address};", [], where, *at.words)
+            simt.prefetch(at, where)
 
     def store(self, number: Scalar, sums: Sums) -> None:
         """Stores the rows that no later step adds to."""
-        for key, at, where in self.target_places(self.target, number, self.ring[: self.step.targets]):
-            simt.store(at, [sums[*key, c] for c in self.channels], where)
+        for (row, column), at, where in self.target_places(self.target, number, self.ring[: self.step.targets]):
+            simt.store(at, [sums[row, column, c] for c in self.channels], where)
 
     def source_places(self, number: Scalar) -> Iterable[tuple]:
         rows, first = sorted({term.source for term in self.step.terms}), number * self.step.sources
-        exists = {row: within(first - self.first_source + row, self.source_count) for row in rows}
+        exists = {row: simt.within(first - self.first_source + row, self.source_count) for row in rows}
         return self.places(self.source, self.work.conv.columns.sources, first, exists, self.source_columns)
 
     def target_places(self, origin: Pointer | None, number: Scalar, rows: Iterable[int]) -> Iterable[tuple]:
         if origin is None:
             return ()
         first = number * self.step.targets
-        exists = {row: within(first + row, self.target_count) for row in rows}
+        exists = {row: simt.within(first + row, self.target_count) for row in rows}
         return self.places(origin, self.work.conv.columns.targets, first, exists, self.target_columns)
 
     def places(self, origin: Pointer, width: int, first_row: Scalar, rows: dict, columns: dict) -> Iterable[tuple]:
@@ -208,4 +207,4 @@ class _Strip:
         row_stride, column_stride = conv.rows.pitch * width * conv.groups, conv.columns.pitch * conv.groups
         origin = origin.at(first_row, row_stride)
         for (row, has_row), (column, has_column) in itertools.product(rows.items(), columns.items()):
-            yield (row, column), origin + (row * row_stride + column * column_stride), both(has_row, has_column)
+            yield (row, column), origin + (row * row_stride + column * column_stride), simt.both(has_row, has_column)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from pallas_ops._conv.geometry import Pass
-from pallas_ops._conv.grid import Tile, both, within
+from pallas_ops._conv.grid import Tile
 from pallas_ops._conv.products import unpack_each
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
@@ -15,7 +15,7 @@ def source_row(conv: Pass, row: Scalar, tap: Scalar) -> tuple[Scalar, Scalar]:
     axis = conv.rows
     position = row * axis.down + tap * axis.dilation - axis.pad
     source, between = simt.divide(position, axis.up)
-    return source, both(within(position, axis.sources * axis.up), axis.up == 1 or between == 0)
+    return source, simt.both(simt.within(position, axis.sources * axis.up), axis.up == 1 or between == 0)
 
 
 def load_values(first: Pointer, offsets: dict[int, int], exists: Any = lambda _: True) -> dict[int, Scalar]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_ops._conv.grid import Tile, both, digits, pixel, within
+from pallas_ops._conv.grid import Tile, pixel
 from pallas_ops._conv.grouped_plan import CHUNK_BYTES, RUN, Buffer, GroupedPlan
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
@@ -19,7 +19,7 @@ class Staging:
 
     def __init__(self, plan: GroupedPlan, thread: simt.Thread):
         self.plan, self.conv, self.thread = plan, plan.conv, thread
-        self.slab, self.worker, self.copy = digits(thread.block, (plan.slabs, plan.workers, plan.conv.copies))
+        self.slab, self.worker, self.copy = simt.digits(thread.block, (plan.slabs, plan.workers, plan.conv.copies))
         self.count = simt.divide(math.prod(plan.tile_grid) + (plan.workers - 1) - self.worker, plan.workers)[0]
         self.chunk = CHUNK_BYTES // plan.conv.dtype.itemsize
 
@@ -65,7 +65,7 @@ class Staging:
 
         def one_chunk(slot: Scalar, channel: Scalar) -> None:
             at, exists = locate(*simt.divide(slot, plan.columns.targets), channel)
-            exists = both(exists, buffer.pixels == plan.pixels or slot < plan.pixels)
+            exists = simt.both(exists, buffer.pixels == plan.pixels or slot < plan.pixels)
             simt.copy_async(shared + (slot * buffer.pitch + channel), at, self.chunk, exists)
 
         self._each_chunk(buffer.pixels, buffer, one_chunk)
@@ -95,7 +95,7 @@ class Staging:
     def _locator(self, turn: Scalar, array: Pointer, buffer: Buffer, *, is_source: bool) -> Callable[..., Any]:
         """A function from a place in this turn's tile to its address in `array`, and whether it is inside."""
         plan, conv = self.plan, self.conv
-        column_tile, row_tile, image = digits(self.worker + turn * plan.workers, plan.tile_grid)
+        column_tile, row_tile, image = simt.digits(self.worker + turn * plan.workers, plan.tile_grid)
         rows, columns = Tile(plan.rows, row_tile), Tile(plan.columns, column_tile)
         top, left = (rows.source, columns.source) if is_source else (rows.target, columns.target)
         *_, height, width, channels = shape = conv.source_shape if is_source else conv.target_shape
@@ -107,7 +107,7 @@ class Staging:
                 at = origin + ((row * width + column) * channels + channel)
             else:
                 at = origin.at(row, width * channels).at(column, channels) + channel
-            return at, within(row, height) & within(column, width)
+            return at, simt.within(row, height) & simt.within(column, width)
 
         return locate
 

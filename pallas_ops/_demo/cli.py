@@ -57,10 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: {error}", file=sys.stderr)
         return 1
 
-    device = jax.devices()[0]
-    print(
-        f"Training on {data.name} ({len(data.train):,} bytes, {len(data.held_out):,} held out), on {device.device_kind}."
-    )
+    device, sizes = jax.devices()[0], f"{len(data.train):,} bytes, {len(data.held_out):,} held out"
+    print(f"Training on {data.name} ({sizes}), on {device.device_kind}.")
     settings = {"hidden": args.hidden, "steps": args.steps}
     with _printing_paths():
         trainer = Trainer(data, **settings, implementation=None)
@@ -72,10 +70,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     for step in runs["default"].held_out:
         print(f"{step:>9}" + "".join(f"{run.held_out[step]:>9.3f}" for run in runs.values()))
     times = {name: run.step_seconds * 1e3 for name, run in runs.items()}
-    against = (
-        f", against {times['XLA']:.2f} ms on XLA ({times['XLA'] / times['default']:.1f}x)" if "XLA" in runs else ""
-    )
-    print(f"\nA step takes {times['default']:.2f} ms{against}.")
+    print(f"\nA step takes {times['default']:.2f} ms.")
+    if "XLA" in runs:
+        print(f"On XLA it takes {times['XLA']:.2f} ms, {times['XLA'] / times['default']:.1f} times as long.")
 
     prompt = data.held_out[:_PROMPT_BYTES]
     sample = model.sample(runs["default"].params, prompt, jax.random.key(0), _SAMPLE_BYTES)

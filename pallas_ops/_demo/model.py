@@ -35,13 +35,13 @@ def init(hidden: int, rng: np.random.Generator) -> Params:
 
 def _features(params: Params, tokens: jax.Array, implementation: Any) -> jax.Array:
     x = params["embedding"][tokens]
-    causal = {"padding": ((0, 0), (_TAPS - 1, 0)), "feature_group_count": _FEATURES}
+    causal: dict[str, Any] = {"padding": ((0, 0), (_TAPS - 1, 0)), "feature_group_count": _FEATURES}
     return x + pallas_ops.conv2d(x[:, None], params["taps"], **causal, implementation=implementation)[:, 0]
 
 
-def loss(params: Params, windows: jax.Array, implementation: Any) -> jax.Array:
+def loss(params: Params, windows: jax.typing.ArrayLike, implementation: Any) -> jax.Array:
     """The mean cross-entropy of each next byte, in bits."""
-    tokens = windows.astype(jnp.int32)
+    tokens = jnp.asarray(windows, jnp.int32)
     x = _features(params, tokens[:, :-1], implementation)
     _, states = pallas_ops.gru(x, **params["gru"], implementation=implementation)
     return optax.softmax_cross_entropy_with_integer_labels(states @ params["readout"], tokens[:, 1:]).mean() / np.log(2)

@@ -243,7 +243,8 @@ class _Backward:
         """Waits for every block's share of the thread's cells, and adds them up."""
         plan = self.plan
         first, per_tile = self._inbox(step).at(self.cells.column, 2), plan.unit_warps * plan.operand
-        count, totals = 2 * len(plan.own_columns) // plan.tiles, []
+        count = 2 * len(plan.own_columns) // plan.tiles
+        totals: list[Scalar] = []
         self.mailboxes.wait(step)
         for tile in range(plan.tiles):
             shares = [

@@ -12,10 +12,9 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 
 from pallas_ops._core import simt
+from pallas_ops._core.hopper import VECTOR_BYTES
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._gru.plan import QUAD, WARP_UNITS, Plan
-
-VECTOR_BYTES = 16
 
 
 class Cells:
@@ -23,6 +22,7 @@ class Cells:
         layer = plan.layer
         self.plan, self.thread, self.descending = plan, thread, descending
         self.group, self.batch_tile = simt.divide(thread.block, plan.batch_tiles)
+        self.split: Scalar
         self.split, self.unit_warp = simt.divide(thread.warp, plan.unit_warps) if plan.splits > 1 else (0, thread.warp)
         self.row, self.quad = simt.divide(thread.lane, QUAD)
         self.unit = (thread.rank * plan.unit_warps + self.unit_warp) * WARP_UNITS + 2 * self.row

@@ -32,7 +32,7 @@ class Gru(binding.Op):
         hidden = _even(weights.recurrent_kernel.shape[0])
         return [jax.ShapeDtypeStruct((data.x.shape[0], n * hidden), data.x.dtype) for n in (1, plan.SAVED_GATES)]
 
-    def forward(self, data: Sequences, weights: Weights, *, save: bool) -> tuple[Sequence[jax.Array], ...]:
+    def forward(self, data: Sequences, weights: Weights, *, save: bool) -> tuple[list[jax.Array], list[jax.Array]]:
         from pallas_ops._gru.forward import forward
 
         hidden, padded = weights.recurrent_kernel.shape[1], _padded(weights)

@@ -12,6 +12,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from pallas_ops._core import hopper
+from pallas_ops._core.integers import ceil_div
 
 MAX_HIDDEN = 1024
 WARP_UNITS = 16  # the rows of a tensor-core product
@@ -83,7 +84,7 @@ class Plan:
     @property
     def batch_tiles(self) -> int:
         """The clusters of one group."""
-        return -(-self.layer.batch // (self.tile_sequences * self.tiles))
+        return ceil_div(self.layer.batch, self.tile_sequences * self.tiles)
 
     @property
     def own_columns(self) -> list[tuple[int, int]]:
@@ -119,7 +120,7 @@ def _resident_clusters(cluster: int) -> int:
 
 
 def _shaped(layer: Layer, backward: bool, unit_warps: int, splits: int, columns: int, tiles: int = 1) -> Plan:
-    cluster = splits * -(-layer.hidden // (WARP_UNITS * unit_warps * splits))
+    cluster = splits * ceil_div(layer.hidden, WARP_UNITS * unit_warps * splits)
     # Loads are requested about a microsecond ahead, and a wider layer's steps are longer.
     stages = 8 if layer.hidden <= 128 and columns == 1 else 4 if layer.hidden <= 512 and tiles == 1 else 2
     # Of a thread's 255 registers a fragment takes 4, and each sequence about 40 for its cells and addresses.

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._gru.cells import Cells
 from pallas_ops._gru.plan import Layer
@@ -20,7 +21,7 @@ THIS_STEP, NEXT_STEP = 1, 2
 
 
 def _word_count(layer: Layer) -> int:
-    return -(-layer.steps // _STEPS_PER_WORD)
+    return ceil_div(layer.steps, _STEPS_PER_WORD)
 
 
 def reset_words(layer: Layer, resets: Any, lengths: Any, *, descending: bool) -> jax.Array | None:

@@ -36,6 +36,7 @@ def arrange(plan: Plan, recurrent_kernel: jax.Array, *, backward: bool) -> tuple
     padded = jnp.pad(by_gate, [(0, 0), (0, extra), (0, 0), (0, extra)])
     # A fragment's rows are (r, i) and its columns (h, c, e); `simt.mma` wants (h, i, e) in lane (r, c).
     rows, columns = (8, 2), (2, 4, 2)
+    shape: tuple[int, ...]
     if backward:
         shape = (plan.splits, -1, plan.unit_warps, *rows, 3, plan.cluster, plan.unit_warps, *columns)
         order = "gspuriwbkhce->gbpkwsurchie"

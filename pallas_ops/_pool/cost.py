@@ -10,12 +10,11 @@ import statistics
 
 import numpy as np
 
-from pallas_ops._core.hopper import MULTIPROCESSORS, SHARED_BYTES, WARP
-from pallas_ops._pool.shares import VECTOR_BYTES, StagedPlan
-from pallas_ops._pool.windows import Gather, ceil_div, round_up
+from pallas_ops._core.hopper import MULTIPROCESSORS, VECTOR_BYTES, WARP, resident_blocks
+from pallas_ops._core.integers import ceil_div, round_up
+from pallas_ops._pool.shares import StagedPlan
+from pallas_ops._pool.windows import Gather
 
-RESIDENT_THREADS = 2048  # on a multiprocessor
-_BLOCK_SHARED_BYTES = 2048  # what the driver and Mosaic add to each block
 _SCHEDULERS = 4  # each issues one warp's instruction in a cycle
 _DEPENDENT_CYCLES = 4  # between two instructions of one warp
 _COPY_CYCLES = 2500  # of a block's life are its launch and the round trips of its copies
@@ -64,6 +63,6 @@ def staged_cycles(gather: Gather, plan: StagedPlan) -> float:
     lifetime = _COPY_CYCLES + _DEPENDENT_CYCLES * ceil_div(items, plan.threads) * item
 
     blocks = ceil_div(plan.blocks(gather), MULTIPROCESSORS)
-    resident = min(blocks, SHARED_BYTES // (shared + _BLOCK_SHARED_BYTES), RESIDENT_THREADS // plan.threads)
+    resident = min(blocks, resident_blocks(plan.threads, shared_bytes=shared))
     # A pass takes a cycle, but `issued` has already paid for part of it.
     return blocks * (issued / _SCHEDULERS + passes / 2 + lifetime / resident + shared / _BYTES_PER_CYCLE)

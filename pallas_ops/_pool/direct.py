@@ -15,11 +15,12 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_ops._core import simt
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._pool.indexing import product_digits
 from pallas_ops._pool.shares import DirectPlan
 from pallas_ops._pool.walk import Column, Sums, walk_strip
-from pallas_ops._pool.windows import Gather, ceil_div
+from pallas_ops._pool.windows import Gather
 
 
 def gather_direct(x: jax.Array, gather: Gather, plan: DirectPlan) -> jax.Array:

@@ -5,23 +5,18 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 
 from pallas_ops._core import simt
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Scalar
-from pallas_ops._pool.windows import Axis, ceil_div
-
-
-def digits(number: Scalar, radices: Sequence[int]) -> list[Scalar]:
-    """`number` in a mixed radix, most significant digit first. There is one more digit than there are radices."""
-    low: list[Scalar] = []
-    for radix in reversed(radices):
-        number, digit = simt.divide(number, radix)
-        low.insert(0, digit)
-    return [number, *low]
+from pallas_ops._pool.windows import Axis
 
 
 def product_digits(a: Scalar, factor: int, b: Scalar, radices: Sequence[int], *, limit: int) -> list[Scalar]:
-    """The `digits` of `a * factor + b`. It is formed in 64 bits if `limit`, which bounds it, calls for them."""
+    """`a * factor + b` in a mixed radix, slowest digit first, with one more digit than there are radices.
+
+    It is formed in 64 bits if `limit`, which bounds it, calls for them.
+    """
     if limit < 2**31 or (isinstance(a, int) and isinstance(b, int)):
-        return digits(a * factor + b, radices)
+        return simt.digits(a * factor + b, [*reversed(radices), limit])[::-1]
     count = len(radices) + 1
     code = f".reg .u64 n, q, r; cvt.u64.u32 n, ${count + 1}; mad.wide.u32 n, ${count}, {factor}, n;"
     for place, radix in reversed(list(enumerate(radices, 1))):

@@ -6,13 +6,13 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from pallas_ops._core.hopper import MULTIPROCESSORS, SHARED_BYTES
-from pallas_ops._pool.cost import RESIDENT_THREADS, staged_cycles
-from pallas_ops._pool.shares import VECTOR_BYTES, DirectPlan, StagedPlan, Walk
-from pallas_ops._pool.windows import Axis, Gather, ceil_div, round_up
+from pallas_ops._core.hopper import LINE_BYTES, MULTIPROCESSORS, RESIDENT_THREADS, SHARED_BYTES, VECTOR_BYTES
+from pallas_ops._core.integers import ceil_div, round_up
+from pallas_ops._pool.cost import staged_cycles
+from pallas_ops._pool.shares import DirectPlan, StagedPlan, Walk
+from pallas_ops._pool.windows import Axis, Gather
 
 _MAX_AXIS = 2_000_000_000  # Positions along H and W are int32, with room for a loop to step past the end.
-_LINE_BYTES = 128  # a cache line, and one word in each bank of shared memory
 _MAX_TAPS = 16  # loads unrolled along a row, which bounds the size of the code
 
 _ENOUGH_THREADS = MULTIPROCESSORS * RESIDENT_THREADS // 8  # With `_LOADS` each, they saturate the memory.
@@ -49,7 +49,7 @@ def slower(spatial: tuple[int, ...], size: tuple[int, int], pixel_bytes: int) ->
 
 def _is_narrow(pixel_bytes: int) -> bool:
     """Whether accesses along the channels would be too small, or too scattered, to use the memory well."""
-    return pixel_bytes % (VECTOR_BYTES if pixel_bytes < _LINE_BYTES else 4) != 0
+    return pixel_bytes % (VECTOR_BYTES if pixel_bytes < LINE_BYTES else 4) != 0
 
 
 def _even_share(total: int, most: int) -> int:
@@ -68,7 +68,7 @@ def _walk(gather: Gather, strip: int, loads: int, vector: int = 1, row_parts: in
 def _window_parts(gather: Gather, outputs: int) -> tuple[int, int]:
     """Among how many threads to split a window's rows, and its columns, when there are `outputs` vectors to compute."""
     rows, columns = gather.rows.longest, gather.columns.longest
-    in_line = ceil_div(_LINE_BYTES, gather.channels * gather.itemsize)  # neighbours that make a load coalesce
+    in_line = ceil_div(LINE_BYTES, gather.channels * gather.itemsize)  # neighbours that make a load coalesce
     wanted = max(2 * _ENOUGH_THREADS // outputs, in_line)
     parts = max(min(wanted, rows * columns // _PART_TAPS.start), ceil_div(rows * columns, _PART_TAPS.stop))
     column_parts = _even_share(columns, min(parts, max(in_line, ceil_div(parts, rows))))
@@ -95,7 +95,7 @@ def _padding(plane: int, pitch: int, itemsize: int) -> int:
     if plane_bytes % (2 * VECTOR_BYTES):
         return 0
     # Ideally, the next plane's row starts in the bank where this plane's row ends.
-    gap = (round_up(pitch * itemsize, VECTOR_BYTES) - plane_bytes) % _LINE_BYTES
+    gap = (round_up(pitch * itemsize, VECTOR_BYTES) - plane_bytes) % LINE_BYTES
     return (gap if 2 * gap <= plane_bytes else VECTOR_BYTES) // itemsize
 
 

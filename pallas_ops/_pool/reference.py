@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._pool.windows import Axis, ceil_div
+from pallas_ops._core.integers import ceil_div
+from pallas_ops._pool.windows import Axis
 
 
 def _pool_axis(x: jax.Array, axis: int, size: int) -> jax.Array:

@@ -2,9 +2,9 @@
 
 import dataclasses
 
-from pallas_ops._pool.windows import Gather, ceil_div, round_up
-
-VECTOR_BYTES = 16
+from pallas_ops._core.hopper import VECTOR_BYTES
+from pallas_ops._core.integers import ceil_div, round_up
+from pallas_ops._pool.windows import Gather
 
 
 @dataclasses.dataclass(frozen=True)

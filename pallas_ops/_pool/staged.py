@@ -19,12 +19,13 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_ops._core import simt
-from pallas_ops._core.hopper import WARP
+from pallas_ops._core.hopper import VECTOR_BYTES, WARP
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
-from pallas_ops._pool.indexing import digits, edge
-from pallas_ops._pool.shares import VECTOR_BYTES, StagedPlan
+from pallas_ops._pool.indexing import edge
+from pallas_ops._pool.shares import StagedPlan
 from pallas_ops._pool.walk import Column, Sums, walk_strip
-from pallas_ops._pool.windows import Gather, ceil_div
+from pallas_ops._pool.windows import Gather
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,7 +77,9 @@ def _gather_item(
 ) -> None:
     """One thread's strip of the tile's target rows, `top` to `bottom`. The pointers are to row 0 of its first plane."""
     walk, width = plan.walk, plan.lanes(gather)
-    group, strip, place, part = digits(item, (ceil_div(plan.band, walk.strip), width, walk.column_parts))
+    part, place, strip, group = simt.digits(
+        item, (walk.column_parts, width, ceil_div(plan.band, walk.strip), plan.groups)
+    )
     first_row = top + strip * walk.strip
     # Surplus lanes repeat another's whole strip and store nothing, so that every lane reaches the shuffles.
     exists = (group < plan.groups) & (first_row < bottom)

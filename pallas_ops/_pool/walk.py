@@ -13,10 +13,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_ops._core import simt
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._pool.indexing import edge, inverse_length, window
 from pallas_ops._pool.shares import Walk
-from pallas_ops._pool.windows import Axis, Gather, ceil_div
+from pallas_ops._pool.windows import Axis, Gather
 
 Sums = list[list[Scalar]]  # for each of a thread's columns, one sum for each channel of its vector
 
@@ -36,11 +37,6 @@ class Column:
         start, stop = window(gather.columns, column)
         first = start + part
         return cls(source.at(first, gather.channels), first, stop - first, inverse_length(gather.columns, start, stop))
-
-
-def both(a: Scalar, b: Scalar) -> Scalar:
-    """`a & b`, which stays True if both are, so that an access needs no predicate."""
-    return b if a is True else a if b is True else a & b
 
 
 def _source_weight(axis: Axis, position: Scalar) -> Scalar:
@@ -69,7 +65,7 @@ def _tap_sums(
         for step in range(0, walk.unrolled_taps * walk.column_parts, walk.column_parts):
             always = isinstance(skipped, int) and step + walk.column_parts <= gather.columns.shortest
             inside = always or skipped + step < column.reach
-            values = simt.load(source + step * gather.channels, walk.vector, both(where, inside))
+            values = simt.load(source + step * gather.channels, walk.vector, simt.both(where, inside))
             weight = _source_weight(gather.columns, column.first + skipped + step) if gather.backward else 1.0
             if total:
                 total = simt.fma(values, [weight] * walk.vector, total)

@@ -7,15 +7,8 @@ swapped, and one kernel serves both passes. Neighbouring windows share at most o
 
 import dataclasses
 import math
-from typing import Any
 
-
-def ceil_div(a: Any, b: int) -> Any:
-    return (a + b - 1) // b
-
-
-def round_up(a: int, multiple: int) -> int:
-    return ceil_div(a, multiple) * multiple
+from pallas_ops._core.integers import ceil_div
 
 
 @dataclasses.dataclass(frozen=True)

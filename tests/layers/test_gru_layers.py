@@ -45,7 +45,10 @@ def expected(weights, x, start, lengths, resets):
         for row, length in enumerate(lengths):
             cuts = sorted({0, *np.flatnonzero(resets[row, :length]), length})
             for low, high in itertools.pairwise(cuts):
-                first, last = start[2 * layer, row] * (not resets[row, low]), start[2 * layer + 1, row] * (high == length)
+                first, last = (
+                    start[2 * layer, row] * (not resets[row, low]),
+                    start[2 * layer + 1, row] * (high == length),
+                )
                 y[row, low:high, 0] = segment(x[row, low:high], first, **weights("forward", layer))
                 y[row, low:high, 1] = segment(x[row, low:high][::-1], last, **weights("backward", layer))[::-1]
             if length:
@@ -135,7 +138,12 @@ def test_parameter_paths_never_change(library, pattern):
         (pattern.format(direction=direction, layer=layer, name=name), shape)
         for direction in directions
         for layer, inputs in enumerate((5, 8))
-        for name, shape in [("bias", (12,)), ("kernel", (inputs, 12)), ("recurrent_bias", (12,)), ("recurrent_kernel", (4, 12))]
+        for name, shape in [
+            ("bias", (12,)),
+            ("kernel", (inputs, 12)),
+            ("recurrent_bias", (12,)),
+            ("recurrent_kernel", (4, 12)),
+        ]
     ]
 
 

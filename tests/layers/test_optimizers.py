@@ -38,14 +38,18 @@ def trained_nnx(cls, tx, wrt):
     return nnx.state((model, optimizer)), updates[-1]
 
 
-@pytest.mark.parametrize(("kind", "wrt"), [("step", nnx.Param), ("step", nnx.PathContains("bias")), ("chain", nnx.Param)])
+@pytest.mark.parametrize(
+    ("kind", "wrt"), [("step", nnx.Param), ("step", nnx.PathContains("bias")), ("chain", nnx.Param)]
+)
 def test_nnx_optimizer(kind, wrt, caplog):
     with caplog.at_level("INFO", "pallas_ops"):
         got, updates = trained_nnx(pallas_ops.nnx.Optimizer, OURS[kind](), wrt)
     want, _ = trained_nnx(nnx.Optimizer, optax_like(kind), wrt)
     assert jax.tree.structure(got) == jax.tree.structure(want)
     assert_close(got, want, EXACT_FLOAT32)
-    assert (updates is None) == ("adamw's step" in caplog.text) == ("has no step" not in caplog.text) == (kind == "step")
+    assert (
+        (updates is None) == ("adamw's step" in caplog.text) == ("has no step" not in caplog.text) == (kind == "step")
+    )
 
 
 @pytest.mark.parametrize(("kind", "fp8"), [("step", False), ("step", True), ("chain", False)])

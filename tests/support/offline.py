@@ -47,7 +47,9 @@ def compile_for_h100(function, *args, specs=None, axis_type=jax.sharding.AxisTyp
         mesh = jax.sharding.Mesh(np.array(h100s()), ("d",), axis_types=(axis_type,))
 
     def placed(x, spec):
-        return jax.ShapeDtypeStruct(x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=jax.NamedSharding(mesh, spec))
+        return jax.ShapeDtypeStruct(
+            x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=jax.NamedSharding(mesh, spec)
+        )
 
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         return lower(function, *jax.tree.map(placed, args, tuple(specs)), **jit_options).compile()

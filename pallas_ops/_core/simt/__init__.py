@@ -12,7 +12,6 @@ Importing this package imports Pallas, so only kernel files may do it.
 from pallas_ops._core.simt.arithmetic import (
     as_float,
     as_word,
-    divide,
     exp2,
     fma,
     pack,
@@ -28,6 +27,7 @@ from pallas_ops._core.simt.cluster import (
     sync_cluster,
     wait_mailbox,
 )
+from pallas_ops._core.simt.indexing import both, digits, divide, within
 from pallas_ops._core.simt.launch import Thread, launch
 from pallas_ops._core.simt.memory import (
     commit_copies,
@@ -35,6 +35,7 @@ from pallas_ops._core.simt.memory import (
     load,
     load_matrices,
     load_words,
+    prefetch,
     store,
     store_words,
     sync_block,
@@ -51,8 +52,10 @@ __all__ = [
     "Thread",
     "as_float",
     "as_word",
+    "both",
     "commit_copies",
     "copy_async",
+    "digits",
     "divide",
     "emit",
     "exp2",
@@ -65,6 +68,7 @@ __all__ = [
     "load_words",
     "mma",
     "pack",
+    "prefetch",
     "reciprocal",
     "send",
     "shuffle",
@@ -80,4 +84,5 @@ __all__ = [
     "unpack",
     "wait_copies",
     "wait_mailbox",
+    "within",
 ]

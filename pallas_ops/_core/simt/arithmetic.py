@@ -4,20 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from pallas_ops._core.simt.ptx import Scalar, emit
-
-
-def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
-    """`divmod` of a non-negative int32, without the sign corrections of `//` and `%`."""
-    if divisor == 1:
-        return x, 0
-    if isinstance(x, int):
-        return divmod(x, divisor)
-    quotient = lax.div(x.astype(jnp.uint32), np.uint32(divisor)).astype(jnp.int32)
-    return quotient, x - quotient * divisor
 
 
 def as_word(x: Scalar) -> Scalar:

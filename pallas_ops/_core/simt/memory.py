@@ -8,25 +8,26 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
+from pallas_ops._core.hopper import VECTOR_BYTES
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt.arithmetic import pack, unpack
 from pallas_ops._core.simt.pointer import Pointer
 from pallas_ops._core.simt.ptx import Scalar, emit, vector
 
-_VECTOR_BYTES = 16
 _SUFFIXES = {2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _SPACES = {"input": "global.nc", "global": "global", "shared": "shared"}
 
 
 def _pieces(pointer: Pointer, size: int) -> list[tuple[Pointer, int]]:
     as_bytes = pointer.view(jnp.uint8)
-    return [(as_bytes + start, min(_VECTOR_BYTES, size - start)) for start in range(0, size, _VECTOR_BYTES)]
+    return [(as_bytes + start, min(VECTOR_BYTES, size - start)) for start in range(0, size, VECTOR_BYTES)]
 
 
 def load_words(pointer: Pointer, count: int, where: Scalar = True) -> list[Scalar]:
     """Loads `count` consecutive elements as raw words. A lone 16-bit element fills the low half of one."""
     words = []
     for piece, size in _pieces(pointer, count * pointer.dtype.itemsize):
-        n = -(-size // 4)
+        n = ceil_div(size, 4)
         prepare, address = piece.operand(n + 1)
         guard = "" if where is True else "".join(f"mov.b32 ${i}, 0; " for i in range(n)) + f"@${n}"
         target = vector(0, n) if n > 1 else "$0"
@@ -56,6 +57,12 @@ def store(pointer: Pointer, values: Sequence[Scalar], where: Scalar = True) -> N
     store_words(pointer, pack(values, pointer.dtype), where, size=len(values) * pointer.dtype.itemsize)
 
 
+def prefetch(pointer: Pointer, where: Scalar = True) -> None:
+    """Asks the L2 cache for the line at a global address."""
+    prepare, address = pointer.operand(1)
+    emit("prefetch", f"{prepare} @$0 prefetch.global.L2 {address};", [], where, *pointer.words)
+
+
 def _access(pointer: Pointer, size: int) -> dict:
     return {"space": pointer.space, "offset": pointer.offset, "size": size}
 
@@ -80,7 +87,7 @@ def copy_async(target: Pointer, source: Pointer, count: int, where: Scalar = Tru
     total = count * source.dtype.itemsize
     for (to, size), (start, _) in zip(_pieces(target, total), _pieces(source, total), strict=True):
         prepare, address = start.operand(2)
-        cache = "cg" if size == _VECTOR_BYTES else "ca"
+        cache = "cg" if size == VECTOR_BYTES else "ca"
         code = (
             f"{prepare} .reg .pred skip; not.pred skip, $0; "
             f"cp.async.{cache}.shared.global.L2::128B {to.operand(1)[1]}, {address}, {size}, skip;"

@@ -11,8 +11,3 @@ def add_products(block, *values, steps):
     for result, a, b, start in steps:
         totals[result] = (wide[a] * wide[b] + (totals[result] if start is None else values[start])).astype(np.float32)
     return list(totals.values())
-
-
-@instruction
-def prefetch(block, *values):
-    return []

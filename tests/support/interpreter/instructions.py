@@ -240,3 +240,8 @@ def wait_mailbox(block, address, parity, *, offset):
         yield
     if mailbox.released is not None:
         block.acquire(block.active_warps("wait_mailbox"), mailbox.released)
+
+
+@instruction
+def prefetch(block, *values):
+    return []

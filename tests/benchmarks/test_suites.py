@@ -1,0 +1,81 @@
+"""One shrunken case of each suite, measured on this device, and the command line."""
+
+import dataclasses
+import json
+import subprocess
+import sys
+
+import jax.numpy as jnp
+import pytest
+from matplotlib.figure import Figure
+
+from benchmarks import __main__ as cli
+from benchmarks import case, report, results, timing
+from benchmarks.suites import adamw, gru, gru_options
+from benchmarks.suites._conv import Layer
+
+SMALL = {
+    "gru": {"rl-h128": {"batch": 2, "time": 9, "input": 3, "hidden": 4}},
+    "adamw": {"policy": [[2, [3, 4]], [1, []]]},
+}
+LAYER = Layer((2, 5, 5, 4), 4, (3, 3), 2, 2)
+CASES = [
+    ("gru", {"workload": "rl-h128"}),
+    *(("gru_options", {"workload": "rl-h128", "option": o}) for o in ("masks", "batch-major", "seeds", "one step")),
+    ("gru_sweep", {"batch": 1, "hidden": 8}),
+    ("conv", {"layer": LAYER}),
+    ("conv_sweep", {"layer": dataclasses.replace(LAYER, channels_first=True)}),
+    ("pool", {"shape": (2, 5, 6, 3), "size": (2, 4)}),
+    ("adamw", {"workload": "policy", "mode": "clipped"}),
+]
+
+
+@pytest.mark.parametrize(("name", "changes"), CASES, ids=[f"{name} {c.get('option', '')}" for name, c in CASES])
+def test_a_case_is_checked_timed_saved_and_reported(name, changes, monkeypatch, tmp_path):
+    for module in (adamw, gru, gru_options):
+        monkeypatch.setattr(module, "workloads", SMALL.get)
+    monkeypatch.setattr(timing, "copies_for", lambda _: 1)
+    suite = results.suite(name)
+    small = dataclasses.replace(suite.cases()[0], dtype="float32", **changes)
+    row = {"workload": small.workload, "dtype": small.dtype, **small.prepare()()}
+    row |= small.summarise(row)
+    assert row["error"] < 1e-4
+
+    (saved,) = json.loads(results.save(tmp_path, name, {"card": "none"}, [row]).read_text())["rows"]
+    assert f"{saved['speedup']:.2f}×" in suite.report([saved])
+
+
+def test_wrong_values_are_not_timed():
+    want = {"x": jnp.ones(4)}
+    check = case.compile_check(want, want, 1e-3)
+    for wrong in (1.01, jnp.nan):
+        with pytest.raises(AssertionError, match="wrong values"):
+            check({"x": jnp.full(4, wrong, jnp.float32)}, want)
+
+
+@pytest.mark.parametrize("name", results.suite_names())
+def test_the_recorded_results_cover_the_suite(name):
+    record, suite = results.recorded()[name], results.suite(name)
+    assert {"card", "jax", "date"} <= record.keys() and not any("failure" in row for row in record["rows"])
+    assert [(row["workload"], row["dtype"]) for row in record["rows"]] == [(c.workload, c.dtype) for c in suite.cases()]
+    figure = Figure()
+    getattr(suite, "chart", report.speedup_bars)(record["rows"], figure)
+    assert figure.axes[0].has_data()
+
+
+def test_the_speed_page_shows_the_recorded_results():
+    assert report.page() == report.PAGE.read_text(), "run `python -m benchmarks --report`"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--op", "pool"], "needs an NVIDIA GPU"),
+        (["--op", "pool", "--workload", "rl-h128"], "has the workload rl-h128"),
+    ],
+)
+def test_the_command_says_why_it_cannot_run(arguments, message):
+    if cli.has_gpu():
+        pytest.skip("this machine has a GPU")
+    done = subprocess.run([sys.executable, "-m", "benchmarks", *arguments], capture_output=True, text=True, check=False)
+    assert done.returncode and message in done.stderr and "Traceback" not in done.stderr
