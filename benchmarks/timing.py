@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+COPY_BYTES_PER_US = 3.023e6  # a device copy on an H100, counting reads and writes
 _SAMPLES = 5
 _SAMPLE_SECONDS = 0.012
 _CALL_US = 800  # A jitted call must last several times its dispatch, which can cost over 100 µs.

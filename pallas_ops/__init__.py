@@ -1,5 +1,8 @@
 """Pallas GPU kernels for the training ops that JAX does badly or lacks."""
 
+import importlib as _importlib
+import typing as _typing
+
 from pallas_ops import convert
 from pallas_ops._adamw.api import adamw
 from pallas_ops._conv.api import conv2d
@@ -10,10 +13,8 @@ from pallas_ops._pool.api import adaptive_avg_pool2d
 __all__ = ["adamw", "adaptive_avg_pool2d", "conv2d", "conv_general_dilated", "convert", "gru", "gru_scan"]
 
 
-def __getattr__(name: str) -> object:
+def __getattr__(name: str) -> _typing.Any:
     """Imports the modules that need Flax or Equinox when they are first used."""
     if name not in ("equinox", "linen", "nnx"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    import importlib
-
-    return importlib.import_module(f"{__name__}.{name}")
+    return _importlib.import_module(f"{__name__}.{name}")

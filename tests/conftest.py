@@ -1,9 +1,12 @@
+import fcntl
 import os
 import shutil
 
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several workers share one GPU.
+# Several workers share one GPU, so each takes memory as it needs it and gives it back.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
 
 import hypothesis
 import jax
@@ -25,3 +28,11 @@ hypothesis.settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not hopper.is_hopper(hopper.default_device()):
         pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
+def most_of_the_memory():
+    """Lets one worker at a time run a test with huge arrays."""
+    with open(__file__) as shared:
+        fcntl.flock(shared, fcntl.LOCK_EX)
+        yield

@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from benchmarks.timing import COPY_BYTES_PER_US
 from pallas_ops import conv_general_dilated
 
 DTYPES = ("bfloat16", "float32")
 BOUNDS = {"bfloat16": 2e-2, "float32": 2e-3}
 
-# An H100's rates, for each microsecond: a device copy, float32 multiply-adds, and the tensor cores' by dtype.
-_COPY_BYTES = 3.023e6
+# An H100's rates, for each microsecond: float32 multiply-adds, and the tensor cores' by dtype.
 _FMAS = 33.5e6
 _TENSOR_FMAS = {"bfloat16": 495e6, "float32": 247e6}
 
@@ -48,7 +48,7 @@ class Layer:
         """Of one pass."""
         x, kernel, y = map(math.prod, self.shapes(False))
         rate = _FMAS if self.groups == self.x[-1] else _TENSOR_FMAS[dtype]
-        return max((x + y) * jnp.dtype(dtype).itemsize / _COPY_BYTES, y * kernel / self.out / rate)
+        return max((x + y) * jnp.dtype(dtype).itemsize / COPY_BYTES_PER_US, y * kernel / self.out / rate)
 
     def passes(self, implementation: Any, *names: str) -> Callable[..., dict[str, jax.Array]]:
         """A function from the input, the kernel and the cotangent to those of `forward`, `dx` and `dkernel` named."""

@@ -22,7 +22,6 @@ _LEARNING_RATE, _WEIGHT_DECAY, _MAX_NORM = 1e-3, 1e-2, 1.0
 _PARAM_SCALE = 0.02  # small enough for a wrong step to show in the parameters
 _SAMPLES = 3
 _SAMPLE_SECONDS = 0.025
-_COPY_BYTES_PER_US = 3e6  # only for choosing the length of a loop
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,7 +91,7 @@ class Loop:
     """
 
     def __init__(self, step: Callable[..., Any], init: Callable[..., Any], params: list[jax.ShapeDtypeStruct]):
-        self.steps = min(50, math.ceil(8000 * _COPY_BYTES_PER_US / (28 * sum(p.size for p in params))))
+        self.steps = min(50, math.ceil(8000 * timing.COPY_BYTES_PER_US / (28 * sum(p.size for p in params))))
 
         def run(turns: jax.Array, grads: Any, carry: Any) -> Any:
             def one_step(_: Any, carry: Any) -> Any:
@@ -201,7 +200,7 @@ class AdamWCase(Case):
         for param in params:
             param.requires_grad_().grad = torch.randn_like(param)
         optimizer = torch.optim.AdamW(params, _LEARNING_RATE, weight_decay=_WEIGHT_DECAY, fused=True, capturable=True)
-        steps = min(8, timing.copies_for(28 * sum(p.numel() for p in params) / _COPY_BYTES_PER_US))
+        steps = min(8, timing.copies_for(28 * sum(p.numel() for p in params) / timing.COPY_BYTES_PER_US))
         return {"torch_us": timing.torch_us([optimizer.step] * steps)}
 
     def summarise(self, row: Row) -> Row:

@@ -33,7 +33,6 @@ NEARBY = {  # shapes that no plan was tuned for
 }
 FIRST = "/first"  # ends the name of a workload's channels-first twin
 FIRST_LIMIT = 1.5  # its time over the channels-last time
-COPY_BYTES_PER_US = 3.023e6  # a device copy on an H100, counting reads and writes
 
 
 def averaging_matrix(n: int, m: int) -> np.ndarray:
@@ -65,7 +64,7 @@ class PoolCase(Case):
     @property
     def floor_us(self) -> float:
         """Of one pass, at the copy rate."""
-        return sum(map(math.prod, self.shapes(False))) * jnp.dtype(self.dtype).itemsize / COPY_BYTES_PER_US
+        return sum(map(math.prod, self.shapes(False))) * jnp.dtype(self.dtype).itemsize / timing.COPY_BYTES_PER_US
 
     def prepare(self) -> Callable[[], Row]:
         x, y = (jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes(self.channels_first))

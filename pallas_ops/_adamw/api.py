@@ -164,8 +164,8 @@ def adamw(
       >>> tx = pallas_ops.adamw(0.5, weight_decay=0.0)
       >>> params = {"w": jnp.ones(2)}
       >>> params, state = tx.step({"w": jnp.array([3.0, -3.0])}, tx.init(params), params)
-      >>> print(params["w"].round(3))
-      [0.5 1.5]
+      >>> [round(float(w), 3) for w in params["w"]]
+      [0.5, 1.5]
     """
     path.check_implementation(implementation)
     hyperparameters.require_full_precision("b2", b2)

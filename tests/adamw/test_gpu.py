@@ -52,6 +52,7 @@ def test_an_embedding_table_matches_the_xla_path():
     assert all(error < 2e-5 for error in jax.tree.leaves(errors(jax.random.key(0))))
 
 
+@pytest.mark.usefixtures("most_of_the_memory")
 def test_more_than_2_to_the_31_elements():
     """Only the last gradients are large, so the norm too is wrong unless it reaches them."""
     size, last = 2**31 + 4099, 8200

@@ -32,11 +32,12 @@ CASES = [
 
 @pytest.mark.parametrize(("name", "changes"), CASES, ids=[f"{name} {c.get('option', '')}" for name, c in CASES])
 def test_a_case_is_checked_timed_saved_and_reported(name, changes, monkeypatch, tmp_path):
-    for module in (adamw, gru, gru_options):
-        monkeypatch.setattr(module, "workloads", SMALL.get)
-    monkeypatch.setattr(timing, "copies_for", lambda _: 1)
     suite = results.suite(name)
     small = dataclasses.replace(suite.cases()[0], dtype="float32", **changes)
+    for module in (adamw, gru, gru_options):
+        monkeypatch.setattr(module, "workloads", SMALL.get)
+    monkeypatch.setattr(gru_options, "_SEEDS", 2)
+    monkeypatch.setattr(timing, "copies_for", lambda _: 1)
     row = {"workload": small.workload, "dtype": small.dtype, **small.prepare()()}
     row |= small.summarise(row)
     assert row["error"] < 1e-4

@@ -5,19 +5,14 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from pallas_ops import conv2d
 from tests.conv import oracle
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
+from tests.support.data import normal
 
 both_paths = pytest.mark.parametrize("implementation", ["xla", "mosaic"])
-
-
-def normal(shape, dtype="float32", seed=0):
-    return np.random.default_rng(seed).standard_normal(shape, np.float32).astype(jnp.dtype(dtype))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from pallas_ops import conv2d
-from tests.conv.layers import Layer, normal
+from tests.conv.layers import Layer
 from tests.support import offline
 from tests.support.accuracy import EXACT_FLOAT32, assert_close
+from tests.support.data import normal
 
 X, KERNEL = normal((2, 6, 7, 4)), normal((3, 3, 1, 4), seed=1)
 GOOD = {"x": X, "kernel": KERNEL, "feature_group_count": 4}

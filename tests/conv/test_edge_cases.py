@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from pallas_ops import conv2d
-from tests.conv.layers import Layer, both_paths, each_family, normal
+from tests.conv.layers import Layer, both_paths, each_family
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
+from tests.support.data import normal
 
 pytestmark = both_paths
 each_kind = pytest.mark.parametrize(("channels", "groups"), [(4, 4), (8, 1), (6, 2)])

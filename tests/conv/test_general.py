@@ -10,9 +10,10 @@ import pytest
 from jax import lax
 
 from pallas_ops import conv_general_dilated
-from tests.conv.layers import both_paths, normal
+from tests.conv.layers import both_paths
 from tests.support import offline
 from tests.support.accuracy import BOUNDS, assert_close, assert_same_bits
+from tests.support.data import normal
 
 DEPTHWISE = {"window_strides": (1, 1), "padding": "SAME", "feature_group_count": 4}
 LHS, RHS = normal((2, 4, 6, 7)), normal((4, 1, 3, 3), seed=1)

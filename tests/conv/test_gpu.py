@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
 
 from benchmarks.case import workloads
-from tests.conv.layers import FAMILIES, Layer, each_family, normal
+from tests.conv.layers import FAMILIES, Layer, each_family
 from tests.support import offline
 from tests.support.accuracy import BOUNDS, assert_close
+from tests.support.data import tiled_noise
 
 pytestmark = pytest.mark.gpu
 
@@ -21,14 +22,6 @@ WORKLOADS = {
     name: Layer(tuple(w["x"]), tuple(w["kernel"]), w["groups"], w["out"], w["stride"], dilation=w["dilation"])
     for name, w in workloads("conv2d").items()
 }
-NOISE = normal(100_003)
-
-
-def tiled_noise(shape, dtype, seed):
-    """Random data of any size, made on the device. Its period is a prime, and so lines up with no axis."""
-    grid = shape[0], math.prod(shape[1:])
-    index = lax.broadcasted_iota(np.uint32, grid, 0) * 7919 + lax.broadcasted_iota(np.uint32, grid, 1)
-    return jnp.asarray(NOISE, dtype)[(index * (2 * seed + 1) + seed) % NOISE.size].reshape(shape)
 
 
 def check_on_device(layer, dtype, images):
@@ -56,7 +49,7 @@ def check_on_device(layer, dtype, images):
     return arrays, results
 
 
-@pytest.mark.parametrize(("name", "dtype"), zip(WORKLOADS, ["bfloat16", "float32"] * len(WORKLOADS), strict=False))
+@pytest.mark.parametrize(("name", "dtype"), list(zip(WORKLOADS, itertools.cycle(["bfloat16", "float32"]))))
 def test_workload_is_right_and_repeatable(name, dtype):
     layer = WORKLOADS[name]
     arrays, first = check_on_device(layer, dtype, range(layer.x[0] - 1, -1, -15))
@@ -85,6 +78,7 @@ def test_small_odd_shapes(layer, dtype):
     [Layer((2100, 128, 128, 64)), Layer((2100, 128, 128, 64), groups=8), Layer((2100, 128, 128, 63), groups=21)],
     ids=FAMILIES,
 )
+@pytest.mark.usefixtures("most_of_the_memory")
 def test_more_than_two_billion_elements(layer):
     assert math.prod(layer.x) > 2**31
     check_on_device(layer, "bfloat16", [0, layer.x[0] - 1])

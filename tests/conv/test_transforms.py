@@ -9,9 +9,10 @@ import pytest
 from jax import lax
 
 from pallas_ops import conv_general_dilated
-from tests.conv.layers import FAMILIES, all_passes, both_paths, each_family, normal
+from tests.conv.layers import FAMILIES, all_passes, both_paths, each_family
 from tests.support import offline
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
+from tests.support.data import normal
 
 LAYER, _ = FAMILIES["rolling"]
 ARRAYS = X, KERNEL, BIAS, COTANGENT = LAYER.arrays()

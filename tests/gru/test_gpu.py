@@ -79,6 +79,7 @@ def test_the_default_uses_the_kernels_on_the_gpu_and_xla_on_the_cpu():
     oracle.check(jax.device_put(case, jax.devices("cpu")[0]), None)
 
 
+@pytest.mark.usefixtures("most_of_the_memory")
 def test_more_than_two_billion_elements():
     args, _, cotangents = case = oracle.problem(2, 64, 128, "bfloat16", features=None)
     batch = 2**31 // (64 * 3 * 128) + 10

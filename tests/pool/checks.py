@@ -3,20 +3,15 @@
 import functools
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 
 from pallas_ops import adaptive_avg_pool2d
 from tests.pool import oracle
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
+from tests.support.data import normal
 
 POOL_BOUNDS = {**BOUNDS, "float32": EXACT_FLOAT32}
 both_paths = pytest.mark.parametrize("implementation", ["xla", "mosaic"])
-
-
-def normal(shape, dtype="float32", seed=0, scale=1.0):
-    return (np.random.default_rng(seed).standard_normal(shape) * scale).astype(jnp.dtype(dtype))
 
 
 def pooled_shape(shape, size, channels_first=False):

@@ -11,9 +11,9 @@ import pytest
 from pallas_ops import adaptive_avg_pool2d
 from pallas_ops._pool import api
 from tests.pool import oracle
-from tests.pool.checks import normal
 from tests.support import offline
 from tests.support.accuracy import EXACT_FLOAT32, assert_close
+from tests.support.data import normal
 
 every_path = pytest.mark.parametrize("implementation", [None, "xla", "mosaic"])
 IMAGE = normal((2, 6, 5, 3))

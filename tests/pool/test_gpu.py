@@ -5,28 +5,19 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
-from jax import lax
 
 from benchmarks.case import workloads
 from pallas_ops import adaptive_avg_pool2d
 from tests.pool import oracle
-from tests.pool.checks import POOL_BOUNDS, both_passes, check_against_oracle, expected, normal, pooled_shape
+from tests.pool.checks import POOL_BOUNDS, both_passes, check_against_oracle, expected, pooled_shape
 from tests.support import offline
 from tests.support.accuracy import EXACT_FLOAT32, assert_close
+from tests.support.data import normal, tiled_noise
 
 pytestmark = pytest.mark.gpu
 
 WORKLOADS = workloads("pool")
-NOISE = normal(100_003)
-
-
-def tiled_noise(shape, dtype):
-    """Random data of any size, made on the device. Its period is a prime, and so lines up with no axis."""
-    rows, row = math.prod(shape[:2]), math.prod(shape[2:])
-    index = lax.broadcasted_iota(np.uint32, (rows, row), 0) * 7919 + lax.broadcasted_iota(np.uint32, (rows, row), 1)
-    return jnp.asarray(NOISE, dtype)[index % NOISE.size].reshape(shape)
 
 
 def check_on_device(shape, size, dtype, channels_first):
@@ -66,6 +57,7 @@ def test_every_element_of_awkward_shapes(shape, size, dtype, channels_first):
 
 
 @pytest.mark.parametrize("channels", [3, 8])
+@pytest.mark.usefixtures("most_of_the_memory")
 def test_more_than_two_billion_elements(channels):
     spatial, size = (100, 100), (9, 7)
     batch = 2**31 // (math.prod(spatial) * channels) + 3

@@ -17,8 +17,9 @@ from pallas_ops._pool.shares import DirectPlan, StagedPlan, Walk
 from pallas_ops._pool.staged import gather_staged
 from pallas_ops._pool.windows import Axis, Gather
 from tests.pool import oracle
-from tests.pool.checks import POOL_BOUNDS, normal
+from tests.pool.checks import POOL_BOUNDS
 from tests.support.accuracy import assert_close
+from tests.support.data import normal
 
 lengths = st.integers(0, 13).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
 

@@ -10,8 +10,9 @@ from jax import lax
 
 from pallas_ops import adaptive_avg_pool2d
 from tests.pool import oracle
-from tests.pool.checks import both_passes, both_paths, expected, normal, pooled_shape
+from tests.pool.checks import both_passes, both_paths, expected, pooled_shape
 from tests.support.accuracy import EXACT_FLOAT32, assert_close
+from tests.support.data import normal
 
 SPATIAL, SIZE = (6, 5), (4, 7)
 X, COTANGENT = normal((4, *SPATIAL, 4)), normal((4, *SIZE, 4), seed=1)

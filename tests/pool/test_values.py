@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 
 from pallas_ops import adaptive_avg_pool2d
 from tests.pool import oracle
-from tests.pool.checks import both_passes, both_paths, check_against_oracle, expected, normal, pooled_shape
+from tests.pool.checks import both_passes, both_paths, check_against_oracle, expected, pooled_shape
 from tests.support.accuracy import DTYPES, EXACT_FLOAT32, assert_close
+from tests.support.data import normal
 
 sizes = st.tuples(st.integers(1, 24), st.integers(1, 24))
 
