@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks import report, results, runner
+from benchmarks.case import Case
 
 
 def has_gpu() -> bool:
@@ -15,6 +16,22 @@ def has_gpu() -> bool:
         return subprocess.run(["nvidia-smi", "-L"], capture_output=True, check=False).stdout.startswith(b"GPU")
     except FileNotFoundError:
         return False
+
+
+def measure(chosen: list[tuple[str, Case]], folder: Path | None, jobs: int, with_torch: bool) -> bool:
+    """Runs cases, each beside its suite's name, then saves and prints the results. Returns whether all passed."""
+    if not chosen:
+        return True
+    rows, setup = runner.run([case for _, case in chosen], jobs=jobs, with_torch=with_torch)
+    for name in dict(chosen):
+        own = [row for (suite, _), row in zip(chosen, rows, strict=True) if suite == name]
+        if folder:
+            print(f"Wrote {results.save(folder, name, setup, own)}")
+        for row in own:
+            if "failure" in row:
+                print(f"{name} {row['workload']} {row['dtype']} failed: {row['failure']}", file=sys.stderr)
+        print(results.suite(name).report([row for row in own if "failure" not in row]), end="\n\n")
+    return not any("failure" in row for row in rows)
 
 
 def main() -> int:
@@ -47,18 +64,12 @@ def main() -> int:
     if not args.no_torch and not importlib.util.find_spec("torch"):
         sys.exit('The PyTorch peers need `pip install ".[benchmark]"`. Or pass --no-torch.')
 
-    rows, setup = runner.run([case for _, case in chosen], jobs=args.jobs, with_torch=not args.no_torch)
     partial = args.workload or args.dtype or args.no_torch
     folder = args.output or (None if partial else results.FOLDER)
-    for name in dict(chosen):
-        own = [row for (suite, _), row in zip(chosen, rows, strict=True) if suite == name]
-        if folder:
-            print(f"Wrote {results.save(folder, name, setup, own)}")
-        for row in own:
-            if "failure" in row:
-                print(f"{name} {row['workload']} {row['dtype']} failed: {row['failure']}", file=sys.stderr)
-        print(results.suite(name).report([row for row in own if "failure" not in row]), end="\n\n")
-    return int(any("failure" in row for row in rows))
+    together = [(name, case) for name, case in chosen if not getattr(results.suite(name), "ALONE", False)]
+    alone = [pair for pair in chosen if pair not in together]
+    passed = [measure(together, folder, args.jobs, not args.no_torch), measure(alone, folder, 1, False)]
+    return int(not all(passed))
 
 
 if __name__ == "__main__":

@@ -11,10 +11,16 @@ DOCS = Path(__file__).parent.parent / "docs"
 PAGE = DOCS / "speed.md"
 
 
+def chart_of(name: str) -> Any:
+    """The function that draws a suite's rows on a figure, or None if the suite has no chart."""
+    return getattr(results.suite(name), "chart", speedup_bars)
+
+
 def section(name: str, record: Row) -> str:
     versions = f"JAX {record['jax']}" + (f", PyTorch {record['torch']}" if "torch" in record else "")
     source = f"`python -m benchmarks --op {name}` on one {record['card']}, {record['date']}, {versions}."
-    return f"{source}\n\n![{name} speed-ups](charts/{name}.svg)\n\n{results.suite(name).report(record['rows'])}"
+    image = [f"![{name} speed-ups](charts/{name}.svg)"] if chart_of(name) else []
+    return "\n\n".join([source, *image, results.suite(name).report(record["rows"])])
 
 
 def page() -> str:
@@ -52,6 +58,7 @@ def write_docs() -> None:
     PAGE.write_text(page())
     (DOCS / "charts").mkdir(exist_ok=True)
     for name, record in results.recorded().items():
-        figure = Figure(layout="constrained")
-        getattr(results.suite(name), "chart", speedup_bars)(record["rows"], figure)
-        figure.savefig(DOCS / "charts" / f"{name}.svg", metadata={"Date": None})
+        if chart := chart_of(name):
+            figure = Figure(layout="constrained")
+            chart(record["rows"], figure)
+            figure.savefig(DOCS / "charts" / f"{name}.svg", metadata={"Date": None})

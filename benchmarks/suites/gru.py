@@ -42,7 +42,6 @@ class Layer(Case):
                 "ours_bytes": single.peak_bytes(),
                 "workspace_bytes": single.workspace_bytes(),
                 "scan_bytes": scan.peak_bytes(),
-                "compile_s": single.compile_seconds,
             }
 
         return measure
@@ -80,7 +79,6 @@ def report(rows: list[Row]) -> str:
         "Peak MB": lambda row: row["ours_bytes"] / 1e6,
         "Of it, cuBLAS's": lambda row: row["workspace_bytes"] / 1e6,
         "Scan's peak MB": lambda row: row["scan_bytes"] / 1e6,
-        "Compile, s": "compile_s",
     }
     mean = statistics.geometric_mean([row["speedup"] for row in rows] or [float("nan")])
     return f"{tables.table(rows, columns)}\n\nThe geometric mean of the speed-ups is {mean:.1f}×."

@@ -1,4 +1,4 @@
-"""Chooses the kernel for each pass of a convolution, and says when XLA is the better choice."""
+"""Chooses the kernel for each pass of a convolution."""
 
 import dataclasses
 import functools
@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pallas_ops._conv import cost, direct_plan, grouped_plan, rolling_plan
+from pallas_ops._conv import cost, direct_plan, grouped_plan, rivals, rolling_plan
 from pallas_ops._conv.direct_plan import DirectPlan
 from pallas_ops._conv.geometry import Axis, Pass
 from pallas_ops._conv.grouped_plan import GroupedPlan
@@ -65,10 +65,11 @@ def choose(conv: Pass, precision: Any, *, is_gradient: bool = False) -> Choice:
     """The best kernel for a pass's target or, with `is_gradient`, for a forward pass's kernel gradient."""
     plan: Plan | None = _rolling(conv, with_target=not is_gradient, with_gradient=is_gradient)
     is_depthwise = conv.source_width == conv.target_width == 1
-    if plan is None and not is_depthwise and allows_tf32(precision, conv.dtype):
+    tf32 = allows_tf32(precision, conv.dtype)
+    if plan is None and not is_depthwise and tf32:
         plan = min(grouped_plan.candidates(conv, is_gradient=is_gradient), key=cost.grouped_cycles, default=None)
     plan = plan or direct_plan.plan(conv, is_gradient=is_gradient)
-    return Choice(plan, _slower(plan, is_gradient))
+    return Choice(plan, rivals.slower(plan, conv, is_gradient=is_gradient, tf32=tf32))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -80,13 +81,6 @@ def fused_backward(conv: Pass) -> RollingPlan | None:
 def slower(conv: Pass, precision: Any) -> str | None:
     """Why XLA is expected to be faster at every pass of this convolution, if it is."""
     if conv.groups == 1:
-        return _DENSE
+        return rivals.DENSE
     forward = choose(conv, precision).slower
     return forward and choose(conv.transposed(), precision).slower and choose(conv, precision, is_gradient=True).slower
-
-
-_DENSE = "cuDNN is faster at convolutions with one group"
-
-
-def _slower(plan: Plan, is_gradient: bool) -> str | None:
-    return None

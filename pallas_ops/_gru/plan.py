@@ -106,7 +106,7 @@ def slower(groups: int, batch: int, steps: int, hidden: int, dtype: Any) -> str 
     """Why XLA is faster at this size, if it is."""
     if steps < _MIN_STEPS:
         return f"loading the weights on chip pays from {_MIN_STEPS} steps, and there are {steps}"
-    if hidden > 768 and batch >= 2048:
+    if hidden > 896 and batch >= 2048:
         return f"XLA's large matrix products are faster for {batch} sequences of {hidden} units"
     return None
 

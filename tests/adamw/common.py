@@ -83,3 +83,22 @@ def train(tx, params, grads, steps=None, method="step"):
         return advance(tx, method, grads if steps else stacked, carry[1], carry[0]), None
 
     return jax.lax.scan(one, (params, tx.init(params)), None if steps else grads, length=steps)[0]
+
+
+def _first_step(tx, method, rows):
+    return getattr(tx, method)(rows[0], tx.init(rows[1]), rows[1])
+
+
+def _row_by_row(tx, method, rows):
+    return jax.lax.map(lambda row: getattr(tx, method)(row, tx.init(row), row), rows)
+
+
+def _stacked_gradients(tx, method, rows):
+    def one_step(carry, grads):
+        return getattr(tx, method)(grads, carry[1], carry[0]), None
+
+    return jax.lax.scan(one_step, (rows[0], tx.init(rows[0])), rows)[0]
+
+
+# Programs in which a kernel's operands or results are slices of larger arrays.
+SLICED_USES = {"first step": _first_step, "row by row": _row_by_row, "stacked gradients": _stacked_gradients}

@@ -8,7 +8,7 @@ import pytest
 
 import pallas_ops
 from pallas_ops._adamw import plan
-from tests.adamw.common import assert_matches_oracle, both_methods, oracle, random_tree, warm_state
+from tests.adamw.common import SLICED_USES, assert_matches_oracle, both_methods, oracle, random_tree, warm_state
 from tests.support.accuracy import DTYPES, assert_close, assert_same_bits
 
 pytestmark = pytest.mark.gpu
@@ -32,6 +32,17 @@ def test_values_are_right_and_the_same_every_time(method, dtype):
     run, args, result = check(SHAPES, dtype, method, **OPTIONS, skip_nonfinite=True, stochastic_rounding=True)
     for _ in range(10):
         assert_same_bits(run(*args), result)
+
+
+@both_methods
+@pytest.mark.parametrize("use", SLICED_USES.values(), ids=SLICED_USES)
+def test_operands_and_results_that_are_slices(use, method):
+    rows = random_tree(0, {"rows": (3, 4096)})["rows"]
+    got, want = (
+        jax.jit(use, static_argnums=(0, 1))(pallas_ops.adamw(**OPTIONS, implementation=path), method, rows)
+        for path in ("mosaic", "xla")
+    )
+    assert_close(got, want, 2e-5)
 
 
 def test_more_leaves_than_a_launch_takes():

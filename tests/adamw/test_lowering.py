@@ -1,6 +1,7 @@
 """What is compiled for H100s."""
 
 import collections
+import functools
 import re
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 from jax import P
 
 import pallas_ops
-from tests.adamw.common import both_methods
+from tests.adamw.common import SLICED_USES, both_methods
 from tests.support import offline, resources
 
 pytestmark = pytest.mark.lowering
@@ -36,6 +37,14 @@ def test_a_donated_step_is_one_kernel_in_place():
     assert compiled.memory_analysis().temp_size_in_bytes < 2**14
     counts = operations(compiled)
     assert (counts["custom-call"], counts["fusion"], counts["copy"]) == (1, 1, 0)  # The fusion increments the count.
+
+
+@both_methods
+@pytest.mark.parametrize("use", SLICED_USES.values(), ids=SLICED_USES)
+def test_no_slice_is_fused_into_an_update_in_place(use, method):
+    tx = pallas_ops.adamw(0.1, implementation="mosaic")
+    compiled = offline.compile_for_h100(functools.partial(use, tx, method), *types((2, 1024)))
+    assert offline.kernel_count(compiled) == 1 and not offline.fuses_slices(compiled)
 
 
 def test_the_most_demanding_kernel_does_not_spill():

@@ -59,9 +59,9 @@ def test_the_recorded_results_cover_the_suite(name):
     record, suite = results.recorded()[name], results.suite(name)
     assert {"card", "jax", "date"} <= record.keys() and not any("failure" in row for row in record["rows"])
     assert [(row["workload"], row["dtype"]) for row in record["rows"]] == [(c.workload, c.dtype) for c in suite.cases()]
-    figure = Figure()
-    getattr(suite, "chart", report.speedup_bars)(record["rows"], figure)
-    assert figure.axes[0].has_data()
+    if chart := report.chart_of(name):
+        chart(record["rows"], figure := Figure())
+        assert figure.axes[0].has_data()
 
 
 def test_the_speed_page_shows_the_recorded_results():

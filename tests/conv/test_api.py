@@ -1,12 +1,14 @@
 """`conv2d`'s arguments and errors, and the choice of path."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pallas_ops import conv2d
-from tests.conv.layers import Layer
+from tests.conv.layers import Layer, all_passes
 from tests.support import offline
 from tests.support.accuracy import EXACT_FLOAT32, assert_close
 from tests.support.data import normal
@@ -96,6 +98,26 @@ def test_the_choice_is_logged_once(layer, message, caplog):
         jax.eval_shape(layer.function(None), *layer.types(jnp.bfloat16)[:3])
     (record,) = caplog.records
     assert message in record.getMessage()
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype", "kernels"),
+    [
+        (Layer((8, 28, 28, 96), groups=2), "bfloat16", 3),
+        (Layer((8, 28, 28, 128), groups=2), "bfloat16", 0),
+        (Layer((8, 28, 28, 128), groups=2), "float32", 1),
+        (Layer((8, 28, 28, 128), groups=2, strides=2), "bfloat16", 2),
+        (Layer((8, 28, 28, 256), groups=2), "bfloat16", 0),
+        (Layer((8, 28, 28, 15), groups=5), "bfloat16", 3),
+        (Layer((8, 28, 28, 32), groups=2, precision="highest"), "float32", 3),
+        (Layer((8, 1, 500, 96), (1, 31), groups=2), "bfloat16", 1),
+        (Layer((8, 28, 28, 3)), "bfloat16", 1),
+    ],
+)
+def test_the_default_leaves_to_xla_the_passes_that_it_wins(layer, dtype, kernels):
+    with offline.pretend_hopper():
+        passes = functools.partial(all_passes, layer.function(None))
+        assert offline.kernel_count(offline.lower(passes, *layer.types(dtype))) == kernels
 
 
 def test_kernels_run_with_64_bit_types_enabled():

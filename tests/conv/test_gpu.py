@@ -92,6 +92,14 @@ def test_nan_stays_in_its_group(layer):
     np.testing.assert_array_equal(np.isnan(np.asarray(y, np.float32)), np.isnan(layer.expected(x, *rest)[0]))
 
 
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [(Layer((2, 9, 9, 128), groups=2, strides=2), "bfloat16"), (Layer((2, 9, 9, 3)), "float32")],
+)
+def test_passes_shared_between_the_kernels_and_xla(layer, dtype):
+    layer.check(None, dtype)
+
+
 def test_default_path_is_the_kernels_on_the_gpu_and_xla_on_the_cpu():
     layer, _ = FAMILIES["rolling"]
     assert offline.kernel_count(layer.passes(None).lower(*layer.types())) >= 2

@@ -60,6 +60,12 @@ def kernel_count(program):
     return len(re.findall(r'(?:custom_call @|custom_call_target=")mosaic_gpu', program.as_text()))
 
 
+def fuses_slices(compiled):
+    """Whether XLA hands a kernel a slice of a larger array, to read or to write."""
+    fusions = re.findall(r"^%dynamic-slice-fusion.*?^}", compiled.as_text(), re.DOTALL | re.MULTILINE)
+    return any("mosaic_gpu" in fusion for fusion in fusions)
+
+
 def collectives(compiled):
     """The kind of each collective in a compiled program."""
     kinds = "all-gather|all-to-all|all-reduce|reduce-scatter|collective-permute"

@@ -87,6 +87,17 @@ def launch(
             ),
         )(*input_arrays)
 
+    input_arrays, updated = _fenced((input_arrays, updated))
     refs = [jax.new_ref(array) for array in updated]
     results = run(refs)
-    return merge(results, [jax.freeze(ref) for ref in refs])
+    return merge(*_fenced((results, [jax.freeze(ref) for ref in refs])))
+
+
+def _fenced(arrays: Any) -> Any:
+    """Keeps XLA from handing a kernel slices of larger arrays in place of these. It launches nothing.
+
+    XLA's dynamic-slice fusion does not align those slices, and it loses the aliasing of a kernel that works in place.
+    The order is reversed because XLA logs a warning if a barrier takes a kernel's results as they are.
+    """
+    leaves, tree = jax.tree.flatten(arrays)
+    return tree.unflatten(lax.optimization_barrier(leaves[::-1])[::-1])

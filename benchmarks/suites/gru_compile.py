@@ -1,0 +1,38 @@
+"""The time to compile a GRU layer with its gradients, XLA's autotuning of the matrix products included."""
+
+import dataclasses
+import importlib
+from collections.abc import Callable
+
+import jax
+
+from benchmarks import tables, timing
+from benchmarks.case import Case, Row, workloads
+from benchmarks.suites import _gru
+
+ALONE = True  # Other processes would slow the compiler, and other suites would fill its caches.
+LIMIT_SECONDS = 10
+chart = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Compilation(Case):
+    def prepare(self) -> Callable[[], Row]:
+        jax.devices()
+        importlib.import_module("jax.experimental.pallas.mosaic_gpu")
+        types, _ = _gru.argument_types(workloads("gru")[self.workload], self.dtype)
+        return lambda: {"compile_s": timing.Program.compile(_gru.with_gradients(_gru.ours), types).compile_seconds}
+
+
+def cases() -> list[Case]:
+    """float32 has the longer kernels."""
+    return [Compilation(name, "float32") for name in workloads("gru")]
+
+
+def report(rows: list[Row]) -> str:
+    def seconds(row: Row) -> str:
+        return ("**{:.1f}**" if row["compile_s"] > LIMIT_SECONDS else "{:.1f}").format(row["compile_s"])
+
+    return tables.table(
+        rows, {"Workload": "workload", "Dtype": "dtype", f"Compile, s (limit {LIMIT_SECONDS})": seconds}
+    )
