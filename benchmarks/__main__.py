@@ -25,7 +25,8 @@ def measure(chosen: list[tuple[str, Case]], folder: Path | None, jobs: int, with
     rows, setup = runner.run([case for _, case in chosen], jobs=jobs, with_torch=with_torch)
     for name in dict(chosen):
         own = [row for (suite, _), row in zip(chosen, rows, strict=True) if suite == name]
-        if folder:
+        # The docs' results are only ever replaced by a whole set.
+        if folder and (folder != results.FOLDER or not any("failure" in row for row in own)):
             print(f"Wrote {results.save(folder, name, setup, own)}")
         for row in own:
             if "failure" in row:
@@ -68,8 +69,7 @@ def main() -> int:
     folder = args.output or (None if partial else results.FOLDER)
     together = [(name, case) for name, case in chosen if not getattr(results.suite(name), "ALONE", False)]
     alone = [pair for pair in chosen if pair not in together]
-    passed = [measure(together, folder, args.jobs, not args.no_torch), measure(alone, folder, 1, False)]
-    return int(not all(passed))
+    return int(not (measure(together, folder, args.jobs, not args.no_torch) and measure(alone, folder, 1, False)))
 
 
 if __name__ == "__main__":

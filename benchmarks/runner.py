@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import queue
+import signal
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from tqdm import tqdm
 
 from benchmarks.case import Case, Row
+
+INTERRUPTED = "interrupted"
 
 
 def _attempt(action: Callable[[], Any]) -> Any:
@@ -50,6 +53,7 @@ def _torch_worker(cases: Sequence[Case], _taken: Any, ready: Any, turn: Any, eve
 
 
 def _work(worker: Callable[..., None], *args: Any) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops its workers.
     worker(*args)
     events = args[-1]
     events.close()
@@ -58,11 +62,14 @@ def _work(worker: Callable[..., None], *args: Any) -> None:
 
 
 def run(cases: Sequence[Case], *, jobs: int, with_torch: bool) -> tuple[list[Row], Row]:
-    """Returns a row for each case, and the card and library versions. A case that failed has a `failure`."""
+    """Returns a row for each case, and the card and library versions.
+
+    A case that failed has a `failure`. After Ctrl-C so do those that were not measured, and the rest are kept.
+    """
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     context = multiprocessing.get_context("spawn")
     taken, ready, events = context.Value("i", 0), context.Semaphore(0), context.Queue()
-    kinds = [_jax_worker] * min(jobs, len(cases)) + [_torch_worker] * with_torch
+    kinds = [_torch_worker] * with_torch + [_jax_worker] * min(jobs, len(cases))
     turns = [context.Event() for _ in kinds]
     workers = [
         context.Process(target=_work, args=(kind, cases, taken, ready, turn, events), daemon=True)
@@ -87,22 +94,31 @@ def run(cases: Sequence[Case], *, jobs: int, with_torch: bool) -> tuple[list[Row
         except queue.Empty:
             return
 
-    waiting = 0
-    while waiting < sum(worker.is_alive() for worker in workers):
-        collect()
-        waiting += ready.acquire(block=False)
-    progress.set_description("measuring")
-    for worker, turn in zip(workers, turns, strict=True):
-        if worker.is_alive():
-            turn.set()
-        while worker.is_alive():
+    def take_turns() -> None:
+        waiting = 0
+        while waiting < sum(worker.is_alive() for worker in workers):
             collect()
+            waiting += ready.acquire(block=False)
+        progress.set_description("measuring")
+        for worker, turn in zip(workers, turns, strict=True):
+            if worker.is_alive():
+                turn.set()
+            while worker.is_alive():
+                collect()
+
+    unfinished = "its worker process died"
+    try:
+        take_turns()
+    except KeyboardInterrupt:
+        unfinished = INTERRUPTED
+        for worker in workers:
+            worker.kill()
     collect()
     progress.close()
 
     for case, row, count in zip(cases, rows, reports, strict=True):
         if count < 1 + with_torch:
-            row.setdefault("failure", "its worker process died")
+            row.setdefault("failure", unfinished)
         if "failure" not in row:
             row.update(case.summarise(row))
     return rows, setup

@@ -1,6 +1,6 @@
 """Markdown tables of results."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from benchmarks.case import Row
@@ -12,7 +12,7 @@ def _cell(value: Any) -> str:
     return "" if value is None else str(value)
 
 
-def table(rows: Sequence[Row], columns: Mapping[str, str | Callable[[Row], Any]]) -> str:
+def table(rows: Sequence[Row], columns: Mapping[str, Any]) -> str:
     """`columns` maps each heading to a key of the rows, or to a function of a row."""
     cells = [[_cell(row.get(c) if isinstance(c, str) else c(row)) for c in columns.values()] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in [list(columns), ["---"] * len(columns), *cells])

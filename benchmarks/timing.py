@@ -66,7 +66,8 @@ def random_maker(types: Any, scales: Any = None) -> Callable[[int], Any]:
     def make(seed: int) -> Any:
         starts = np.random.default_rng(seed).integers(_NOISE_SIZE, size=len(leaves), dtype=np.uint32)
         draws = zip(leaves, starts, factors, strict=True)
-        return tree.unflatten([programs[like](_device_noise(), start, np.float32(f)) for like, start, f in draws])
+        arrays = [programs[like](_device_noise(), start, np.float32(f)) for like, start, f in draws]
+        return jax.tree.unflatten(tree, arrays)
 
     return make
 
@@ -92,6 +93,10 @@ class Program:
 
     def __call__(self, sets: Sequence[Sequence[Any]]) -> list[Any]:
         return self.compiled([tuple(args) for args in sets[: self.copies]])
+
+    def warm_up(self, args: Sequence[Any]) -> None:
+        """A first run can take many seconds, so a case may do it while the other processes are still compiling."""
+        jax.block_until_ready(self([args] * self.copies))
 
     def time_us(self, sets: Sequence[Sequence[Any]]) -> float:
         return median_us(lambda: self(sets), jax.block_until_ready) / self.copies

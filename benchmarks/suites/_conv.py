@@ -31,7 +31,8 @@ class Layer:
 
     @classmethod
     def of(cls, spec: dict[str, Any]) -> "Layer":
-        return cls(**spec | {"x": tuple(spec["x"]), "kernel": tuple(spec["kernel"])})
+        fields: dict[str, Any] = spec | {"x": tuple(spec["x"]), "kernel": tuple(spec["kernel"])}
+        return cls(**fields)
 
     def shapes(self, channels_first: bool) -> list[tuple[int, ...]]:
         """Of the input, the kernel and the output."""

@@ -25,7 +25,7 @@ class FlaxEncoder(nnx.Module):
         self.hidden = hidden
         self.layers = nnx.List([nnx.Bidirectional(rnn(layer), rnn(layer), rngs=False) for layer in range(_LAYERS)])
 
-    def __call__(self, x: jax.Array, seq_lengths: jax.Array) -> tuple[None, jax.Array]:
+    def __call__(self, x: Any, seq_lengths: jax.Array) -> tuple[None, jax.Array]:
         start = jnp.zeros((len(x), self.hidden), x.dtype)
         for layer in self.layers:
             x = layer(x, initial_carry=(start, start), seq_lengths=seq_lengths)
@@ -44,7 +44,7 @@ class Tagger(nnx.Module):
         return jnp.mean(cross_entropy(self.head(features), batch["tags"]), where=valid)
 
 
-def _converted(encoder: FlaxEncoder, dtype: str) -> nnx.Module:
+def _converted(encoder: Any, dtype: str) -> nnx.Module:
     """Our layer with the same parameters: like `nnx.GRUCell`, it is left with no recurrent bias."""
     options = {"num_layers": _LAYERS, "bidirectional": True, "dtype": dtype}
     ours = nnx.eval_shape(lambda: pallas_ops.nnx.GRU(encoder.hidden, encoder.hidden, **options, rngs=nnx.Rngs(0)))
@@ -105,7 +105,7 @@ class ActorCritic(nnx.Module):
 def ppo(*, ours: bool, dtype: str, seeds: int, batch: int, time: int, hidden: int, unroll: int = 1) -> Training:
     """One epoch over a recorded rollout, in minibatches of `batch` environments, for every seed at once."""
     make = functools.partial(ActorCritic, hidden, ours, unroll, dtype)
-    options = {"ours": ours, "learning_rate": 2.5e-4, "max_grad_norm": 0.5}
+    options: dict[str, Any] = {"ours": ours, "learning_rate": 2.5e-4, "max_grad_norm": 0.5}
     agents = [training(initialised(make, seed), ActorCritic.loss, [], **options) for seed in range(seeds)]
 
     def step(state: list[Any], rollout: Any) -> tuple[list[Any], jax.Array]:

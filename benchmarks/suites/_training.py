@@ -53,7 +53,7 @@ def training(
     leaves, tree = jax.tree.flatten(state)  # A flat list keeps Python's share of a call small.
 
     def step(leaves: list[Any], batch: Any) -> tuple[list[Any], jax.Array]:
-        model, optimizer = nnx.merge(graph, tree.unflatten(leaves))
+        model, optimizer = nnx.merge(graph, jax.tree.unflatten(tree, leaves))
         value, grads = nnx.value_and_grad(loss)(model, batch)
         optimizer.update(model, grads)
         return jax.tree.leaves(nnx.state((model, optimizer))), value

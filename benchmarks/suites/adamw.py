@@ -110,7 +110,7 @@ class Loop:
 
     def compile(self, options: dict[str, Any] | None = None) -> None:
         start = time.perf_counter()
-        self.compiled = self._lowered.compile(options)
+        self.compiled: Any = self._lowered.compile(options)
         self.compile_seconds += time.perf_counter() - start
         self.scratch_bytes = self.compiled.memory_analysis().temp_size_in_bytes
 

@@ -50,6 +50,8 @@ class ConvCase(Case):
         results = {name: own.result_types()[0] for name, own in ours.items()}
         checks = {name: compile_check(result, result, BOUNDS[self.dtype]) for name, result in results.items()}
         make = timing.random_maker(types)
+        for own in (*ours.values(), *(several for _, several in xla.values())):
+            own.warm_up(make(0))
 
         def measure() -> Row:
             sets = [make(seed) for seed in range(copies)]
@@ -118,7 +120,7 @@ def report(rows: list[Row]) -> str:
         keys = [f"{who}_{name}" for name in names]
         return lambda row: " + ".join(f"{row[key]:,.0f}" for key in keys) if keys[0] in row else None
 
-    columns: dict[str, Any] = {
+    columns = {
         "Workload": "workload",
         "Dtype": "dtype",
         "pallas_ops, forward + backward": times("ours", ("forward", "backward")),

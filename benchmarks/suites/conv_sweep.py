@@ -37,6 +37,8 @@ class SweepCase(Case):
         )
         check = compile_check(ours.result_types()[0], xla.result_types()[0], BOUNDS[self.dtype])
         make = timing.random_maker(types)
+        for program in (ours, xla):
+            program.warm_up(make(0))
 
         def measure() -> Row:
             sets = [make(seed) for seed in range(copies)]

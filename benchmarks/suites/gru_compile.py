@@ -25,8 +25,8 @@ class Compilation(Case):
 
 
 def cases() -> list[Case]:
-    """float32 has the longer kernels."""
-    return [Compilation(name, "float32") for name in workloads("gru")]
+    """Widths from each range that has its own plan, in float32, which has the longer kernels."""
+    return [Compilation(name, "float32") for name in ("rl-h128", "odd-h200", "speech-h512", "max-h1024")]
 
 
 def report(rows: list[Row]) -> str:

@@ -69,7 +69,7 @@ class Side(Case):
     def prepare(self, **sizes: Any) -> Callable[[], Row]:
         training = self.build(**sizes)
         start = time.perf_counter()
-        step = jax.jit(training.step, donate_argnums=0).lower(training.state, training.batches[0]).compile()
+        step: Any = jax.jit(training.step, donate_argnums=0).lower(training.state, training.batches[0]).compile()
         compile_s, memory = time.perf_counter() - start, step.memory_analysis()
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 

@@ -52,8 +52,8 @@ def matrix_pool(x: jax.Array, size: tuple[int, int], channels_first: bool) -> ja
 
 @dataclasses.dataclass(frozen=True)
 class PoolCase(Case):
-    shape: tuple[int, int, int, int]  # channels last
-    size: tuple[int, int]
+    shape: tuple[int, ...]  # channels last
+    size: tuple[int, ...]
     channels_first: bool
 
     def shapes(self, channels_first: bool) -> list[tuple[int, ...]]:
@@ -148,13 +148,13 @@ def report(rows: list[Row]) -> str:
         ratio = row["ours"] / last
         return f"**{ratio:.2f}×**" if ratio > FIRST_LIMIT else f"{ratio:.2f}×"
 
-    columns: dict[str, Any] = {
+    columns = {
         "Workload": "workload",
         "Dtype": "dtype",
         "pallas_ops, µs": passes("ours"),
         "XLA, µs": passes("xla"),
         "PyTorch, µs": passes("torch"),
-        "Floor, µs": "floor",
+        "H100 floor, µs": "floor",
         "Compile, s": "compile_s",
         "Speed-up": tables.speedup,
     }

@@ -100,4 +100,4 @@ def _fenced(arrays: Any) -> Any:
     The order is reversed because XLA logs a warning if a barrier takes a kernel's results as they are.
     """
     leaves, tree = jax.tree.flatten(arrays)
-    return tree.unflatten(lax.optimization_barrier(leaves[::-1])[::-1])
+    return jax.tree.unflatten(tree, lax.optimization_barrier(leaves[::-1])[::-1])
