@@ -110,9 +110,9 @@ class Loop:
 
     def compile(self, options: dict[str, Any] | None = None) -> None:
         start = time.perf_counter()
-        self.compiled: Any = self._lowered.compile(options)
+        compiled: Any = self._lowered.compile(options)
         self.compile_seconds += time.perf_counter() - start
-        self.scratch_bytes = self.compiled.memory_analysis().temp_size_in_bytes
+        self.compiled, self.scratch_bytes = compiled, compiled.memory_analysis().temp_size_in_bytes
 
     def first_turn(self, grads: Any) -> Any:
         """The parameters and state after one run of steps from a fixed start."""

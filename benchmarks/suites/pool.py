@@ -53,7 +53,7 @@ def matrix_pool(x: jax.Array, size: tuple[int, int], channels_first: bool) -> ja
 @dataclasses.dataclass(frozen=True)
 class PoolCase(Case):
     shape: tuple[int, ...]  # channels last
-    size: tuple[int, ...]
+    size: tuple[int, int]
     channels_first: bool
 
     def shapes(self, channels_first: bool) -> list[tuple[int, ...]]:
@@ -128,7 +128,7 @@ class PoolCase(Case):
 
 def cases() -> list[Case]:
     return [
-        PoolCase(name + FIRST * first, dtype, tuple(spec["x"]), tuple(spec["out"]), first)
+        PoolCase(name + FIRST * first, dtype, tuple(spec["x"]), (spec["out"][0], spec["out"][1]), first)
         for first in (False, True)
         for name, spec in (workloads("pool") | NEARBY).items()
         for dtype in (DTYPES if name in TARGETS else DTYPES[:1])
