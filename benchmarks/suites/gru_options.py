@@ -15,6 +15,7 @@ from benchmarks.suites import _gru
 
 _SEEDS = 16
 _PLAIN = "the plain, time-major layer"
+chart = None  # The rows have different baselines.
 
 
 def _masked(*args: jax.Array, **options: Any) -> Any:

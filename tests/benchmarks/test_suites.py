@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 from benchmarks import __main__ as cli
 from benchmarks import case, report, results, timing
-from benchmarks.suites import adamw, gru, gru_options
+from benchmarks.suites import adamw, gru, gru_compile, gru_options
 from benchmarks.suites._conv import Layer
 
 SMALL = {
@@ -46,6 +47,15 @@ def test_a_case_is_checked_timed_saved_and_reported(name, changes, monkeypatch, 
     assert f"{saved['speedup']:.2f}×" in suite.report([saved])
 
 
+def test_a_compile_time_is_reported_and_marked_beyond_its_limit(monkeypatch):
+    monkeypatch.setattr(gru_compile, "workloads", SMALL.get)
+    small = gru_compile.cases()[0]
+    row = {"workload": small.workload, "dtype": small.dtype, **small.prepare()()}
+    assert row["compile_s"] > 0
+    assert "| 9.0 |" in gru_compile.report([row | {"compile_s": 9.0}])
+    assert "| **11.0** |" in gru_compile.report([row | {"compile_s": 11.0}])
+
+
 def test_wrong_values_are_not_timed():
     want = {"x": jnp.ones(4)}
     check = case.compile_check(want, want, 1e-3)
@@ -54,7 +64,7 @@ def test_wrong_values_are_not_timed():
             check({"x": jnp.full(4, wrong, jnp.float32)}, want)
 
 
-@pytest.mark.parametrize("name", results.suite_names())
+@pytest.mark.parametrize("name", results.recorded())
 def test_the_recorded_results_cover_the_suite(name):
     record, suite = results.recorded()[name], results.suite(name)
     assert {"card", "jax", "date"} <= record.keys() and not any("failure" in row for row in record["rows"])
@@ -62,6 +72,11 @@ def test_the_recorded_results_cover_the_suite(name):
     if chart := report.chart_of(name):
         chart(record["rows"], figure := Figure())
         assert figure.axes[0].has_data()
+
+
+def test_the_speed_page_lists_the_suites_that_have_no_results():
+    listed = re.findall(r"^\| `(\w+)` \|", report.PAGE.read_text(), re.MULTILINE)
+    assert set(listed) == set(results.suite_names()) - results.recorded().keys()
 
 
 def test_the_speed_page_shows_the_recorded_results():
