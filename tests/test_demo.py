@@ -1,5 +1,6 @@
 """`python -m pallas_ops.demo`."""
 
+import logging
 import re
 
 import numpy as np
@@ -26,6 +27,12 @@ def test_the_shortest_file_of_any_bytes_trains_and_prints_cleanly(tmp_path, caps
     assert cli.main([str(path), "--steps", "1", "--hidden", "1"]) == 0
     output = capsys.readouterr().out
     assert len(losses(output)) == 2 and all(c.isprintable() or c in "\n\t" for c in output)
+
+
+def test_each_path_is_printed_once_though_the_root_logger_has_a_handler(capsys, monkeypatch):
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler()])
+    assert cli.main(["--steps", "1", "--hidden", "1"]) == 0
+    assert "".join(capsys.readouterr()).count("adamw's step runs on") == 1
 
 
 @pytest.mark.parametrize(

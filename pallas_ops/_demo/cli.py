@@ -26,14 +26,16 @@ def _positive(text: str) -> int:
 def _printing_paths() -> Iterator[None]:
     """Prints what the package logs: the path that each op takes, and why."""
     logger, handler = logging.getLogger("pallas_ops"), logging.StreamHandler(sys.stdout)
-    level = logger.level
+    level, propagate = logger.level, logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    logger.propagate = False  # optax can give the root logger a handler, which would print each line again.
     try:
         yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)
+        logger.propagate = propagate
 
 
 def _printable(data: bytes) -> str:
