@@ -55,12 +55,14 @@ def gru_to_torch(
     take, is widened to float32 exactly. The keywords are those of `gru_from_torch`.
     """
     keys = _torch_keys(layer, reverse, prefix)
+    if not isinstance(weights, Mapping):
+        raise TypeError(f"weights must be a dict of gru's weight arguments, but got {type(weights).__name__}.")
     if not {"kernel", "recurrent_kernel"} <= set(weights) <= set(keys):
         raise ValueError(
             f"weights must have the keys {list(keys)}, the biases being optional, but has {list(weights)}."
         )
+    _checked("weights", **weights)
     arrays = {name: np.asarray(array) for name, array in weights.items() if array is not None}
-    _checked("weights", **arrays)
     if biases := [array for name, array in arrays.items() if "bias" in name]:
         arrays = {name: arrays.get(name, np.zeros_like(biases[0])) for name in keys}
     return {
@@ -111,6 +113,8 @@ def gru_from_linen(cell_params: Mapping[str, Any]) -> _Weights:
         )
 
     def joined(dense_layers: Sequence[str], param: str) -> jax.Array:
+        if lacking := [dense for dense in dense_layers if param not in cell_params[dense]]:
+            raise ValueError(f"cell_params[{lacking[0]!r}] must hold a {param!r}, as a GRUCell's does.")
         parts = (cell_params[dense][param] for dense in dense_layers)
         return jnp.concatenate([part.unbox() if hasattr(part, "unbox") else part for part in parts], axis=-1)
 
@@ -169,7 +173,8 @@ def _require_cell(cell: Any, kind: str, *attributes: str) -> None:
 
 def _checked(source: str, kernel: Any, recurrent_kernel: Any, bias: Any = None, recurrent_bias: Any = None) -> _Weights:
     given = dict(zip(_TORCH_NAMES, (kernel, recurrent_kernel, bias, recurrent_bias), strict=True))
-    arrays = {name: checks.float_array(f"{name} in {source}", x) for name, x in given.items() if x is not None}
+    present = {name: x for name, x in given.items() if x is not None or "kernel" in name}
+    arrays = {name: checks.float_array(f"{name} in {source}", x) for name, x in present.items()}
     shapes = {name: array.shape for name, array in arrays.items()}
     inputs, hidden = ((*shapes[name], 0)[0] for name in ("kernel", "recurrent_kernel"))
     leading = {"kernel": (inputs,), "recurrent_kernel": (hidden,)}

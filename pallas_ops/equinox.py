@@ -64,7 +64,7 @@ class GRU(eqx.Module):
 
         self.forward = tuple(weights(layer) for layer in range(num_layers))
         self.backward = tuple(weights(layer) for layer in range(num_layers) if bidirectional)
-        self.dropout = eqx.nn.Dropout(dropout_rate, inference) if self._stack.drops else None
+        self.dropout = eqx.nn.Dropout(float(dropout_rate), inference) if self._stack.drops else None
 
     def __call__(
         self,
@@ -83,6 +83,8 @@ class GRU(eqx.Module):
 
         def dropout(x: jax.Array, layer: int) -> jax.Array:
             assert self.dropout is not None
-            return self.dropout(x, key=None if key is None else jax.random.fold_in(key, layer), inference=inference)
+            if key is None or (self.dropout.inference if inference is None else inference):
+                return self.dropout(x, inference=inference)  # which asks for a key if it needs one
+            return stack.dropped(x, self._stack.dropout_rate, jax.random.fold_in(key, layer))
 
         return self._stack(self.forward, self.backward, dropout, x, initial_carry, seq_lengths, resets)

@@ -69,7 +69,9 @@ class GRU(nn.Module):
             ]
 
         def dropout(x: jax.Array, _layer: int) -> jax.Array:
-            return nn.Dropout(self.dropout_rate, deterministic=self.deterministic)(x, deterministic)
+            if nn.merge_param("deterministic", self.deterministic, deterministic):
+                return x
+            return stack.dropped(x, self.dropout_rate, self.make_rng("dropout"))
 
         forward, backward = weights("forward"), weights("backward") if self.bidirectional else []
         return layers(forward, backward, dropout, x, initial_carry, seq_lengths, resets)

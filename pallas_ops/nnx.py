@@ -81,7 +81,7 @@ class GRU(nnx.Module):
         shapes = [self._stack.shapes(layer) for layer in range(num_layers)]
         self.forward = nnx.List([_Direction(own, param_dtype, rngs) for own in shapes])
         self.backward = nnx.List([_Direction(own, param_dtype, rngs) for own in shapes if bidirectional])
-        self.dropout = nnx.Dropout(dropout_rate, rngs=rngs if self._stack.drops else None)
+        self.dropout = nnx.Dropout(float(dropout_rate), rngs=rngs if self._stack.drops else None)
 
     def __call__(
         self,

@@ -39,6 +39,7 @@ class _Optimizer:
 
     def init(self, params: Any) -> Any:
         """The state before the first step: the tree that `optax.adamw` makes."""
+        params = jax.tree.map(lambda p: jnp.zeros_like(p) if isinstance(p, jax.ShapeDtypeStruct) else p, params)
         arrays = jax.tree.map_with_path(functools.partial(trees.inexact_array, "params"), params)
         mu, nu = (optax.tree.zeros_like(arrays, dtype) for dtype in (self.mu_dtype, self.nu_dtype))
         # The mask takes part in the state's structure alone, so it need not be evaluated.

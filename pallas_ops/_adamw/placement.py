@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_ops._adamw.rule import Leaf
+from pallas_ops._core.meshes import entries
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Placement:
         """For arrays that are sharded alike."""
         types = [jax.typeof(x) for x in arrays]
         manual = frozenset().union(*(t.manual_axis_type.varying for t in types))
-        explicit = sorted(jax.tree.leaves(tuple(types[0].sharding.spec)), key=str)
+        explicit = sorted(jax.tree.leaves(entries(types[0])), key=str)
         return cls(tuple(sorted(manual, key=str)), tuple(explicit), types[0].sharding.mesh if explicit else None)
 
     def manual_shard(self) -> jax.Array:
@@ -43,12 +44,12 @@ class Placement:
 
 def sharded_like(x: jax.Array, like: jax.Array) -> jax.Array:
     own, wanted = jax.typeof(x).sharding, jax.typeof(like).sharding
-    if tuple(own.spec) == tuple(wanted.spec):
+    if own.spec == wanted.spec and not (own.mesh.empty and wanted.mesh.explicit_axes):
         return x
     return jax.reshard(x, wanted.update(mesh=own.mesh) if wanted.mesh.empty else wanted)
 
 
 def aligned(leaf: Leaf) -> Leaf:
     """Shards a leaf's arrays alike under Explicit axes. The moments lead, since they may be split more finely."""
-    leader = next((x for x in (leaf.mu, leaf.nu, leaf.param) if any(jax.typeof(x).sharding.spec)), leaf.param)
+    leader = next((x for x in (leaf.mu, leaf.nu, leaf.param) if any(entries(x))), leaf.param)
     return Leaf(*(sharded_like(x, leader) for x in leaf))

@@ -39,6 +39,12 @@ def check_state(state: Any, scheduled: tuple[bool, bool]) -> None:
         if len(jax.tree.leaves(part)) != is_schedule:
             kinds = ("a constant", "a schedule")
             raise ValueError(f"{name} is {kinds[is_schedule]}, but state was made for {kinds[not is_schedule]}.")
+    for count in jax.tree.leaves((state[0].count, state[1:])):
+        if np.ndim(count):
+            raise ValueError(
+                f"state must hold scalar step counts, but has one of shape {np.shape(count)}. "
+                "For a batch of states, call the optimizer under jax.vmap."
+            )
 
 
 def _decay_flags(mask: Any, grads: Any, count: int) -> list[Any]:
@@ -54,7 +60,7 @@ def _decay_flags(mask: Any, grads: Any, count: int) -> list[Any]:
     except ValueError as error:
         raise ValueError(f"mask must have the structure of params, or be a prefix of it. {error}") from None
     for flag in flags:
-        if isinstance(flag, jax.core.Tracer) or np.ndim(flag):
+        if isinstance(flag, jax.core.Tracer | str | bytes) or np.ndim(flag):
             raise ValueError(f"mask must hold one static bool for each leaf or subtree, but holds {flag!r}.")
     return [flag for flag, sub in zip(flags, subtrees, strict=True) for _ in jax.tree.leaves(sub, is_leaf=_is_none)]
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._conv import op
+from pallas_ops._conv import op, sharded
 from pallas_ops._conv.reference import Settings
 from pallas_ops._core import checks, path
 from pallas_ops._core.precision import resolve_precision
@@ -67,12 +67,18 @@ def conv_general_dilated(
     )
     (result,) = jax.make_jaxpr(with_lax)(lhs, rhs).out_avals  # raises lax's errors
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
-    if limit := _limit(lhs, result, lhs_dilation, batch_group_count):
+    lhs_axes, rhs_axes, out_axes = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
+
+    def on_xla() -> jax.Array:
+        if feature_group_count == 1:
+            return with_lax(lhs, rhs)
+        return sharded.grouped(with_lax, lhs, rhs, (lhs_axes[0], out_axes[0]))
+
+    if limit := _limit(lhs, result, lhs_dilation, batch_group_count) or checks.shape_limit(lhs.shape, rhs.shape):
         path.use_kernels(_NAME, implementation, [lhs, rhs], limit=limit)
-        return with_lax(lhs, rhs)
+        return on_xla()
 
     # To NHWC and HWIO. A 1-D convolution is one row high.
-    lhs_axes, rhs_axes, out_axes = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
     missing = 4 - lhs.ndim
     lhs_order, rhs_order = (lhs_axes[0], *lhs_axes[2:], lhs_axes[1]), (*rhs_axes[2:], rhs_axes[1], rhs_axes[0])
 
@@ -93,7 +99,7 @@ def conv_general_dilated(
     pads = tuple((int(low), int(high)) for low, high in pads)
     settings = Settings(strides, pads, dilation, int(feature_group_count), resolve_precision(precision))
     if not op.use_kernels(_NAME, implementation, settings, x, kernel, [lhs, rhs]):
-        return with_lax(lhs, rhs)
+        return on_xla()
 
     y = op.apply(implementation, settings, *channels_last(lhs, rhs), None)
     y = y[:, 0] if missing else y

@@ -14,7 +14,7 @@ from pallas_ops._conv.direct_plan import DirectPlan
 from pallas_ops._conv.geometry import Pass
 from pallas_ops._conv.reference import Settings
 from pallas_ops._conv.rolling_plan import RollingPlan
-from pallas_ops._core import binding, path
+from pallas_ops._core import binding, checks, path
 
 
 class Weights(NamedTuple):
@@ -27,9 +27,11 @@ def use_kernels(
 ) -> bool:
     """Whether any pass runs on a kernel. `x` and `kernel` need only have the channels-last shapes and a dtype."""
     path.check_implementation(implementation)
+    if limit := checks.shape_limit(x.shape, kernel.shape):
+        return path.use_kernels(name, implementation, operands, limit=limit)
     conv = plan.forward_pass(settings, (1, math.prod(x.shape[:-3]), *x.shape[-3:]), kernel.shape, x.dtype)
-    if 0 in conv.source_shape or 0 in conv.target_shape:
-        path.logger.info("%s runs on XLA: its input or its output is empty", name)
+    if 0 in (*conv.source_shape, *kernel.shape, *conv.target_shape):
+        path.logger.info("%s runs on XLA: its input, its kernel or its output is empty", name)
         return False
     limit = plan.limit(settings, conv)
     slower = None if limit or implementation else plan.slower(conv, settings.precision)

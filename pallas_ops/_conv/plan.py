@@ -47,6 +47,8 @@ def limit(settings: Settings, conv: Pass) -> str | None:
     for axis, pads in zip((conv.rows, conv.columns), settings.padding, strict=True):
         if axis.sources + sum(pads) > _MOST_POSITIONS:
             return f"the kernels take up to {_MOST_POSITIONS} positions along a padded axis"
+    if conv.batch > _MOST_POSITIONS:
+        return f"the kernels take batches of up to {_MOST_POSITIONS}, not {conv.batch}"
     return checks.dtype_limit(conv.dtype)
 
 

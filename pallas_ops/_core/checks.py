@@ -12,7 +12,7 @@ KERNEL_DTYPES = (jnp.dtype(jnp.float32), jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.
 def as_array(name: str, value: Any) -> jax.Array:
     try:
         return jnp.asarray(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array, but got {type(value).__name__}.") from error
 
 
@@ -32,3 +32,10 @@ def dtype_limit(dtype: Any) -> str | None:
     if jnp.dtype(dtype) in KERNEL_DTYPES:
         return None
     return f"the kernels take float32, bfloat16 and float16, not {jnp.dtype(dtype)}"
+
+
+def shape_limit(*shapes: tuple[Any, ...]) -> str | None:
+    """Why the kernels cannot take arrays of these shapes, if they cannot."""
+    if any(jax.export.is_symbolic_dim(size) for shape in shapes for size in shape):
+        return "the kernels are planned for fixed shapes, not symbolic ones"
+    return None

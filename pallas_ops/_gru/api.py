@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_ops._core import binding, checks, path
+from pallas_ops._core import binding, checks, masks, path
 from pallas_ops._core.precision import allows_tf32, resolve_precision
 from pallas_ops._gru import plan
 from pallas_ops._gru.op import Gru
@@ -108,7 +108,11 @@ def _run(
 
     *batch_shape, steps, _ = data.x.shape
     hidden = len(weights.recurrent_kernel)
-    limit = checks.dtype_limit(dtype) or plan.limit(hidden)
+    limit = (
+        checks.dtype_limit(dtype)
+        or checks.shape_limit(data.x.shape, weights.recurrent_kernel.shape)
+        or plan.limit(hidden)
+    )
     if not limit and not allows_tf32(precision, dtype):
         limit = f"the kernels' float32 products have TF32's precision, which does not meet precision={precision}"
     op = Gru(reverse, time_major, precision)
@@ -167,24 +171,13 @@ def _checked_sequences(x_name: str, data: Sequences, weights: Weights, time_majo
         carry = checks.float_array("initial_carry", data.initial_carry)
         _require_shape("initial_carry", carry, (*batch_shape, hidden), f"{of_x} and {of_recurrent}")
     if data.lengths is not None:
-        lengths = _clamped_lengths(data.lengths, steps)
+        lengths = masks.lengths(data.lengths, steps)
         _require_shape("seq_lengths", lengths, batch_shape, of_x)
     if data.resets is not None:
-        resets = checks.as_array("resets", data.resets)
+        resets = masks.resets(data.resets)
         _require_shape("resets", resets, x.shape[:-1], of_x)
-        resets = jnp.moveaxis(resets.astype(bool), time_axis, -1)
+        resets = jnp.moveaxis(resets, time_axis, -1)
     return Sequences(jnp.moveaxis(x, time_axis, -2), carry, lengths, resets)
-
-
-def _clamped_lengths(value: Any, steps: int) -> jax.Array:
-    if isinstance(value, np.ndarray | np.integer) and value.dtype.kind in "iu":
-        value = np.clip(value, 0, steps)  # before JAX wraps 64-bit integers around
-    lengths = checks.as_array("seq_lengths", value)
-    if not jnp.issubdtype(lengths.dtype, jnp.integer):
-        if lengths.size:
-            raise TypeError(f"seq_lengths must have an integer dtype, but got {lengths.dtype}.")
-        return lengths.astype(jnp.int32)  # An empty list has no dtype of its own.
-    return jnp.clip(lengths, 0, min(steps, jnp.iinfo(lengths.dtype).max)).astype(jnp.int32)
 
 
 def _require_shape(name: str, array: jax.Array, shape: tuple[int, ...], beside: str, hint: str = "") -> None:

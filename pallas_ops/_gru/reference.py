@@ -58,7 +58,7 @@ def gru(data: Sequences, weights: Weights, *, reverse: bool, precision: Any) -> 
     resets = None if data.resets is None else jnp.moveaxis(data.resets, -1, 0)[..., None]
     valid = None
     if data.lengths is not None:
-        valid = lax.broadcasted_iota(jnp.int32, (len(x), *[1] * (x.ndim - 1)), 0) < data.lengths[None, ..., None]
+        valid = lax.broadcasted_iota(jnp.int32, (x.shape[0], *[1] * (x.ndim - 1)), 0) < data.lengths[None, ..., None]
         x = jnp.where(valid, x, 0)  # A NaN in the padding would reach the gradients as 0 * NaN.
     gates = x if weights.kernel is None else multiply(x, weights.kernel)
     # What the loop reads in every step enters it wide, so that its gradient is summed over time in the wide dtype.

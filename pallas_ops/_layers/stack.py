@@ -7,11 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_ops import gru
-from pallas_ops._core import checks, path
+from pallas_ops._core import checks, masks, path
 
 Weights = Mapping[str, Any]  # `gru`'s four weight arguments
 
@@ -121,6 +120,15 @@ class Stack:
         return jnp.unstack(carry)
 
 
+def dropped(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
+    """Dropout. linen's own fails under Explicit mesh axes, and Equinox's has NaN gradients at a rate of 1."""
+    if (keep := 1 - float(rate)) == 0:
+        return jnp.zeros_like(x)
+    sharding = jax.typeof(x).sharding
+    kept = jax.random.bernoulli(key, keep, x.shape, out_sharding=sharding if sharding.mesh.explicit_axes else None)
+    return jnp.where(kept, x / keep, 0)
+
+
 def features(x: ArrayLike) -> int:
     shape = checks.float_array("x", x).shape
     if len(shape) < 2:
@@ -131,10 +139,9 @@ def features(x: ArrayLike) -> int:
 def _segment_ends(resets: ArrayLike, seq_lengths: ArrayLike | None, time_major: bool) -> jax.Array:
     """The steps that come before a reset. They are where the backward direction enters a new segment."""
     time_axis = 0 if time_major else -1
-    starts = jnp.moveaxis(jnp.asarray(resets).astype(bool), time_axis, -1)
+    starts = jnp.moveaxis(masks.resets(resets), time_axis, -1)
     if seq_lengths is not None:  # A reset in the padding must not wipe the initial carry.
-        xp = np if isinstance(seq_lengths, np.ndarray | np.integer) else jnp  # JAX wraps 64-bit integers around.
-        steps = np.arange(starts.shape[-1]).reshape((1,) * (starts.ndim - 1) + starts.shape[-1:])
-        starts &= xp.asarray(seq_lengths)[..., None] > steps
+        steps = jnp.arange(starts.shape[-1], dtype=jnp.int32).reshape((1,) * (starts.ndim - 1) + starts.shape[-1:])
+        starts &= masks.lengths(seq_lengths, starts.shape[-1])[..., None] > steps
     ends = jnp.concatenate([starts[..., 1:], jnp.zeros_like(starts[..., :1])], axis=-1)
     return jnp.moveaxis(ends, -1, time_axis)

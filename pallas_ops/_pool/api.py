@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_ops._core import binding, checks, path
+from pallas_ops._core import binding, checks, meshes, path
 from pallas_ops._pool import plan, reference
 from pallas_ops._pool.op import Pool
 
@@ -29,7 +29,7 @@ def _output_size(output_size: Any, spatial: tuple[int, ...]) -> tuple[int, int]:
 def _with_whole_planes(x: jax.Array, row_axis: int) -> jax.Array:
     """Gathers H and W where Explicit mesh axes split them, since windows cross the shards' edges."""
     sharding = jax.typeof(x).sharding
-    spec = jax.P(*(None if axis - row_axis in (0, 1) else entry for axis, entry in enumerate(sharding.spec)))
+    spec = jax.P(*(None if axis - row_axis in (0, 1) else entry for axis, entry in enumerate(meshes.entries(x))))
     return x if spec == sharding.spec else jax.reshard(x, sharding.update(spec=spec))
 
 
@@ -41,7 +41,7 @@ def _on_kernels(x: jax.Array, size: tuple[int, int], row_axis: int, *, strict: b
     sharding = jax.typeof(x).sharding
     if (channels := sharding.spec[-1]) is None:
         return run(x)
-    spec, names = jax.P(*[None] * (x.ndim - 1), channels), channels if isinstance(channels, tuple) else (channels,)
+    spec, names = jax.P(*[None] * (x.ndim - 1), channels), meshes.axis_names(channels)
     return jax.shard_map(run, mesh=sharding.mesh, in_specs=spec, out_specs=spec, axis_names={*names})(x)
 
 
@@ -90,8 +90,9 @@ def adaptive_avg_pool2d(
     size = _output_size(output_size, spatial)
 
     x = _with_whole_planes(x, row_axis)
-    limit = checks.dtype_limit(x.dtype) or plan.size_limit(*spatial, *size)
-    slower = plan.slower(spatial, size, x.dtype.itemsize * (1 if channels_first else x.shape[-1]))
+    limit = checks.dtype_limit(x.dtype) or checks.shape_limit(x.shape) or plan.size_limit(*spatial, *size)
+    slower = None if limit else plan.slower(spatial, size, x.dtype.itemsize * (1 if channels_first else x.shape[-1]))
     if path.use_kernels(Pool.name, implementation, [x], limit=limit, slower=slower) and x.size:
         return _on_kernels(x, size, row_axis, strict=implementation == "mosaic")
-    return reference.pool(x, size, row_axis)
+    with meshes.entered([jax.typeof(x)]):
+        return reference.pool(x, size, row_axis)

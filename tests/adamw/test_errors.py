@@ -11,6 +11,7 @@ import pytest
 import pallas_ops
 from tests.adamw.common import both_methods, random_tree
 from tests.support import interpreter, offline
+from tests.support.accuracy import assert_same_bits
 
 every_path = pytest.mark.parametrize("implementation", [None, "xla", "mosaic"])
 PARAMS = {"layer": {"w": np.ones((2, 3), np.float32)}}
@@ -68,6 +69,13 @@ def test_bad_trees(implementation, method):
         run(PARAMS, PARAMS, state)
     with pytest.raises(ValueError, match="learning_rate is a constant, but state was made for a schedule"):
         run(PARAMS, optax.adamw(lambda count: 0.1).init(PARAMS), PARAMS)
+    with pytest.raises(ValueError, match=r"scalar step counts, but has one of shape \(3,\)"):
+        run(PARAMS, (state[0]._replace(count=np.arange(3)), *state[1:]), PARAMS)
+
+
+def test_init_takes_types_as_optax_does():
+    types = jax.eval_shape(lambda: PARAMS)
+    assert_same_bits(pallas_ops.adamw(0.1).init(types), optax.adamw(0.1).init(types))
 
 
 @pytest.mark.parametrize(
@@ -75,6 +83,7 @@ def test_bad_trees(implementation, method):
     [
         ({"mask": {"other": True}}, "mask must have the structure of params"),
         ({"mask": {"layer": np.ones((2, 3), bool)}}, "mask must hold one static bool"),
+        ({"mask": {"layer": "no_decay"}}, "mask must hold one static bool"),
         ({"weight_decay": lambda count: jnp.ones(2)}, "weight_decay schedule must be a scalar"),
     ],
 )

@@ -89,6 +89,14 @@ def test_limits_refuse_mosaic_and_send_the_default_to_xla(change, message, caplo
         np.testing.assert_array_equal(got, conv2d(**GOOD | change, implementation="xla"))
 
 
+def test_a_batch_beyond_the_limit_takes_xla():
+    layer = Layer((2**31 + 1, 1, 1, 4), (1, 1))
+    with pytest.raises(NotImplementedError, match="batches of up to"):
+        jax.eval_shape(layer.function("mosaic"), *layer.types(jnp.bfloat16)[:3])
+    with offline.pretend_hopper():
+        assert offline.kernel_count(offline.lower(layer.function(None), *layer.types(jnp.bfloat16)[:3])) == 0
+
+
 @pytest.mark.parametrize(
     ("layer", "message"),
     [(Layer((8, 56, 56, 96), (7, 7)), "Mosaic GPU kernels"), (Layer((8, 56, 56, 64), groups=1), "one group")],

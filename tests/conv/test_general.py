@@ -74,6 +74,19 @@ def test_errors_are_laxs(rhs, options, implementation):
         conv_general_dilated(LHS, rhs, **DEPTHWISE | options, implementation=implementation)
 
 
+@both_paths
+def test_an_empty_window_is_left_to_lax_to_refuse(implementation):
+    with pytest.raises(ValueError, match="window"):
+        conv_general_dilated(
+            normal((1, 2, 4, 4)),
+            normal((2, 1, 0, 3)),
+            (1, 1),
+            "VALID",
+            feature_group_count=2,
+            implementation=implementation,
+        )
+
+
 FLAX_LAYERS = pytest.mark.parametrize(
     ("shape", "options"),
     [

@@ -219,6 +219,52 @@ def test_equinox_dropout_and_initial_weights():
     assert 0.9 < np.abs(values).max() * HIDDEN**0.5 <= 1 and len(np.unique(values)) == len(values)
 
 
+def with_dropout(library, rate, x):
+    """The outputs of a new layer, in training."""
+    options, key = {"num_layers": 2, "dropout_rate": rate, "param_dtype": x.dtype}, jax.random.key(0)
+    if library == "nnx":
+        return pallas_ops.nnx.GRU(FEATURES, HIDDEN, **options, rngs=nnx.Rngs(0))(x)[1]
+    if library == "linen":
+        return pallas_ops.linen.GRU(HIDDEN, **options, deterministic=False).init_with_output(key, x)[0][1]
+    return pallas_ops.equinox.GRU(FEATURES, HIDDEN, **options, key=key)(x, key=key)[1]
+
+
+@every_library
+def test_dropout_rates_at_the_edge(library):
+    assert (jax.grad(lambda x: with_dropout(library, 1.0, x).sum())(X) == 0).all()
+    for rate in (np.float32(0.2), np.float64(0.2)):
+        assert jax.eval_shape(functools.partial(with_dropout, library, rate), X.astype("bfloat16")).dtype == "bfloat16"
+
+
+@every_library
+def test_dropout_under_explicit_axes(library):
+    run = jax.jit(functools.partial(with_dropout, library, 0.5))
+    want = run(X)
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), devices=jax.devices("cpu"))):
+        assert_close(run(jax.device_put(X, jax.P("d"))), want, BOUND)
+
+
+@pytest.mark.parametrize(
+    "lengths",
+    [
+        [sys.maxsize, 4, -sys.maxsize, 3],
+        np.array([2**32, 4, 0, 3]),
+        jnp.array([2**31 + 1, 4, 0, 3], "uint32"),
+        jnp.array([255, 4, 0, 3], "uint8"),
+        jnp.array([6, 4, -1, 3], "int16"),
+    ],
+    ids=["list", "int64", "uint32", "uint8", "int16"],
+)
+@pytest.mark.parametrize(
+    "resets", [RESETS * 2**32, RESETS * 1e-60, (RESETS * 2**32).tolist()], ids=["int", "float", "list"]
+)
+def test_masks_of_any_type_in_both_directions(lengths, resets):
+    params, apply, _ = make("equinox", bidirectional=True)
+    want = apply(params, X, initial_carry=START[:2], seq_lengths=LENGTHS, resets=RESETS)
+    with jax.numpy_dtype_promotion("strict"):
+        assert_close(apply(params, X, initial_carry=START[:2], seq_lengths=lengths, resets=resets), want, 1e-6)
+
+
 @every_library
 @pytest.mark.parametrize(
     ("options", "error", "message"),

@@ -13,6 +13,7 @@ from jax.interpreters import ad
 from pallas_ops._core.binding.call import DATA, WEIGHT, Arrays, Call, Result, map_over_loops
 from pallas_ops._core.binding.partition import resharded, vary_alike
 from pallas_ops._core.binding.primitive import bind, jvp_of
+from pallas_ops._core.meshes import entered
 
 
 class Op(abc.ABC):
@@ -186,4 +187,5 @@ def apply(op: Op, data: Any, weights: Any, *, batch_ndim: int, strict: bool) -> 
 def apply_reference(op: Op, data: Any, weights: Any, *, batch_ndim: int) -> Arrays:
     """Runs a reference that takes batch axes itself, with the operands sharded as they would be for the kernels."""
     call, operands = _primal_call(op, data, weights, batch_ndim, strict=False)
-    return op.reference(*jax.tree.unflatten(jax.tree.structure((data, weights)), resharded(call, operands)))
+    with entered([jax.typeof(x) for x in operands]):
+        return op.reference(*jax.tree.unflatten(jax.tree.structure((data, weights)), resharded(call, operands)))

@@ -9,6 +9,7 @@ import jax
 from jax import lax
 
 from pallas_ops._core.binding.call import Arrays, Call, Role, run_merged
+from pallas_ops._core.meshes import axis_names, entries, mesh_of, shard_shape
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,10 +25,6 @@ def _labels(call: Call, role: Role, ndim: int) -> list[Hashable]:
     return loops + [None if role.leaf is None else (role.leaf, axis) for axis in range(ndim - len(loops))]
 
 
-def _mesh_axes(entry: Any) -> tuple[Any, ...]:
-    return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
-
-
 def partition(call: Call, types: Sequence[Any]) -> Partition:
     """Shards each named axis as the first operand that shards it does, if no array then uses a mesh axis twice."""
     operands = [_labels(call, role, t.ndim) for role, t in zip(call.roles, types, strict=True)]
@@ -39,23 +36,18 @@ def partition(call: Call, types: Sequence[Any]) -> Partition:
 
     chosen: dict[Hashable, Any] = {}
     for labels, t in zip(operands, types, strict=True):
-        for label, entry in zip(labels, t.sharding.spec, strict=False):
+        for label, entry in zip(labels, entries(t), strict=False):
             if label is not None and entry is not None and label not in chosen:
-                taken = {name for other in neighbours[label] for name in _mesh_axes(chosen.get(other))}
-                if taken.isdisjoint(_mesh_axes(entry)):
+                taken = {name for other in neighbours[label] for name in axis_names(chosen.get(other))}
+                if taken.isdisjoint(axis_names(entry)):
                     chosen[label] = entry
 
     batch = [chosen.get(("loop", axis)) for axis, is_group in enumerate(call.is_group) if not is_group]
     return Partition(
         operands=[jax.P(*map(chosen.get, labels)) for labels in operands],
         results=[jax.P(*map(chosen.get, labels)) for labels in results],
-        batch_axes=tuple(name for entry in batch for name in _mesh_axes(entry)),
+        batch_axes=tuple(name for entry in batch for name in axis_names(entry)),
     )
-
-
-def mesh_of(types: Sequence[Any]) -> Any:
-    """The operands' mesh. An array that was made outside any mesh has an empty one."""
-    return next((t.sharding.mesh for t in types if not t.sharding.mesh.empty), types[0].sharding.mesh)
 
 
 def resharded(call: Call, operands: Arrays) -> Arrays:
@@ -104,5 +96,4 @@ def vary_alike(arrays: Arrays) -> Arrays:
 
 def shard_size(array: jax.Array, axes: int) -> int:
     """The number of indices of an array's first `axes` axes that one device holds."""
-    sharding = jax.typeof(array).sharding
-    return math.prod((sharding.shard_shape(array.shape) if any(sharding.spec) else array.shape)[:axes])
+    return math.prod(shard_shape(jax.typeof(array).sharding.mesh, entries(array), array.shape)[:axes])

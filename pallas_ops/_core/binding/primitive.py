@@ -10,7 +10,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
 from pallas_ops._core.binding.call import Arrays, Call
-from pallas_ops._core.binding.partition import mesh_of, partition, resharded, run_on_shards
+from pallas_ops._core.binding.partition import partition, resharded, run_on_shards
+from pallas_ops._core.meshes import entered, mesh_of, shard_shape
 from pallas_ops._core.path import AUTO_AXES, logger, spans_auto_axes
 
 call_p = Primitive("pallas_ops")
@@ -22,7 +23,8 @@ def bind(call: Call, *operands: jax.Array) -> Arrays:
 
 
 def run_reference(call: Call, *operands: jax.Array) -> Arrays:
-    return call.reference(call, *resharded(call, operands))
+    with entered([jax.typeof(x) for x in operands]):
+        return call.reference(call, *resharded(call, operands))
 
 
 def jvp_of(
@@ -62,10 +64,7 @@ def _batch(operands: Arrays, dims: Sequence[int | None], *, call: Call) -> tuple
     run = bind
     if call.slower and not call.strict:
         split = partition(call, types := [jax.typeof(x) for x in operands])
-        shards = [
-            jax.NamedSharding(mesh_of(types), spec).shard_shape(x.shape) if any(spec) else x.shape
-            for x, spec in zip(operands, split.operands, strict=True)
-        ]
+        shards = [shard_shape(mesh_of(types), spec, x.shape) for x, spec in zip(operands, split.operands, strict=True)]
         if reason := call.slower(*call.merged_sizes(shards)):
             logger.info("%s runs on XLA under this vmap: %s", call.name, reason)
             run = run_reference
@@ -74,7 +73,8 @@ def _batch(operands: Arrays, dims: Sequence[int | None], *, call: Call) -> tuple
 
 def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> tuple[Arrays, Arrays]:
     moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
-    return (call.jvp or functools.partial(jvp_of, call.reference))(call, operands, moving)
+    with entered([jax.typeof(x) for x in operands]):
+        return (call.jvp or functools.partial(jvp_of, call.reference))(call, operands, moving)
 
 
 def _lower(ctx: mlir.LoweringRuleContext, function: Callable[..., Arrays], call: Call, operands: Any) -> Any:

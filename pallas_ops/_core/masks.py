@@ -1,0 +1,44 @@
+"""Brings a sequence's lengths and resets to one dtype each.
+
+Python and NumPy numbers are dealt with first, because JAX narrows 64-bit ones as it takes them.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_ops._core import checks
+
+
+def _is_on_host(value: Any, kinds: str) -> bool:
+    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in kinds
+
+
+def lengths(value: Any, steps: int) -> jax.Array:
+    """int32, within 0..`steps`."""
+
+    def narrowed(leaf: Any) -> Any:
+        most = np.iinfo(np.int32).max
+        if checks.is_integer(leaf):
+            return min(max(int(leaf), 0), most)
+        return np.clip(leaf, 0, most) if _is_on_host(leaf, "iu") else leaf
+
+    array = checks.as_array("seq_lengths", jax.tree.map(narrowed, value))
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        if array.size:
+            raise TypeError(f"seq_lengths must have an integer dtype, but got {array.dtype}.")
+        return array.astype(jnp.int32)  # An empty list has no dtype of its own.
+    if jnp.iinfo(array.dtype).max > np.iinfo(np.int32).max:
+        array = jnp.clip(array, 0, np.iinfo(np.int32).max)
+    return jnp.clip(array.astype(jnp.int32), 0, steps)
+
+
+def resets(value: Any) -> jax.Array:
+    """Where `value` is not zero."""
+
+    def narrowed(leaf: Any) -> Any:
+        return leaf != 0 if isinstance(leaf, int | float) or _is_on_host(leaf, "iuf") else leaf
+
+    return checks.as_array("resets", jax.tree.map(narrowed, value)).astype(bool)

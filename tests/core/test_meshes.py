@@ -1,0 +1,183 @@
+"""Every op on a mesh with two axes, and on symbolic shapes, against the same call on one device."""
+
+import contextlib
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P
+
+import pallas_ops
+from tests.support import offline
+from tests.support.accuracy import BOUNDS, assert_close
+from tests.support.data import normal
+
+X = normal((4, 4, 4, 4))
+EXPLICIT, AUTO = jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto
+
+
+def gru(x, weight, implementation):
+    lengths = 2 + (x[..., 0, 0] > 0)
+    return pallas_ops.gru(x, weight, weight, seq_lengths=lengths, implementation=implementation)[1]
+
+
+def conv2d(x, kernel, implementation):
+    return pallas_ops.conv2d(x, kernel, feature_group_count=4 // kernel.shape[2], implementation=implementation)
+
+
+def general(x, kernel, implementation, layout="NCHW"):
+    options = {"dimension_numbers": ("NHWC", "HWIO", layout), "feature_group_count": 2}
+    return pallas_ops.conv_general_dilated(x, kernel, (1, 1), "VALID", **options, implementation=implementation)
+
+
+def pool(x, weight, implementation):
+    return pallas_ops.adaptive_avg_pool2d(x * weight, 3, implementation=implementation)
+
+
+OPS = {
+    "gru": (gru, normal((4, 12), seed=1, scale=0.5)),
+    "depthwise": (conv2d, normal((3, 3, 1, 4), seed=1, scale=0.3)),
+    "dense": (conv2d, normal((3, 3, 4, 4), seed=1, scale=0.2)),
+    "general": (general, normal((3, 3, 2, 4), seed=1, scale=0.2)),
+    "batch second": (functools.partial(general, layout="CNHW"), normal((3, 3, 2, 4), seed=1, scale=0.2)),
+    "pool": (pool, normal((), seed=1)),
+}
+every_op = pytest.mark.parametrize("name", OPS)
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+@pytest.fixture(params=["xla", "mosaic", None])
+def implementation(request):
+    """None chooses as on an H100, and then finds its arrays on a CPU."""
+    with offline.pretend_hopper():
+        yield request.param
+
+
+def mesh(types=(EXPLICIT, EXPLICIT)):
+    return jax.make_mesh((2, 2), ("a", "b"), types, devices=jax.devices("cpu"))
+
+
+def gradients(function):
+    return jax.value_and_grad(lambda x, weight: jnp.sum(jnp.sin(function(x, weight))), (0, 1))
+
+
+def hessian_product(function):
+    return lambda x, weight: jax.jvp(gradients(function), (x, weight), (x, weight))
+
+
+def check(name, implementation, transform, on, specs, *, x=X, enter=True, on_mesh=lambda function: function):
+    op, weight = OPS[name]
+    want = jax.jit(transform(functools.partial(op, implementation="xla")))(x, weight)
+    placed = [
+        a if s is None else jax.device_put(a, jax.NamedSharding(on, s)) for a, s in zip((x, weight), specs, strict=True)
+    ]
+    with jax.set_mesh(on) if enter else contextlib.nullcontext():
+        got = jax.jit(transform(on_mesh(functools.partial(op, implementation=implementation))))(*placed)
+    assert_close(got, want, BOUNDS["float32"])
+
+
+@every_op
+@pytest.mark.parametrize("enter", [True, False], ids=["set_mesh", "no set_mesh"])
+def test_replicas_are_counted_once_in_both_derivatives(name, enter, implementation):
+    check(name, implementation, hessian_product, mesh(), (P("a"), P()), enter=enter)
+
+
+@pytest.mark.parametrize("name", ["depthwise", "batch second"])
+@pytest.mark.parametrize("types", [(AUTO, AUTO), (EXPLICIT, AUTO), (AUTO, EXPLICIT)], ids=str)
+@pytest.mark.parametrize("batch", [2, 4])
+def test_replicas_are_counted_once_under_auto_axes(name, types, batch):
+    check(name, None, hessian_product, mesh(types), (P("a"), P()), x=X[:batch])
+
+
+@pytest.mark.parametrize("name", ["depthwise", "dense", "general"])
+@pytest.mark.parametrize("inner", [lambda function: function, jax.jit], ids=["traced", "jitted"])
+@pytest.mark.parametrize(
+    ("types", "spec"),
+    [((EXPLICIT, EXPLICIT), P("a")), ((EXPLICIT, AUTO), P("a")), ((AUTO, AUTO), P("a")), ((AUTO, AUTO), P(None, "a"))],
+    ids=str,
+)
+def test_replicas_are_counted_once_under_vmap(name, inner, types, spec):
+    def transform(function):
+        return gradients(jax.vmap(inner(function), (0, None)))
+
+    check(name, None, transform, mesh(types), (spec, P()), x=X.reshape(2, 2, 4, 4, 4))
+
+
+def test_replicas_are_counted_once_with_an_out_sharding():
+    def convolve(x, kernel, out_sharding):
+        return pallas_ops.conv_general_dilated(
+            x, kernel, (1, 1), "SAME", feature_group_count=4, out_sharding=out_sharding
+        )
+
+    kernel = normal((4, 1, 3, 3), seed=1, scale=0.3)
+    want = gradients(functools.partial(convolve, out_sharding=None))(X, kernel)
+    with jax.set_mesh(mesh()):
+        got = jax.jit(gradients(functools.partial(convolve, out_sharding=P("a"))))(
+            *jax.device_put((X, kernel), (P("a"), P()))
+        )
+    assert_close(got, want, BOUNDS["float32"])
+
+
+@pytest.mark.parametrize("name", ["gru", "depthwise", "pool"])
+def test_vmap_inside_a_partly_manual_shard_map(name, implementation):
+    def on_mesh(function):
+        mapped = jax.vmap(function, (0, None))
+        return jax.shard_map(mapped, in_specs=(P("a"), P()), out_specs=P("a"), axis_names={"a"})
+
+    check(name, implementation, gradients, mesh(), (P(("a", "b")), P()), on_mesh=on_mesh)
+
+
+@pytest.mark.parametrize("name", ["gru", "depthwise"])
+def test_reduced_weights(name, implementation):
+    def on_mesh(function):
+        return lambda x, weight: function(x, jax.reshard(weight, P(reduced={"a"})))
+
+    check(name, implementation, gradients, mesh(), (P("a"), P()), on_mesh=on_mesh)
+
+
+def test_pooling_a_reduced_array(implementation):
+    run = functools.partial(pallas_ops.adaptive_avg_pool2d, output_size=3, implementation=implementation)
+    want = run(X)
+    with jax.set_mesh(mesh()):
+        assert_close(run(jax.device_put(X, P(reduced={"a"}))), want, BOUNDS["float32"])
+
+
+@pytest.mark.parametrize("name", ["depthwise", "dense"])
+@pytest.mark.parametrize(
+    ("x", "specs"),
+    [
+        pytest.param(X.reshape(2, 2, 4, 4, 4), (P("b", "a"), P()), id="two batch axes"),
+        pytest.param(X, (P("a"), None), id="NumPy kernel"),
+        pytest.param(X, (P("a"), P(None, None, None, "a")), id="kernel"),
+        pytest.param(X, (P(None, "a", None, "b"), P()), id="rows and channels"),
+    ],
+)
+def test_conv2d_takes_any_explicit_sharding(name, x, specs, implementation):
+    check(name, implementation, gradients, mesh(), specs, x=x)
+
+
+def test_adamw_with_an_unplaced_gradient(implementation):
+    tx = pallas_ops.adamw(0.1, max_grad_norm=1.0, implementation=implementation)
+    step = jax.jit(lambda grads, params: tx.step(grads, tx.init(params), params))
+    grads = normal(X.shape, seed=1)
+    assert_close(step(grads, jax.device_put(X, jax.NamedSharding(mesh(), P()))), step(grads, X), BOUNDS["float32"])
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [*((name, "n, 4, 4, 4") for name in OPS), ("gru", "4, 4, t, 4"), ("depthwise", "4, h, w, 4")]
+)
+def test_symbolic_shapes_take_xla(name, shape):
+    op, weight = OPS[name]
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
+    with offline.pretend_hopper():
+        exported = jax.export.export(jax.jit(lambda x: op(x, weight, None)), platforms=["cpu"])(x)
+    assert_close(exported.call(X), op(X, weight, "xla"), BOUNDS["float32"])
+    with pytest.raises(NotImplementedError, match="symbolic"):
+        jax.eval_shape(lambda x: op(x, weight, "mosaic"), x)
