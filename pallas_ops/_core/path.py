@@ -43,7 +43,7 @@ def use_kernels(
       implementation: What the caller asked for.
       arrays: The operands, for their mesh.
       limit: Why the kernels cannot serve the call, if they cannot.
-      slower: Why XLA is expected to be faster, if it is.
+      slower: Why the default prefers XLA though the kernels can serve the call, if it does.
     """
     check_implementation(implementation)
     if implementation == "xla":
