@@ -91,17 +91,18 @@ class _Optimizer:
 
     def _paths(self, leaves: list[Leaf], applies: bool) -> Paths:
         strict = self.implementation == "mosaic"
-        name, slower = "adamw's step" if applies else "adamw's update", None
+        name, part, slower = "adamw's step" if applies else "adamw's update", "", None
         if not strict and (self.max_grad_norm is not None or self.skip_nonfinite):
-            name += " leaves its arithmetic for XLA to fuse, and its pass over all gradients"
+            part = " leaves its arithmetic for XLA to fuse, and its pass over all gradients"
         elif not strict:
             slower = _NOT_YET_PASSED if applies else _FUSES_WITH_APPLY
 
         limits = [limit for leaf in leaves if (limit := next(filter(None, (dtype_limit(x.dtype) for x in leaf)), None))]
         limit = limits[0] if limits and (strict or len(limits) == len(leaves)) else None
         if limits and not limit:
-            name += f", apart from {len(limits)} of {len(leaves)} leaves ({limits[0]}),"
-        kernels = path.use_kernels(name, self.implementation, jax.tree.leaves(leaves), limit=limit, slower=slower)
+            part += f", apart from {len(limits)} of {len(leaves)} leaves ({limits[0]}),"
+        arrays = jax.tree.leaves(leaves)
+        kernels = path.use_kernels(name, self.implementation, arrays, limit=limit, slower=slower, part=part)
         return Paths(norm=kernels, update=strict, strict=strict)
 
 

@@ -35,6 +35,7 @@ def use_kernels(
     *,
     limit: str | None = None,
     slower: str | None = None,
+    part: str = "",
 ) -> bool:
     """Decides whether this call of `op` runs on its kernels, and logs the decision.
 
@@ -44,6 +45,7 @@ def use_kernels(
       arrays: The operands, for their mesh.
       limit: Why the kernels cannot serve the call, if they cannot.
       slower: Why the default prefers XLA though the kernels can serve the call, if it does.
+      part: Words that follow `op` in the log, where the default gives only part of the call to the kernels.
     """
     check_implementation(implementation)
     if implementation == "xla":
@@ -67,5 +69,7 @@ def use_kernels(
     if reason := wrong_device or limit or slower:
         logger.info("%s runs on XLA: %s", op, reason)
         return False
-    logger.info("%s runs on Mosaic GPU kernels: they are the fastest path for this call on %s", op, device.device_kind)
+    logger.info(
+        "%s runs on Mosaic GPU kernels: they are the fastest path for this call on %s", op + part, device.device_kind
+    )
     return True

@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import pallas_ops
+from pallas_ops._core import hopper
 from tests.adamw.common import both_methods, random_tree
 from tests.support import interpreter, offline
 from tests.support.accuracy import assert_same_bits
@@ -126,6 +127,18 @@ def test_the_path_on_a_hopper_is_logged_once(method, options, kernels, message, 
         assert offline.kernel_count(offline.lower(getattr(tx, method), params, tx.init(params), params)) == kernels
     (record,) = (record for record in caplog.records if record.name == "pallas_ops")
     assert message in record.getMessage()
+
+
+@pytest.mark.parametrize("method", ["step", "update"])
+@pytest.mark.parametrize("implementation", [None, "xla"])
+def test_a_call_wholly_on_xla_logs_no_split(method, implementation, caplog, monkeypatch):
+    monkeypatch.setattr(hopper, "is_hopper", lambda device: False)
+    tx = pallas_ops.adamw(0.1, max_grad_norm=1.0, implementation=implementation)
+    params = random_tree(0) | {"z": jnp.ones(3, "complex64")}
+    with caplog.at_level(logging.INFO, "pallas_ops"):
+        jax.eval_shape(getattr(tx, method), params, tx.init(params), params)
+    (record,) = (record for record in caplog.records if record.name == "pallas_ops")
+    assert record.getMessage().startswith(f"adamw's {method} runs on XLA: ")
 
 
 @pytest.mark.lowering
