@@ -70,9 +70,7 @@ def conv_general_dilated(
     lhs_axes, rhs_axes, out_axes = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
 
     def on_xla() -> jax.Array:
-        if feature_group_count == 1:
-            return with_lax(lhs, rhs)
-        return sharded.grouped(with_lax, lhs, rhs, (lhs_axes[0], out_axes[0]))
+        return sharded.grouped(with_lax, lhs, rhs, feature_group_count, (lhs_axes[0], out_axes[0]))
 
     if limit := _limit(lhs, result, lhs_dilation, batch_group_count) or checks.shape_limit(lhs.shape, rhs.shape):
         path.use_kernels(_NAME, implementation, [lhs, rhs], limit=limit)

@@ -44,7 +44,7 @@ def _on_shard(settings: Settings, x: jax.Array, weights: Any) -> jax.Array:
         precision=settings.precision,
     )
     kernel, bias = weights
-    y = sharded.grouped(with_lax, x, kernel, (0, 0)) if settings.groups > 1 else with_lax(x, kernel)
+    y = sharded.grouped(with_lax, x, kernel, settings.groups, (0, 0))
     if bias is None:
         return y
     wide = jnp.float32 if y.dtype.itemsize < 4 else y.dtype  # so that the bias gradient is not summed in 16 bits

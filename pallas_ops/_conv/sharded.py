@@ -33,7 +33,7 @@ def over_batch(convolve: Callable[..., jax.Array], x: jax.Array, weights: Any, b
 
 
 def grouped(
-    with_lax: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array, batch_axes: tuple[int, int]
+    with_lax: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array, groups: int, batch_axes: tuple[int, int]
 ) -> jax.Array:
     """Keeps a grouped convolution's kernel gradient from counting replicas. `batch_axes` are of `x` and the output.
 
@@ -42,7 +42,7 @@ def grouped(
     """
     mesh, (source, _) = _mesh(x, kernel), batch_axes
     open_axes = [name for name, size in mesh.shape.items() if size > 1 and name not in mesh.manual_axes]
-    if not compat.SUMS_REPLICATED_KERNEL_GRADIENTS or len(open_axes) < 2:
+    if groups == 1 or not compat.SUMS_REPLICATED_KERNEL_GRADIENTS or len(open_axes) < 2:
         return with_lax(x, kernel)
 
     def by_kernel(tangent: jax.Array, y: jax.Array, x: jax.Array, _kernel: jax.Array) -> jax.Array:

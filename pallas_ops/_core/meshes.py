@@ -28,9 +28,9 @@ def shard_shape(mesh: Any, spec: Iterable[Any], shape: Sequence[int]) -> tuple[i
     return tuple(size // count for size, count in zip(shape, parts, strict=True))
 
 
-def entered(types: Sequence[Any]) -> contextlib.AbstractContextManager[Any]:
+def entered(operands: Sequence[jax.Array]) -> contextlib.AbstractContextManager[Any]:
     """Enters the operands' Explicit mesh if the caller has entered none. Scans and transposes need one."""
-    mesh = mesh_of(types)
+    mesh = mesh_of([jax.typeof(x) for x in operands])
     if mesh.explicit_axes and jax.sharding.get_abstract_mesh().empty:
         return jax.sharding.use_abstract_mesh(mesh)
     return contextlib.nullcontext()

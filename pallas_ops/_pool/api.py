@@ -94,5 +94,5 @@ def adaptive_avg_pool2d(
     slower = None if limit else plan.slower(spatial, size, x.dtype.itemsize * (1 if channels_first else x.shape[-1]))
     if path.use_kernels(Pool.name, implementation, [x], limit=limit, slower=slower) and x.size:
         return _on_kernels(x, size, row_axis, strict=implementation == "mosaic")
-    with meshes.entered([jax.typeof(x)]):
+    with meshes.entered([x]):
         return reference.pool(x, size, row_axis)

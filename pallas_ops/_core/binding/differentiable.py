@@ -187,5 +187,5 @@ def apply(op: Op, data: Any, weights: Any, *, batch_ndim: int, strict: bool) -> 
 def apply_reference(op: Op, data: Any, weights: Any, *, batch_ndim: int) -> Arrays:
     """Runs a reference that takes batch axes itself, with the operands sharded as they would be for the kernels."""
     call, operands = _primal_call(op, data, weights, batch_ndim, strict=False)
-    with entered([jax.typeof(x) for x in operands]):
+    with entered(operands):
         return op.reference(*jax.tree.unflatten(jax.tree.structure((data, weights)), resharded(call, operands)))

@@ -23,7 +23,7 @@ def bind(call: Call, *operands: jax.Array) -> Arrays:
 
 
 def run_reference(call: Call, *operands: jax.Array) -> Arrays:
-    with entered([jax.typeof(x) for x in operands]):
+    with entered(operands):
         return call.reference(call, *resharded(call, operands))
 
 
@@ -73,7 +73,7 @@ def _batch(operands: Arrays, dims: Sequence[int | None], *, call: Call) -> tuple
 
 def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> tuple[Arrays, Arrays]:
     moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
-    with entered([jax.typeof(x) for x in operands]):
+    with entered(operands):
         return (call.jvp or functools.partial(jvp_of, call.reference))(call, operands, moving)
 
 
