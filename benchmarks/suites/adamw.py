@@ -161,8 +161,7 @@ class AdamWCase(Case):
     def prepare(self) -> Callable[[], Row]:
         mode = MODES[self.mode]
         params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes_of(self.workload)]
-        options: dict[str, Any] = {"implementation": "mosaic" if mode.fused else None, **mode.options}
-        tx = pallas_ops.adamw(_LEARNING_RATE, weight_decay=_WEIGHT_DECAY, **options)
+        tx = pallas_ops.adamw(_LEARNING_RATE, weight_decay=_WEIGHT_DECAY, **mode.options)
         peer_tx = optax.adamw(_LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
         if "max_grad_norm" in mode.options:
             peer_tx = optax.chain(optax.clip_by_global_norm(_MAX_NORM), peer_tx)

@@ -15,8 +15,7 @@ from pallas_ops._adamw.transition import Paths, transition
 from pallas_ops._core import path
 from pallas_ops._core.checks import dtype_limit
 
-_FUSES_WITH_APPLY = "XLA fuses it with apply_updates, which a kernel cannot do; tx.step has the fused kernel"
-_NOT_YET_PASSED = "its kernel has yet to pass all its tests on a GPU"
+_FUSES_WITH_APPLY = "XLA fuses it with apply_updates, which a kernel cannot do; tx.step is the fused kernel"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,11 +90,12 @@ class _Optimizer:
 
     def _paths(self, leaves: list[Leaf], applies: bool) -> Paths:
         strict = self.implementation == "mosaic"
+        whole = applies or strict
         name, part, slower = "adamw's step" if applies else "adamw's update", "", None
-        if not strict and (self.max_grad_norm is not None or self.skip_nonfinite):
+        if not whole and (self.max_grad_norm is not None or self.skip_nonfinite):
             part = " leaves its arithmetic for XLA to fuse, and its pass over all gradients"
-        elif not strict:
-            slower = _NOT_YET_PASSED if applies else _FUSES_WITH_APPLY
+        elif not whole:
+            slower = _FUSES_WITH_APPLY
 
         limits = [limit for leaf in leaves if (limit := next(filter(None, (dtype_limit(x.dtype) for x in leaf)), None))]
         limit = limits[0] if limits and (strict or len(limits) == len(leaves)) else None
@@ -103,7 +103,7 @@ class _Optimizer:
             part += f", apart from {len(limits)} of {len(leaves)} leaves ({limits[0]}),"
         arrays = jax.tree.leaves(leaves)
         kernels = path.use_kernels(name, self.implementation, arrays, limit=limit, slower=slower, part=part)
-        return Paths(norm=kernels, update=strict, strict=strict)
+        return Paths(norm=kernels, update=kernels and whole, strict=strict)
 
 
 class AdamW(optax.GradientTransformationExtraArgs):
@@ -136,7 +136,7 @@ def adamw(
     skip_nonfinite: bool = False,
     implementation: path.Implementation = None,
 ) -> AdamW:
-    """`optax.adamw`, with a `step` method that can update all parameters and moments in one kernel.
+    """`optax.adamw`, with a `step` method that updates all parameters and moments in one kernel.
 
     It has optax's values and state tree. Arithmetic is float32 whatever the storage (float64 for float64), and the
     state's dtypes never change.
@@ -155,7 +155,7 @@ def adamw(
       stochastic_rounding: Whether to round bfloat16 moments, and in `step` bfloat16 parameters, without bias.
       max_grad_norm: If given, gradients are first scaled down so that their global norm is at most this.
       skip_nonfinite: Whether a NaN or infinite gradient leaves the parameters and the whole state as they were.
-      implementation: "mosaic" for the fused kernel, "xla" for plain JAX, or None for a kernel for the norm alone.
+      implementation: None for the fastest path, "mosaic" to insist on the kernels, or "xla" for plain JAX.
 
     Returns:
       An `optax.GradientTransformationExtraArgs` that also has `step(grads, state, params) -> (params, state)`.

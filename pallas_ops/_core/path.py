@@ -44,7 +44,7 @@ def use_kernels(
       implementation: What the caller asked for.
       arrays: The operands, for their mesh.
       limit: Why the kernels cannot serve the call, if they cannot.
-      slower: Why the default prefers XLA though the kernels can serve the call, if it does.
+      slower: Why XLA is expected to be faster, if it is.
       part: Words that follow `op` in the log, where the default gives only part of the call to the kernels.
     """
     check_implementation(implementation)

@@ -113,9 +113,7 @@ def test_mosaic_without_a_gpu_names_the_cause():
 @pytest.mark.parametrize(
     ("method", "options", "kernels", "message"),
     [
-        ("step", {}, 0, "step runs on XLA: its kernel has yet to pass"),
-        ("step", {"skip_nonfinite": True}, 1, "pass over all gradients runs on Mosaic GPU"),
-        ("step", {"implementation": "mosaic"}, 1, "step runs on Mosaic GPU"),
+        ("step", {}, 1, "step runs on Mosaic GPU"),
         ("step", {"implementation": "xla"}, 0, "step runs on XLA"),
         ("update", {}, 0, "runs on XLA: XLA fuses it with apply_updates"),
         ("update", {"max_grad_norm": 1.0}, 1, "pass over all gradients runs on Mosaic GPU"),
@@ -143,7 +141,7 @@ def test_a_call_wholly_on_xla_logs_no_split(method, implementation, caplog, monk
 
 @pytest.mark.lowering
 def test_a_complex_leaf_leaves_the_others_on_the_kernel(caplog):
-    tx, params = pallas_ops.adamw(0.1, max_grad_norm=1.0), random_tree(0) | {"z": jnp.ones(3, "complex64")}
+    tx, params = pallas_ops.adamw(0.1), random_tree(0) | {"z": jnp.ones(3, "complex64")}
     with offline.pretend_hopper(), caplog.at_level(logging.INFO, "pallas_ops"):
         assert offline.kernel_count(offline.lower(tx.step, params, tx.init(params), params)) == 1
     assert "apart from 1 of 4 leaves" in caplog.text

@@ -87,7 +87,7 @@ def test_more_than_2_to_the_31_elements():
 
 def test_a_donated_step_keeps_its_buffers_and_follows_its_schedule():
     schedule = optax.linear_schedule(0.1, 0.01, 5)
-    tx, grads, params = pallas_ops.adamw(schedule, implementation="mosaic"), random_tree(0), random_tree(1)
+    tx, grads, params = pallas_ops.adamw(schedule), random_tree(0), random_tree(1)
     step = jax.jit(lambda params, state: tx.step(grads, state, params), donate_argnums=(0, 1))
     state, address = tx.init(params), params["kernel"].unsafe_buffer_pointer()
     for count in range(5):
