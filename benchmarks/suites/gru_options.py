@@ -14,6 +14,7 @@ from benchmarks.case import Case, Row, compile_check, workloads
 from benchmarks.suites import _gru
 
 _SEEDS = 16
+_ROUNDS = 7  # The two sides are a few percent apart, as is one timing from the next, so they take turns.
 _PLAIN = "the plain, time-major layer"
 chart = None  # The rows have different baselines.
 
@@ -60,7 +61,10 @@ class Comparison(Case):
         def measure() -> Row:
             sets, baseline_sets = ([make(seed) for seed in range(copies)] for make in makers)
             error = check(ours(sets)[0], reference(sets)[0])
-            return {"error": error, "ours_us": ours.time_us(sets), "baseline_us": baseline.time_us(baseline_sets)}
+            ours_us, baseline_us = np.median(
+                [(ours.time_us(sets), baseline.time_us(baseline_sets)) for _ in range(_ROUNDS)], axis=0
+            )
+            return {"error": error, "ours_us": float(ours_us), "baseline_us": float(baseline_us)}
 
         return measure
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 import subprocess
 import sys
 
@@ -64,7 +63,7 @@ def test_wrong_values_are_not_timed():
             check({"x": jnp.full(4, wrong, jnp.float32)}, want)
 
 
-@pytest.mark.parametrize("name", results.recorded())
+@pytest.mark.parametrize("name", results.suite_names())
 def test_the_recorded_results_cover_the_suite(name):
     record, suite = results.recorded()[name], results.suite(name)
     assert {"card", "jax", "date"} <= record.keys() and not any("failure" in row for row in record["rows"])
@@ -72,11 +71,6 @@ def test_the_recorded_results_cover_the_suite(name):
     if chart := report.chart_of(name):
         chart(record["rows"], figure := Figure())
         assert figure.axes[0].has_data()
-
-
-def test_the_speed_page_lists_the_suites_that_have_no_results():
-    listed = re.findall(r"^\| `(\w+)` \|", report.PAGE.read_text(), re.MULTILINE)
-    assert set(listed) == set(results.suite_names()) - results.recorded().keys()
 
 
 def test_the_speed_page_shows_the_recorded_results():
