@@ -106,7 +106,12 @@ def slower(groups: int, batch: int, steps: int, hidden: int, dtype: Any) -> str 
     """Why XLA is faster at this size, if it is."""
     if steps < _MIN_STEPS:
         return f"loading the weights on chip pays from {_MIN_STEPS} steps, and there are {steps}"
-    if hidden > 896 and batch >= 2048:
+    if dtype == jnp.float32:
+        is_large = hidden > 896 and batch >= 2048
+    else:
+        # Above 512 units only seven clusters run at once. Up to 768 they keep pace if their last blocks are full.
+        is_large = batch * hidden > 700_000 and (hidden > 768 or (hidden > 512 and -hidden % 128 >= 64))
+    if is_large:
         return f"XLA's large matrix products are faster for {batch} sequences of {hidden} units"
     return None
 

@@ -36,13 +36,36 @@ def _plus(x: jax.Array, bias: jax.Array | None) -> jax.Array:
     return x if bias is None else x + jnp.expand_dims(bias, range(x.ndim - 1))
 
 
-def _cell(h: jax.Array, gates: jax.Array, product: jax.Array, biases: Any) -> jax.Array:
-    a_r, a_z, a_n = jnp.split(_plus(gates.astype(h.dtype), biases[0]), 3, axis=-1)
-    b_r, b_z, b_n = jnp.split(_plus(product.astype(h.dtype), biases[1]), 3, axis=-1)
-    r = jax.nn.sigmoid(a_r + b_r)
-    z = jax.nn.sigmoid(a_z + b_z)
-    n = jnp.tanh(a_n + r * b_n)
-    return (1 - z) * n + z * h
+def _gate_sums(dtype: Any, gates: jax.Array, product: jax.Array, biases: Any) -> list[jax.Array]:
+    """The part of a step that is linear."""
+    gates, product, biases = jax.tree.map(lambda x: x.astype(dtype), (gates, product, biases))
+    a_r, a_z, a_n = jnp.split(_plus(gates, biases[0]), 3, axis=-1)
+    b_r, b_z, b_n = jnp.split(_plus(product, biases[1]), 3, axis=-1)
+    return [a_r + b_r, a_z + b_z, a_n, b_n]
+
+
+def _next_state(h: jax.Array, sums: list[jax.Array]) -> jax.Array:
+    r, z, a_n, b_n = jax.nn.sigmoid(sums[0]), jax.nn.sigmoid(sums[1]), *sums[2:]
+    return (1 - z) * jnp.tanh(a_n + r * b_n) + z * h
+
+
+def _cell(h: jax.Array, _narrow_h: jax.Array, *terms: Any) -> jax.Array:
+    return _next_state(h, _gate_sums(h.dtype, *terms))
+
+
+_narrow_cell = jax.custom_jvp(_cell)
+
+
+@_narrow_cell.defjvp
+def _narrow_cell_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """Keeps the saved state and the gates' derivatives in 16 bits, as the kernels do.
+
+    A large layer's step is bound by its bytes. Without the barrier, XLA hands float32 from one fusion to the next.
+    """
+    h, narrow_h, *terms = primals
+    d_sums = lax.optimization_barrier(_gate_sums(narrow_h.dtype, *tangents[2:]))
+    point = narrow_h.astype(h.dtype), _gate_sums(h.dtype, *terms)
+    return _narrow_cell(*primals), jax.jvp(_next_state, point, (tangents[0], [d.astype(h.dtype) for d in d_sums]))[1]
 
 
 def gru(data: Sequences, weights: Weights, *, reverse: bool, precision: Any) -> tuple[jax.Array, jax.Array]:
@@ -64,13 +87,15 @@ def gru(data: Sequences, weights: Weights, *, reverse: bool, precision: Any) -> 
     # What the loop reads in every step enters it wide, so that its gradient is summed over time in the wide dtype.
     recurrent_kernel = weights.recurrent_kernel.astype(wide)
     biases = jax.tree.map(lambda bias: bias.astype(wide), (weights.bias, weights.recurrent_bias))
-    cell = jax.checkpoint(_cell, prevent_cse=False)  # Its wide intermediates cost more to store than to recompute.
+    # The cell's wide intermediates cost more to store than to recompute.
+    cell = jax.checkpoint(_cell if narrow == wide else _narrow_cell, prevent_cse=False)
 
     def step(held: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
         gates, valid, reset = inputs
         h = held if reset is None else jnp.where(reset, 0, held)
         h = h if valid is None else jnp.where(valid, h, 0)
-        h = cell(h, gates, multiply(h, recurrent_kernel), biases)
+        narrow_h = h.astype(narrow)
+        h = cell(h, narrow_h, gates, multiply(narrow_h, recurrent_kernel), biases)
         if valid is None:
             return h, h.astype(dtype)
         return jnp.where(valid, h, held), jnp.where(valid, h, 0).astype(dtype)

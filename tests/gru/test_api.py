@@ -96,7 +96,17 @@ def test_the_default_precision_counts_for_float32_alone(caplog):
 
 @pytest.mark.parametrize(
     ("shape", "path"),
-    [((32, 128, 128), "Mosaic"), ((32, 128, 1024), "Mosaic"), ((32, 1, 128), "XLA"), ((4096, 32, 1024), "XLA")],
+    [
+        ((32, 128, 128), "Mosaic"),
+        ((32, 128, 1024), "Mosaic"),
+        ((32, 1, 128), "XLA"),
+        ((4096, 32, 1024), "XLA"),
+        ((1024, 32, 1024), "Mosaic"),
+        ((1024, 32, 1024, "bfloat16"), "XLA"),
+        ((4096, 32, 528, "float16"), "XLA"),
+        ((4096, 32, 640, "bfloat16"), "Mosaic"),
+        ((4096, 32, 448, "bfloat16"), "Mosaic"),
+    ],
 )
 def test_the_default_takes_the_faster_path(caplog, shape, path):
     assert f"runs on {path}" in chosen(caplog, scan_types(*shape))

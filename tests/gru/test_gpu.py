@@ -66,6 +66,11 @@ def test_long_memory_and_cotangents_of_any_size(dtype):
         oracle.check((args, masks, tuple((c * scale).astype(c.dtype) for c in cotangents)))
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_xla_path_in_16_bits(dtype):
+    oracle.check(oracle.problem(40, 21, 72, dtype, lengths=True, resets=True), "xla")
+
+
 def test_seeds_under_vmap():
     cases = [oracle.problem(32, 12, 128, lengths=True, seed=seed) for seed in range(16)]
     batched = jax.vmap(lambda *case: oracle.actual(*case, implementation="mosaic"))

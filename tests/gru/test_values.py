@@ -14,6 +14,24 @@ from tests.gru import oracle
 from tests.support.accuracy import BOUNDS, DTYPES, EXACT_FLOAT32, assert_close, assert_same_bits
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_xla_path_as_a_gpu_runs_it_in_16_bits(dtype, monkeypatch):
+    """With no input projection, because a CPU's long 16-bit sums are too coarse for its gradient."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    case = oracle.problem(6, 3, 22, dtype, features=None, lengths=True, resets=True)
+    assert "optimization_barrier" in oracle.actual.lower(*case, implementation="xla", reverse=True).as_text()
+    oracle.check(case, "xla", reverse=True)
+
+    def curvature(args):
+        def loss(args):
+            return jnp.sum(oracle.layer(args, case[1], implementation="xla")[1].astype(jnp.float32) ** 2)
+
+        return jax.jvp(jax.grad(loss), (args,), (args,))[1]
+
+    wide = jax.tree.map(lambda x: x.astype(np.float32), case[0])
+    assert_close(jax.jit(curvature)(case[0]), jax.jit(curvature)(wide), BOUNDS[dtype])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("implementation", ["mosaic", "xla"])
 def test_every_option_at_once(dtype, implementation):
