@@ -79,8 +79,12 @@ def update_leaves(
     """Each leaf's new parameter (or update) and moments. `count` includes this step, unless it is skipped."""
     steps = jnp.maximum(count, 1).astype(hyper.log_b1.dtype)
     correct = rule.corrections(hyper, steps, variant.nesterov, lambda x: -1 / jnp.expm1(x))
+    # XLA would derive the corrections again for every element. A scalar leaf may: it then shares their launch.
+    stored = lax.optimization_barrier(correct)
     undecayed = hyper._replace(weight_decay=None)
-    return [
-        _update_leaf(leaf, hyper if label.decays else undecayed, correct, key, np.uint32(label.number), variant)
-        for leaf, label in zip(leaves, labels, strict=True)
-    ]
+
+    def one_leaf(leaf: Leaf, label: Label) -> Sequence[jax.Array]:
+        scalars = hyper if label.decays else undecayed, stored if leaf.param.ndim else correct
+        return _update_leaf(leaf, *scalars, key, np.uint32(label.number), variant)
+
+    return list(map(one_leaf, leaves, labels))

@@ -6,6 +6,7 @@ import re
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax import P
 
@@ -37,6 +38,21 @@ def test_a_donated_step_is_one_kernel_in_place():
     assert compiled.memory_analysis().temp_size_in_bytes < 2**14
     counts = operations(compiled)
     assert (counts["custom-call"], counts["fusion"], counts["copy"]) == (1, 1, 0)  # The fusion increments the count.
+
+
+def test_update_on_xla_derives_the_corrections_once_and_launches_no_more_than_optax():
+    params = types((128, 384), (384,), (128, 128), (128,), (7,), ())
+
+    def compiled(tx):
+        def step(grads, params, state):
+            updates, state = tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        return offline.compile_for_h100(step, params, params, jax.eval_shape(tx.init, params), donate_argnums=(1, 2))
+
+    ours = compiled(pallas_ops.adamw(0.1, implementation="xla"))
+    assert ours.as_text().count(" exponential-minus-one(") == 2
+    assert operations(ours)["fusion"] <= operations(compiled(optax.adamw(0.1)))["fusion"]
 
 
 @both_methods
