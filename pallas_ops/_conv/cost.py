@@ -18,6 +18,9 @@ _ROLLING_ACCESS = 9  # instructions for one pixel's address, predicate and load 
 _ROLLING_IMAGE = 150  # instructions to find a strip
 _ROLLING_CYCLES_PER_INSTRUCTION = 0.55
 _ROLLING_STEP_WAIT, _ROLLING_IMAGE_WAIT = 260, 300  # cycles
+# A stream runs at the copy rate if its accesses are whole vectors, and a wave of its blocks stays in the L2 cache.
+_CACHED_BYTES, _CACHED_REREAD = 28e6, 0.1
+_UNCACHED_SLOWDOWN, _NARROW_SLOWDOWN = 1.2, 1.08
 
 _GROUPED_BYTES_PER_CYCLE = 2100
 _GROUPED_SLAB_WASTE = 15  # bytes lost to partly used sectors, for each pixel of a slab
@@ -48,6 +51,20 @@ def _step_instructions(work: Work) -> int:
     return products + accesses * (_ROLLING_ACCESS + channels) + ring_moves + loop
 
 
+def _rolling_bytes(work: Work, rereads: float, waves: float) -> float:
+    """What a pass moves, or costs as much as moving."""
+    conv, itemsize = work.conv, work.conv.dtype.itemsize
+    sources, targets = math.prod(conv.source_shape) * itemsize, math.prod(conv.target_shape) * itemsize * work.roles
+    if not work.streams or sources + targets <= _CACHED_BYTES:
+        return sources * rereads + targets
+    narrow = _NARROW_SLOWDOWN if work.channels * itemsize < hopper.VECTOR_BYTES else 1
+    if work.with_gradient:  # Short strips would leave it too many partial gradients.
+        return (sources * rereads + targets) * narrow
+    if sources + targets <= waves * _CACHED_BYTES:
+        return (sources * (1 + _CACHED_REREAD * (rereads - 1)) + targets) * narrow
+    return (sources * rereads + targets) * narrow * _UNCACHED_SLOWDOWN
+
+
 def rolling_cycles(plan: RollingPlan) -> float:
     work, conv, rows = plan.work, plan.work.conv, plan.rows
     halo = max(0, rows.sources - rows.periods * conv.rows.down)
@@ -60,9 +77,10 @@ def rolling_cycles(plan: RollingPlan) -> float:
 
     parts = math.prod(plan.parts) * conv.copies
     blocks = ceil_div(parts * conv.groups // work.channels, hopper.WARPGROUP)
-    running = _waves(blocks, hopper.resident_blocks(hopper.WARPGROUP, work.registers), issuing, issuing + waiting)
+    resident = hopper.resident_blocks(hopper.WARPGROUP, work.registers)
+    running = _waves(blocks, resident, issuing, issuing + waiting)
     rereads = max(1, sources * rows.count / conv.rows.sources)
-    moved = (math.prod(conv.source_shape) * rereads + math.prod(conv.target_shape) * work.roles) * conv.dtype.itemsize
+    moved = _rolling_bytes(work, rereads, blocks / (resident * hopper.MULTIPROCESSORS))
     partials = parts * conv.weights * 4 * work.with_gradient
     return _smooth_max(running, moved / _ROLLING_BYTES_PER_CYCLE, 1.6) + partials / _PARTIAL_BYTES_PER_CYCLE
 

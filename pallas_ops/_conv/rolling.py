@@ -26,7 +26,6 @@ from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
 
 _ZERO = np.float32(0)
-_PREFETCH_STEPS = 3  # One step of loads in flight is too little to hide the latency of device memory.
 
 Pixels = dict[tuple[int, int], list[Scalar]]  # by row and column: raw words, or a value for each channel
 Sums = dict[tuple[int, int, int], Scalar]  # by row, column and channel, of a pixel or a tap
@@ -131,7 +130,7 @@ class _Strip:
             sums, partners, gradient, (source_words, partner_words) = state
             sources, partners = self.unpack(source_words), partners | self.unpack(partner_words)
             upcoming = self.load(number + 1, entering)
-            self.prefetch(number + _PREFETCH_STEPS, entering)
+            self.prefetch(number + work.prefetch_steps, entering)
             if filters:
                 products = (
                     ((y.target, x.target, c), sources[y.source, x.source][c], filters[y.tap, x.tap][c])
@@ -157,7 +156,7 @@ class _Strip:
         stop = jnp.maximum(simt.divide(self.last_source + (step.sources - 1), step.sources)[0], start)
         source_words, partner_words = self.load(start, ring)
         earlier = {key: partner_words.pop(key) for key in list(partner_words) if key[0] in kept}
-        for distance in range(1, _PREFETCH_STEPS):
+        for distance in range(1, work.prefetch_steps):
             self.prefetch(start + distance, entering)
         state = fresh(kept), self.unpack(earlier), gradient, (source_words, partner_words)
         sums, _, gradient, _ = lax.fori_loop(start, stop, one_step, state)

@@ -13,6 +13,7 @@ from pallas_ops._core.integers import ceil_div
 _OTHER_REGISTERS = 26  # addresses, bounds and counters
 _MOST_REGISTERS = 225  # of 255, which leaves room for the estimate's error
 _MOST_STRIDE = 4  # A step's code grows with the stride, and in a strided input gradient with the dilation too.
+_STREAMING_TAPS = 5  # for each byte of an element. With more, the products take longer than the memory does.
 _COUNTS = sorted({math.ceil(1.25**n) for n in range(90)} | set(range(1, 8)))  # of strips, or of a thread's images
 
 
@@ -60,6 +61,16 @@ class Work:
     @property
     def roles(self) -> int:
         return self.with_target + self.with_gradient
+
+    @property
+    def streams(self) -> bool:
+        """Whether the pass has so few products that it can run at the speed of a copy."""
+        return self.conv.taps <= _STREAMING_TAPS * self.conv.dtype.itemsize
+
+    @property
+    def prefetch_steps(self) -> int:
+        """One step of loads in flight cannot hide memory's latency, and three of a stream's crowd the L2 cache."""
+        return 2 if self.streams else 3
 
     @functools.cached_property
     def loads(self) -> int:

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.lowering
     [
         (Layer((64, 56, 56, 96), (7, 7)), "bfloat16"),
         (Layer((128, 112, 112, 96), strides=2), "float32"),
+        (Layer((128, 56, 56, 144)), "float32"),
         (Layer((32, 56, 56, 128), (31, 31)), "float16"),
         (Layer((64, 56, 56, 128), groups=32), "bfloat16"),
         (Layer((128, 28, 28, 216), groups=9), "float32"),
