@@ -20,6 +20,15 @@ _MAX_COPIES = 16
 _NOISE_SIZE = 4_194_301  # a prime, so that repeats of the noise line up with no axis
 
 
+def slope_us(seconds: Callable[[int], float], extra: int, samples: int) -> float:
+    """What each of `extra` more repeats adds to `seconds(1)`. A sample in which they add nothing is taken again."""
+    slopes: list[float] = []
+    while len(slopes) < samples:
+        if (added := seconds(1 + extra) - seconds(1)) > 0:  # If not, the host stalled during the short run.
+            slopes.append(added / extra)
+    return statistics.median(slopes) * 1e6
+
+
 def median_us(enqueue: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
     """The time a call adds to a queue of back-to-back calls: a long queue less a queue of one."""
 
@@ -32,8 +41,7 @@ def median_us(enqueue: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
 
     queue_of(1)
     extra = math.ceil(_SAMPLE_SECONDS / queue_of(1))
-    samples = _SAMPLES if extra > 1 else 3
-    return statistics.median((queue_of(1 + extra) - queue_of(1)) / extra for _ in range(samples)) * 1e6
+    return slope_us(queue_of, extra, _SAMPLES if extra > 1 else 3)
 
 
 def copies_for(expected_us: float) -> int:

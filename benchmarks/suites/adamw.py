@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -128,8 +127,7 @@ class Loop:
 
         jax.block_until_ready(carry)
         extra = math.ceil(_SAMPLE_SECONDS / seconds(1))
-        slopes = [(seconds(1 + extra) - seconds(1)) / (extra * self.steps) for _ in range(_SAMPLES)]
-        return statistics.median(slopes) * 1e6
+        return timing.slope_us(seconds, extra, _SAMPLES) / self.steps
 
 
 def _trees(carry: Any) -> list[list[Any]]:

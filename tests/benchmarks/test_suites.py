@@ -55,6 +55,11 @@ def test_a_compile_time_is_reported_and_marked_beyond_its_limit(monkeypatch):
     assert "| **11.0** |" in gru_compile.report([row | {"compile_s": 11.0}])
 
 
+def test_stalls_do_not_make_a_time_negative():
+    stalls = iter([0, 1, 0, 1, 0, 1])
+    assert timing.slope_us(lambda repeats: 1e-3 * repeats + next(stalls, 0), 4, 3) == pytest.approx(1000)
+
+
 def test_wrong_values_are_not_timed():
     want = {"x": jnp.ones(4)}
     check = case.compile_check(want, want, 1e-3)
