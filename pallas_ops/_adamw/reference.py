@@ -87,4 +87,4 @@ def update_leaves(
         scalars = hyper if label.decays else undecayed, stored if leaf.param.ndim else correct
         return _update_leaf(leaf, *scalars, key, np.uint32(label.number), variant)
 
-    return list(map(one_leaf, leaves, labels))
+    return [one_leaf(leaf, label) for leaf, label in zip(leaves, labels, strict=True)]

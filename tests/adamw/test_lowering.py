@@ -11,7 +11,7 @@ import pytest
 from jax import P
 
 import pallas_ops
-from tests.adamw.common import SLICED_USES, both_methods
+from tests.adamw.common import SLICED_USES, advance, both_methods
 from tests.support import offline, resources
 
 pytestmark = pytest.mark.lowering
@@ -45,8 +45,7 @@ def test_update_on_xla_derives_the_corrections_once_and_launches_no_more_than_op
 
     def compiled(tx):
         def step(grads, params, state):
-            updates, state = tx.update(grads, state, params)
-            return optax.apply_updates(params, updates), state
+            return advance(tx, "update", grads, state, params)
 
         return offline.compile_for_h100(step, params, params, jax.eval_shape(tx.init, params), donate_argnums=(1, 2))
 
