@@ -55,14 +55,15 @@ def _rolling_bytes(work: Work, rereads: float, waves: float) -> float:
     """What a pass moves, or costs as much as moving."""
     conv, itemsize = work.conv, work.conv.dtype.itemsize
     sources, targets = math.prod(conv.source_shape) * itemsize, math.prod(conv.target_shape) * itemsize * work.roles
+    moved = sources * rereads + targets
     if not work.streams or sources + targets <= _CACHED_BYTES:
-        return sources * rereads + targets
+        return moved
     narrow = _NARROW_SLOWDOWN if work.channels * itemsize < hopper.VECTOR_BYTES else 1
     if work.with_gradient:  # Short strips would leave it too many partial gradients.
-        return (sources * rereads + targets) * narrow
+        return moved * narrow
     if sources + targets <= waves * _CACHED_BYTES:
         return (sources * (1 + _CACHED_REREAD * (rereads - 1)) + targets) * narrow
-    return (sources * rereads + targets) * narrow * _UNCACHED_SLOWDOWN
+    return moved * narrow * _UNCACHED_SLOWDOWN
 
 
 def rolling_cycles(plan: RollingPlan) -> float:
