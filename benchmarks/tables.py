@@ -24,5 +24,10 @@ def speedup(row: Row) -> str:
     return f"**{text}**" if row["speedup"] < (row.get("target") or 1) else text
 
 
+def limited(value: float, limit: float) -> str:
+    """A figure, in bold where it is above its limit."""
+    return f"**{_cell(value)}**" if value > limit else _cell(value)
+
+
 def target(row: Row) -> str | None:
     return f"{row['target']:g}×" if row.get("target") else None

@@ -34,6 +34,13 @@ class Mode:
     with_torch: bool = False
     compiler_options: dict[str, Any] | None = None  # for both programs
 
+    def optimizers(self) -> tuple[Any, Any]:
+        """Ours, and optax's that it is compared with."""
+        peer = optax.adamw(_LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
+        if "max_grad_norm" in self.options:
+            peer = optax.chain(optax.clip_by_global_norm(_MAX_NORM), peer)
+        return pallas_ops.adamw(_LEARNING_RATE, weight_decay=_WEIGHT_DECAY, **self.options), peer
+
 
 MODES = {
     "step": Mode(
@@ -74,6 +81,10 @@ def shapes_of(workload: str) -> list[tuple[int, ...]]:
     return [tuple(shape) for count, shape in workloads("adamw")[workload] for _ in range(count)]
 
 
+def param_types(workload: str) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes_of(workload)]
+
+
 def unfused(tx: Any) -> Callable[..., Any]:
     def step(grads: Any, state: Any, params: Any) -> Any:
         updates, state = tx.update(grads, state, params)
@@ -101,16 +112,12 @@ class Loop:
             return lax.fori_loop(0, turns, lambda _, carry: lax.fori_loop(0, self.steps, one_step, carry), carry)
 
         types = (params, (params, jax.eval_shape(init, params)))
-        start = time.perf_counter()
         self._lowered = jax.jit(run, donate_argnums=2).lower(np.int32(1), *types)
-        self.compile_seconds = time.perf_counter() - start
         scales = ([_PARAM_SCALE] * len(params), jax.tree.map(lambda _: 0.0, types[1][1]))
         self._make = timing.random_maker(types[1], scales)
 
     def compile(self, options: dict[str, Any] | None = None) -> None:
-        start = time.perf_counter()
         compiled: Any = self._lowered.compile(options)
-        self.compile_seconds += time.perf_counter() - start
         self.compiled, self.scratch_bytes = compiled, compiled.memory_analysis().temp_size_in_bytes
 
     def first_turn(self, grads: Any) -> Any:
@@ -158,12 +165,8 @@ class AdamWCase(Case):
 
     def prepare(self) -> Callable[[], Row]:
         mode = MODES[self.mode]
-        params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes_of(self.workload)]
-        tx = pallas_ops.adamw(_LEARNING_RATE, weight_decay=_WEIGHT_DECAY, **mode.options)
-        peer_tx = optax.adamw(_LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
-        if "max_grad_norm" in mode.options:
-            peer_tx = optax.chain(optax.clip_by_global_norm(_MAX_NORM), peer_tx)
-        make_grads = timing.random_maker(params)  # first, so that neither compile time includes XLA's start-up
+        params, (tx, peer_tx) = param_types(self.workload), mode.optimizers()
+        make_grads = timing.random_maker(params)
         ours = Loop(tx.step if mode.fused else unfused(tx), tx.init, params)
         peer = Loop(unfused(peer_tx), peer_tx.init, params)
         with ThreadPoolExecutor() as pool:  # XLA takes most of a minute over a loop with 600 leaves.
@@ -182,8 +185,6 @@ class AdamWCase(Case):
                 "error": error,
                 "us": ours.time_us(grads, got),
                 "optax_us": peer.time_us(grads, want),
-                "compile_seconds": ours.compile_seconds,
-                "optax_compile_seconds": peer.compile_seconds,
                 "scratch_bytes": ours.scratch_bytes,
             }
 
@@ -234,8 +235,6 @@ def report(rows: list[Row]) -> str:
             "Speed-up": tables.speedup,
             "Target": tables.target,
             "GB/s": "gb_per_second",
-            "Compile, s": "compile_seconds",
-            "optax compile, s": "optax_compile_seconds",
             "Scratch, KiB": lambda row: row["scratch_bytes"] / 1024,
         }
         if own := _in_order(rows, name):

@@ -30,9 +30,5 @@ def cases() -> list[Case]:
 
 
 def report(rows: list[Row]) -> str:
-    def seconds(row: Row) -> str:
-        return ("**{:.1f}**" if row["compile_s"] > LIMIT_SECONDS else "{:.1f}").format(row["compile_s"])
-
-    return tables.table(
-        rows, {"Workload": "workload", "Dtype": "dtype", f"Compile, s (limit {LIMIT_SECONDS})": seconds}
-    )
+    seconds = {f"Compile, s (limit {LIMIT_SECONDS})": lambda row: tables.limited(row["compile_s"], LIMIT_SECONDS)}
+    return tables.table(rows, {"Workload": "workload", "Dtype": "dtype", **seconds})

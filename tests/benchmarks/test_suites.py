@@ -5,13 +5,14 @@ import json
 import subprocess
 import sys
 
+import jax
 import jax.numpy as jnp
 import pytest
 from matplotlib.figure import Figure
 
 from benchmarks import __main__ as cli
 from benchmarks import case, report, results, timing
-from benchmarks.suites import adamw, gru, gru_compile, gru_options
+from benchmarks.suites import adamw, adamw_compile, gru, gru_compile, gru_options
 from benchmarks.suites._conv import Layer
 
 SMALL = {
@@ -53,6 +54,15 @@ def test_a_compile_time_is_reported_and_marked_beyond_its_limit(monkeypatch):
     assert row["compile_s"] > 0
     assert "| 9.0 |" in gru_compile.report([row | {"compile_s": 9.0}])
     assert "| **11.0** |" in gru_compile.report([row | {"compile_s": 11.0}])
+
+
+def test_adamws_compile_time_is_marked_when_too_far_above_optaxs(monkeypatch):
+    monkeypatch.setattr(adamw, "workloads", SMALL.get)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Later tests would compile everything again.
+    row = {"workload": "policy", **adamw_compile.cases()[0].prepare()()}
+    assert row["compile_s"] > 0 and row["optax_compile_s"] > 0
+    assert "| 4.0 | 2.5 | 1.5 |" in adamw_compile.report([row | {"compile_s": 4.0, "optax_compile_s": 2.5}])
+    assert "| 4.0 | 1.5 | **2.5** |" in adamw_compile.report([row | {"compile_s": 4.0, "optax_compile_s": 1.5}])
 
 
 def test_stalls_do_not_make_a_time_negative():
