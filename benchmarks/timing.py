@@ -20,6 +20,14 @@ _MAX_COPIES = 16
 _NOISE_SIZE = 4_194_301  # a prime, so that repeats of the noise line up with no axis
 
 
+def repeats_adding(duration: float, seconds: Callable[[int], float]) -> int:
+    """How many more repeats add at least `duration` to `seconds(1)`, which may be mostly a fixed cost."""
+    once, extra = min(seconds(1) for _ in range(2)), 1
+    while any(seconds(1 + extra) - once < duration for _ in range(2)):  # Twice, so that one stall cannot end it.
+        extra *= 2
+    return extra
+
+
 def slope_us(seconds: Callable[[int], float], extra: int, samples: int) -> float:
     """What each of `extra` more repeats adds to `seconds(1)`. A sample in which they add nothing is taken again."""
     slopes: list[float] = []

@@ -19,8 +19,8 @@ from benchmarks.case import Case, Row, workloads
 
 _LEARNING_RATE, _WEIGHT_DECAY, _MAX_NORM = 1e-3, 1e-2, 1.0
 _PARAM_SCALE = 0.02  # small enough for a wrong step to show in the parameters
-_SAMPLES = 3
-_SAMPLE_SECONDS = 0.025
+_SAMPLES = 5
+_SAMPLE_SECONDS = 0.1  # long beside the jitter of dispatching thousands of arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,7 +133,7 @@ class Loop:
             return time.perf_counter() - start
 
         jax.block_until_ready(carry)
-        extra = math.ceil(_SAMPLE_SECONDS / seconds(1))
+        extra = timing.repeats_adding(_SAMPLE_SECONDS, seconds)
         return timing.slope_us(seconds, extra, _SAMPLES) / self.steps
 
 

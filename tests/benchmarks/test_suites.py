@@ -70,6 +70,12 @@ def test_stalls_do_not_make_a_time_negative():
     assert timing.slope_us(lambda repeats: 1e-3 * repeats + next(stalls, 0), 4, 3) == pytest.approx(1000)
 
 
+@pytest.mark.parametrize("stalled_call", range(12))
+def test_a_costly_dispatch_or_a_stall_does_not_shorten_a_sample(stalled_call):
+    stalls = iter([0] * stalled_call + [1])
+    assert timing.repeats_adding(0.1, lambda repeats: 0.05 + 1e-3 * repeats + next(stalls, 0)) == 128
+
+
 def test_wrong_values_are_not_timed():
     want = {"x": jnp.ones(4)}
     check = case.compile_check(want, want, 1e-3)
