@@ -31,7 +31,8 @@ class Instruction:
     def __call__(self, _context: Any, *operands: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
         registers = [operand.registers.item() for operand in operands]
         types = [utils.dtype_to_ir_type(dtype) for dtype in self.results]
-        constraints = [f"={_CONSTRAINTS[str(t)]}" for t in types] + [_CONSTRAINTS[str(r.type)] for r in registers]
+        # Without "&", LLVM may give a result the register of an operand that a later line of `code` still reads.
+        constraints = [f"=&{_CONSTRAINTS[str(t)]}" for t in types] + [_CONSTRAINTS[str(r.type)] for r in registers]
         if not self.pure:
             constraints.append("~{memory}")
         if len(types) > 1:
