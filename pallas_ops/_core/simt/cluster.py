@@ -12,7 +12,7 @@ from pallas_ops._core.simt.ptx import Scalar, emit, vector
 
 
 def sync_cluster() -> None:
-    emit("sync_cluster", "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;", [])
+    emit("sync_cluster", "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;", [], together=True)
 
 
 def init_mailbox(mailbox: Pointer, where: Scalar) -> None:
@@ -40,9 +40,14 @@ def send(block: Scalar, target: Pointer, words: Sequence[Scalar], mailbox: Point
 
 
 def wait_mailbox(mailbox: Pointer, parity: Scalar) -> None:
-    """Waits for the end of a phase, given its number modulo 2. What was sent in it can then be read."""
+    """Waits for the end of a phase, given its number modulo 2. What was sent in it can then be read.
+
+    `send` releases at the cluster's scope. Acquiring all memory there would also empty the L1 cache, so the fence
+    covers shared memory alone, which takes no instruction.
+    """
     code = (
         ".reg .pred done; AGAIN: "
-        f"mbarrier.try_wait.parity.shared::cta.b64 done, {mailbox.operand(0)[1]}, $1; @!done bra AGAIN;"
+        f"mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, {mailbox.operand(0)[1]}, $1; "
+        "@!done bra AGAIN; fence.acquire.sync_restrict::shared::cluster.cluster;"
     )
     emit("wait_mailbox", code, [], *mailbox.words, parity, offset=mailbox.offset)

@@ -41,7 +41,7 @@ def launch(
 
     Args:
       body: Receives `inputs` and `outputs` with a pointer in place of each array, and a uint8 pointer to the block's
-        shared memory. Arrays are row-major and start on a multiple of 16 bytes.
+        shared memory. Arrays are row-major and start on a multiple of 256 bytes, as Mosaic GPU demands.
       name: The kernel's name in profiles.
       blocks: The number of blocks, or of clusters.
       threads: In a block; a multiple of 128.

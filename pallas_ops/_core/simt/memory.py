@@ -76,7 +76,7 @@ def load_matrices(row: Pointer, count: int = 4, *, transposed: bool = False) -> 
     shape = f"m8n8.x{count}" + ".trans" * transposed
     code = f"ldmatrix.sync.aligned.{shape}.shared.b16 {vector(0, count)}, {row.operand(count)[1]};"
     options: dict = {"offset": row.offset, "count": count, "transposed": transposed}
-    return emit("load_matrices", code, [jnp.uint32] * count, *row.words, **options)
+    return emit("load_matrices", code, [jnp.uint32] * count, *row.words, together=True, **options)
 
 
 def copy_async(target: Pointer, source: Pointer, count: int, where: Scalar = True) -> None:
@@ -107,8 +107,8 @@ def wait_copies(pending: int) -> None:
 
 
 def sync_warp() -> None:
-    emit("sync_warp", "bar.warp.sync 0xffffffff;", [])
+    emit("sync_warp", "bar.warp.sync 0xffffffff;", [], together=True)
 
 
 def sync_block() -> None:
-    emit("sync_block", "bar.sync 0;", [])
+    emit("sync_block", "bar.sync 0;", [], together=True)

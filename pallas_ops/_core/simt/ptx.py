@@ -27,6 +27,7 @@ class Instruction:
     code: str
     results: tuple[np.dtype, ...]
     pure: bool
+    together: bool
 
     def __call__(self, _context: Any, *operands: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
         registers = [operand.registers.item() for operand in operands]
@@ -39,9 +40,8 @@ class Instruction:
             result_type: ir.Type = llvm.StructType.get_literal(types)
         else:
             result_type = types[0] if types else ir.Type.parse("!llvm.void")
-        result: Any = llvm.inline_asm(
-            result_type, registers, self.code, ",".join(constraints), has_side_effects=not self.pure
-        )
+        flags: dict[str, Any] = {"has_side_effects": not self.pure, "convergent": self.together}
+        result: Any = llvm.inline_asm(result_type, registers, self.code, ",".join(constraints), **flags)
         values = [llvm.extractvalue(t, result, [i]) if len(types) > 1 else result for i, t in enumerate(types)]
         return [as_scalar(value, dtype) for value, dtype in zip(values, self.results, strict=True)]
 
@@ -55,7 +55,13 @@ def scalar_types(dtypes: Sequence[Any]) -> list[plgpu.ShapeDtypeStruct]:
 
 
 def emit(
-    name: str, code: str, results: Sequence[Any], *operands: Scalar, pure: bool = False, **options: Any
+    name: str,
+    code: str,
+    results: Sequence[Any],
+    *operands: Scalar,
+    pure: bool = False,
+    together: bool = False,
+    **options: Any,
 ) -> list[Scalar]:
     """Emits `code`, in which `$0`, `$1`, ... are the results and then the operands.
 
@@ -65,10 +71,12 @@ def emit(
       results: The dtype of each result.
       *operands: 32-bit or boolean scalars.
       pure: Whether the results depend on this thread's operands alone, so that the compiler may move or drop it.
+      together: Whether several threads must run it at once, so that the compiler may not copy it into two branches.
       **options: Hashable settings that the interpreter needs.
     """
     operands = tuple(_PYTHON_TYPES[type(x)](x) if type(x) in _PYTHON_TYPES else x for x in operands)
-    instruction = Instruction(name, tuple(options.items()), f"{{ {code} }}", tuple(map(jnp.dtype, results)), pure)
+    dtypes = tuple(map(jnp.dtype, results))
+    instruction = Instruction(name, tuple(options.items()), f"{{ {code} }}", dtypes, pure, together)
     inline = plgpu.inline_mgpu(arg_types=[plgpu.Layout.WG_SPLAT] * len(operands), return_type=scalar_types(results))
     return inline(instruction)(*operands)
 

@@ -12,18 +12,20 @@ _MMA_KINDS = {"float16": ("m16n8k16", "f16"), "bfloat16": ("m16n8k16", "bf16"), 
 
 def shuffle(value: Scalar, lane: Scalar) -> Scalar:
     """The `value` of another lane."""
-    return emit("shuffle", "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", [value.dtype], value, lane)[0]
+    return emit("shuffle", "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", [value.dtype], value, lane, together=True)[
+        0
+    ]
 
 
 def shuffle_xor(value: Scalar, mask: int) -> Scalar:
     """The `value` of the lane whose number is this one's XOR `mask`."""
     code = f"shfl.sync.bfly.b32 $0, $1, {mask}, 31, 0xffffffff;"
-    return emit("shuffle_xor", code, [value.dtype], value, mask=mask)[0]
+    return emit("shuffle_xor", code, [value.dtype], value, together=True, mask=mask)[0]
 
 
 def transpose(word: Scalar) -> Scalar:
     """`movmatrix`: transposes an 8×8 matrix of 16-bit elements, of which lane `4r + c` holds `[r, 2c : 2c + 2]`."""
-    return emit("transpose", "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", [jnp.uint32], word)[0]
+    return emit("transpose", "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", [jnp.uint32], word, together=True)[0]
 
 
 def mma(acc: Sequence[Scalar], a: Sequence[Scalar], b: Sequence[Scalar], dtype: Any) -> list[Scalar]:
@@ -41,4 +43,4 @@ def mma(acc: Sequence[Scalar], a: Sequence[Scalar], b: Sequence[Scalar], dtype: 
     shape, kind = _MMA_KINDS[dtype.name]
     operands = ", ".join([vector(0, 4), vector(4, 4), vector(8, 2), vector(10, 4)])
     code = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {operands};"
-    return emit("mma", code, [jnp.float32] * 4, *a, *b, *acc, dtype=dtype)
+    return emit("mma", code, [jnp.float32] * 4, *a, *b, *acc, together=True, dtype=dtype)
