@@ -42,8 +42,7 @@ def _body(plan: Plan, flag_nonfinite: bool, thread: simt.Thread, inputs: Any, pa
     if plan.ragged:
         position, exists = chunk.fringe(thread)
         (total,) = add(simt.load(grad + position, 1, exists), [total])
-    for mask in (16, 8, 4, 2, 1):
-        total += simt.shuffle_xor(total, mask)
+    total = simt.across_lanes(total, (16, 8, 4, 2, 1))
     simt.store(partials.at(thread.block, plan.threads // WARP) + thread.warp, [total], thread.lane == 0)
 
 

@@ -94,8 +94,7 @@ class _Warp:
         """Zero weights keep packed groups apart, unless a source is NaN or infinite. Then each is redone alone."""
         total, packed = self._all_runs(tile, results, None), groups_per_unit(self.conv)
         if packed > 1:
-            for mask in (1, 2, 4, 8, 16):
-                total += simt.shuffle_xor(total, mask)
+            total = simt.across_lanes(total, (1, 2, 4, 8, 16))
 
             def redo(group: Scalar, _: None) -> None:
                 self._all_runs(tile, results, group)

@@ -37,3 +37,8 @@ def allows_tf32(precision: Any, dtype: Any) -> bool:
         return True
     allowed = (lax.Precision.DEFAULT, lax.Precision.HIGH, _PRESETS.DEFAULT, _PRESETS.TF32_TF32_F32)
     return all(side in allowed for side in (precision if isinstance(precision, tuple) else (precision,)))
+
+
+def longest_sum(*, exact: bool) -> int:
+    """How many terms a thread may add in turn. Equal terms all round the same way, by up to 2^-25 of the sum each."""
+    return 2**9 if exact else 2**15

@@ -179,8 +179,7 @@ class _Backward:
         first = gates.at(cells.unit_warp, 3 * plan.operand)
         if plan.layer.scaled:
             largest = [functools.reduce(jnp.maximum, map(jnp.abs, values)) for values in d_hidden]
-            for mask in (4, 8, 16):  # the lanes with the same sequences
-                largest = [jnp.maximum(value, simt.shuffle_xor(value, mask)) for value in largest]
+            largest = simt.across_lanes(largest, (4, 8, 16), jnp.maximum)  # the lanes with the same sequences
             factors = [fragments.scale_for(value) for value in largest]
             d_hidden = [[value * factor for value in values] for values, factor in zip(d_hidden, factors, strict=True)]
             own, leads = scales.at(cells.place, plan.unit_warps) + cells.unit_warp, cells.has_column & (cells.row == 0)
@@ -256,8 +255,7 @@ class _Backward:
     def _write_bias_gradients(self, outputs: Gradients, sums: Any) -> None:
         """Writes one row for each warp's sequences, from sums ordered by gate (r, z, a_n, b_n) and unit."""
         plan, cells, hidden = self.plan, self.cells, self.plan.layer.hidden
-        for mask in (1, 2):  # the lanes with the same units
-            sums = [[value + simt.shuffle_xor(value, mask) for value in pair] for pair in sums]
+        sums = simt.across_lanes(sums, (1, 2))  # the lanes with the same units
         row, writes = self.thread.block * plan.splits + cells.split, cells.has_units & (cells.quad == 0)
         for array, gates in ((outputs.bias, (0, 1, 2)), (outputs.recurrent_bias, (0, 1, 3))):
             for place, gate in enumerate(gates):

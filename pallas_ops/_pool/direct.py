@@ -19,7 +19,7 @@ from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._pool.indexing import product_digits
 from pallas_ops._pool.shares import DirectPlan
-from pallas_ops._pool.walk import Column, Sums, walk_strip
+from pallas_ops._pool.walk import Column, Values, walk_strip
 from pallas_ops._pool.windows import Gather
 
 
@@ -45,7 +45,7 @@ def gather_direct(x: jax.Array, gather: Gather, plan: DirectPlan) -> jax.Array:
         if parts > 1:
             target = target.at(row_part * walk.column_parts + column_part, channels)
 
-        def finish(row: Scalar, results: Sums) -> None:
+        def finish(row: Scalar, results: Values) -> None:
             simt.store(target.at(row, gather.target_pitch * parts), results[0])
 
         @pl.when(plane < gather.planes)

@@ -24,7 +24,7 @@ from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._pool.indexing import edge
 from pallas_ops._pool.shares import StagedPlan
-from pallas_ops._pool.walk import Column, Sums, walk_strip
+from pallas_ops._pool.walk import Column, Values, walk_strip
 from pallas_ops._pool.windows import Gather
 
 
@@ -98,10 +98,9 @@ def _gather_item(
         columns.append(Column.locate(gather, source + channel + plane * source_step, column, part))
         targets.append((target + place + (offset + plane * target_step), wanted & (part == 0)))
 
-    def finish(row: Scalar, results: Sums) -> None:
+    def finish(row: Scalar, results: Values) -> None:
         for (pointer, wanted), (value,) in zip(targets, results, strict=True):
-            for bit in range(walk.column_parts.bit_length() - 1):
-                value += simt.shuffle_xor(value, 1 << bit)
+            value = simt.across_lanes(value, [1 << bit for bit in range(walk.column_parts.bit_length() - 1)])
             simt.store(pointer.at(row, gather.target_pitch), [value], wanted)
 
     walk_strip(gather, walk, columns, first_row, bottom, finish)

@@ -6,6 +6,7 @@ Positions outside a window are never loaded, which keeps a NaN there from reachi
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,12 +15,13 @@ from jax import lax
 
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.precision import longest_sum
+from pallas_ops._core.simt import Pointer, Scalar, Sums
 from pallas_ops._pool.indexing import edge, inverse_length, window
 from pallas_ops._pool.shares import Walk
 from pallas_ops._pool.windows import Axis, Gather
 
-Sums = list[list[Scalar]]  # for each of a thread's columns, one sum for each channel of its vector
+Values = list[list[Scalar]]  # for each of a thread's columns, one sum for each channel of its vector
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,17 +46,26 @@ def _source_weight(axis: Axis, position: Scalar) -> Scalar:
     return inverse_length(axis.swapped, *window(axis.swapped, position))
 
 
-def _map(function: Callable[..., Scalar], *sums: Sums) -> Sums:
+def _map(function: Callable[..., Scalar], *sums: Values) -> Values:
     return [list(map(function, *vectors)) for vectors in zip(*sums, strict=True)]
 
 
-def _zeros(walk: Walk, columns: Sequence[Column]) -> Sums:
+def _zeros(walk: Walk, columns: Sequence[Column]) -> Values:
     return [[jnp.float32(0)] * walk.vector for _ in columns]
+
+
+def _start(gather: Gather, values: Values, terms: int) -> Sums:
+    """The sums along each axis may take half of the error."""
+    return Sums.start(values, compensated=2 * terms > longest_sum(exact=gather.itemsize == 4))
+
+
+def _plus(sums: Sums, values: Values) -> Sums:
+    return sums.add(lambda old: _map(lax.add, old, values))
 
 
 def _tap_sums(
     gather: Gather, walk: Walk, columns: Sequence[Column], row: Scalar, where: Scalar, skipped: Scalar
-) -> Sums:
+) -> Values:
     """The sums of `walk.unrolled_taps` taps of one source row, after the first `skipped` source columns."""
     sums = []
     for column in columns:
@@ -75,17 +86,17 @@ def _tap_sums(
     return sums
 
 
-def _row_sums(gather: Gather, walk: Walk, columns: Sequence[Column], row: Scalar, where: Scalar) -> Sums:
+def _row_sums(gather: Gather, walk: Walk, columns: Sequence[Column], row: Scalar, where: Scalar) -> Values:
     stride = walk.unrolled_taps * walk.column_parts
     rounds = ceil_div(gather.columns.longest, stride)
 
     def add_round(number: Scalar, sums: Sums) -> Sums:
-        return _map(lax.add, sums, _tap_sums(gather, walk, columns, row, where, number * stride))
+        return _plus(sums, _tap_sums(gather, walk, columns, row, where, number * stride))
 
     if rounds == 1:
         sums = _tap_sums(gather, walk, columns, row, where, 0)
     else:
-        sums = lax.fori_loop(0, rounds, add_round, _zeros(walk, columns))
+        sums = lax.fori_loop(0, rounds, add_round, _start(gather, _zeros(walk, columns), rounds)).totals
     if not gather.backward:
         return sums
     weight = _source_weight(gather.rows, row)
@@ -93,8 +104,8 @@ def _row_sums(gather: Gather, walk: Walk, columns: Sequence[Column], row: Scalar
 
 
 def _add_rows(
-    gather: Gather, walk: Walk, columns: Sequence[Column], start: Scalar, stop: Scalar, sums: Sums, last: Sums
-) -> tuple[Sums, Sums]:
+    gather: Gather, walk: Walk, columns: Sequence[Column], start: Scalar, stop: Scalar, sums: Values, last: Values
+) -> tuple[Values, Values]:
     """Adds the source rows from `start` to `stop` to `sums`. Also returns the last row's own, or `last` if none."""
     count = walk.unrolled_rows
 
@@ -102,15 +113,17 @@ def _add_rows(
         top, sums, last = state
         for i in range(count):
             last = _row_sums(gather, walk, columns, top + i, i == count - 1 or top + i >= start)
-            sums = _map(lax.add, sums, last)
+            sums = _plus(sums, last)
         return top + count, sums, last
 
     # A partial round comes first, so that the last row of every round exists.
     top = start if count == 1 else stop - simt.divide(stop - start + count - 1, count)[0] * count
-    return lax.while_loop(lambda state: state[0] < stop, add_round, (jnp.int32(top), sums, last))[1:]
+    first = jnp.int32(top), _start(gather, sums, ceil_div(gather.rows.longest, walk.row_parts)), last
+    _, added, last = lax.while_loop(lambda state: state[0] < stop, add_round, first)
+    return added.totals, last
 
 
-def _scaled(gather: Gather, columns: Sequence[Column], sums: Sums, start: Scalar, stop: Scalar) -> Sums:
+def _scaled(gather: Gather, columns: Sequence[Column], sums: Values, start: Scalar, stop: Scalar) -> Values:
     if gather.backward:
         return sums
     scales = [column.scale * inverse_length(gather.rows, start, stop) for column in columns]
@@ -123,7 +136,7 @@ def walk_strip(
     columns: Sequence[Column],
     first_row: Scalar,
     row_limit: Scalar,
-    finish: Callable[[Scalar, Sums], None],
+    finish: Callable[[Scalar, Values], None],
     row_part: Scalar = 0,
 ) -> None:
     """Calls `finish(row, results)` for the `walk.strip` target rows from `first_row` that lie before `row_limit`."""

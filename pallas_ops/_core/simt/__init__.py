@@ -44,12 +44,15 @@ from pallas_ops._core.simt.memory import (
 )
 from pallas_ops._core.simt.pointer import Pointer
 from pallas_ops._core.simt.ptx import Scalar, emit
-from pallas_ops._core.simt.warp import mma, shuffle, shuffle_xor, transpose
+from pallas_ops._core.simt.sums import Sums, across_lanes
+from pallas_ops._core.simt.warp import mma, shuffle_xor
 
 __all__ = [
     "Pointer",
     "Scalar",
+    "Sums",
     "Thread",
+    "across_lanes",
     "as_float",
     "as_word",
     "both",
@@ -71,7 +74,6 @@ __all__ = [
     "prefetch",
     "reciprocal",
     "send",
-    "shuffle",
     "shuffle_xor",
     "sqrt",
     "store",
@@ -80,7 +82,6 @@ __all__ = [
     "sync_cluster",
     "sync_warp",
     "tanh",
-    "transpose",
     "unpack",
     "wait_copies",
     "wait_mailbox",

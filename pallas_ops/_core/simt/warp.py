@@ -10,22 +10,10 @@ from pallas_ops._core.simt.ptx import Scalar, emit, vector
 _MMA_KINDS = {"float16": ("m16n8k16", "f16"), "bfloat16": ("m16n8k16", "bf16"), "float32": ("m16n8k8", "tf32")}
 
 
-def shuffle(value: Scalar, lane: Scalar) -> Scalar:
-    """The `value` of another lane."""
-    return emit("shuffle", "shfl.sync.idx.b32 $0, $1, $2, 31, 0xffffffff;", [value.dtype], value, lane, together=True)[
-        0
-    ]
-
-
 def shuffle_xor(value: Scalar, mask: int) -> Scalar:
     """The `value` of the lane whose number is this one's XOR `mask`."""
     code = f"shfl.sync.bfly.b32 $0, $1, {mask}, 31, 0xffffffff;"
     return emit("shuffle_xor", code, [value.dtype], value, together=True, mask=mask)[0]
-
-
-def transpose(word: Scalar) -> Scalar:
-    """`movmatrix`: transposes an 8×8 matrix of 16-bit elements, of which lane `4r + c` holds `[r, 2c : 2c + 2]`."""
-    return emit("transpose", "movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", [jnp.uint32], word, together=True)[0]
 
 
 def mma(acc: Sequence[Scalar], a: Sequence[Scalar], b: Sequence[Scalar], dtype: Any) -> list[Scalar]:

@@ -143,20 +143,9 @@ def sync_block(block):
 
 
 @instruction
-def shuffle(block, value, lane):
-    block.active_warps("a shuffle")
-    return [block.each(value)[block.index // WARP * WARP + lane % WARP]]
-
-
-@instruction
 def shuffle_xor(block, value, *, mask):
-    return shuffle(block, value, block.index ^ mask)
-
-
-@instruction
-def transpose(block, word):
-    block.active_warps("transpose")
-    return _words(_halves(block, [word]).reshape(-1, 8, 8).swapaxes(1, 2).reshape(-1, 2))
+    block.active_warps("a shuffle")
+    return [block.each(value)[block.index ^ mask]]
 
 
 @instruction
