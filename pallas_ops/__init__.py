@@ -6,11 +6,25 @@ import typing as _typing
 from pallas_ops import convert
 from pallas_ops._adamw.api import adamw
 from pallas_ops._conv.api import conv2d
-from pallas_ops._conv.general import conv_general_dilated
+from pallas_ops._conv.lax_api import conv_general_dilated
+from pallas_ops._core.explain import explain
+from pallas_ops._core.options import options
 from pallas_ops._gru.api import gru, gru_scan
 from pallas_ops._pool.api import adaptive_avg_pool2d
 
-__all__ = ["adamw", "adaptive_avg_pool2d", "conv2d", "conv_general_dilated", "convert", "gru", "gru_scan"]
+__version__ = "0.2.0"
+
+__all__ = [
+    "adamw",
+    "adaptive_avg_pool2d",
+    "conv2d",
+    "conv_general_dilated",
+    "convert",
+    "explain",
+    "gru",
+    "gru_scan",
+    "options",
+]
 
 
 def __getattr__(name: str) -> _typing.Any:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_ops._core.path import Implementation
+from pallas_ops._core.options import Implementation
 from pallas_ops._layers import initializers, stack
 
 __all__ = ["GRU"]

@@ -11,7 +11,7 @@ from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 from jax.typing import ArrayLike
 
-from pallas_ops._core.path import Implementation
+from pallas_ops._core.options import Implementation
 from pallas_ops._layers import initializers, stack, stepping
 
 __all__ = ["GRU", "TrainState"]

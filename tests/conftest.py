@@ -1,6 +1,7 @@
 import fcntl
 import os
 import shutil
+import types
 
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
@@ -12,7 +13,7 @@ import hypothesis
 import jax
 import pytest
 
-from pallas_ops._core import hopper
+from pallas_ops._core import devices, trial
 from tests.support import interpreter
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -26,8 +27,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not hopper.is_hopper(hopper.default_device()):
-        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("gpu") and devices.obstacle(jax.local_devices()[0]):
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture
@@ -36,3 +37,15 @@ def most_of_the_memory():
     with open(__file__) as shared:
         fcntl.flock(shared, fcntl.LOCK_EX)
         yield
+
+
+@pytest.fixture
+def plug_in(monkeypatch):
+    """Makes a described device the one that is there."""
+
+    def plug(found, passes=True):
+        monkeypatch.setattr(devices, "device_of", lambda arrays: found)
+        monkeypatch.setattr(devices, "jax", types.SimpleNamespace(local_devices=lambda: [found]))
+        monkeypatch.setattr(trial, "passes", lambda *_: passes)
+
+    return plug

@@ -36,9 +36,13 @@ def test_links(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), f"{name}#{anchor}"
 
 
-@pytest.mark.parametrize("name", ["adamw", "adaptive_avg_pool2d", "conv2d", "conv_general_dilated"])
+@pytest.mark.parametrize(
+    "name", ["adamw", "adaptive_avg_pool2d", "conv2d", "conv_general_dilated", "explain", "options"]
+)
 def test_docstring_examples(name):
     function = getattr(pallas_ops, name)
-    (examples,) = doctest.DocTestFinder().find(function, globs={"jnp": jnp, name: function})
+    (examples,) = doctest.DocTestFinder().find(
+        function, globs={"jax": jax, "jnp": jnp, "pallas_ops": pallas_ops, name: function}
+    )
     failed, attempted = doctest.DocTestRunner().run(examples)
     assert attempted and not failed

@@ -68,7 +68,7 @@ def sizes_of(kind, compiled):
 @pytest.mark.lowering
 @pytest.mark.parametrize("kind", ["data parallel", "sharded optimizer", "shard_map"])
 def test_compiled_for_four_h100s(kind):
-    offline.h100s()
+    offline.gpus()
     page, _ = run_page("mosaic")
     params = page["init"](64)
     state = jax.eval_shape(page["tx"].init, params)
@@ -77,7 +77,7 @@ def test_compiled_for_four_h100s(kind):
     specs = jax.tree.map(lambda _: jax.P(), params), jax.tree.map(state_spec, state), (jax.P("d"),) * 2
     step = page["manual_step" if kind == "shard_map" else "train_step"]
     with forcing("mosaic"):
-        compiled = offline.compile_for_h100(step, params, state, batch, specs=specs, donate_argnums=(0, 1))
+        compiled = offline.compile_for(step, params, state, batch, specs=specs, donate_argnums=(0, 1))
 
     # Every op has kernels, and they write a quarter of the batch.
     for op, whole in {"conv": x.size, "pool": x.size, "gru_forward": 51 * targets.size}.items():

@@ -7,7 +7,13 @@ import pallas_ops
 
 
 def test_the_public_names():
-    names = {name for name in vars(pallas_ops) if not name.startswith("_")} - {"equinox", "linen", "nnx"}
+    names = {name for name in vars(pallas_ops) if not name.startswith("_")} - {
+        "equinox",
+        "linen",
+        "nnx",
+        "check",
+        "demo",
+    }
     assert names == set(pallas_ops.__all__)
 
 

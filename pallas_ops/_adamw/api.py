@@ -2,20 +2,25 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from pallas_ops._adamw import hyperparameters, trees
+from pallas_ops._adamw import hyperparameters, plan, trees
 from pallas_ops._adamw.rule import Hyper, Leaf, Variant
-from pallas_ops._adamw.transition import Paths, transition
-from pallas_ops._core import path
-from pallas_ops._core.checks import dtype_limit
+from pallas_ops._adamw.step import step
+from pallas_ops._core import checks
+from pallas_ops._core.options import Implementation, check_implementation
+from pallas_ops._core.request import Request
 
-_FUSES_WITH_APPLY = "XLA fuses it with apply_updates, which a kernel cannot do; tx.step is the fused kernel"
+_FLOAT16_NU = (
+    "adamw is storing nu in float16, which cannot hold the squares of gradients below about 0.005 or above 255. "
+    "Steps there stay near or below the learning rate, but are not Adam's. Pass nu_dtype=jnp.float32."
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -35,13 +40,16 @@ class _Optimizer:
     stochastic_rounding: bool
     max_grad_norm: Any
     skip_nonfinite: bool
-    implementation: path.Implementation
+    norm_axes: tuple[Any, ...] | None
+    implementation: Implementation
 
     def init(self, params: Any) -> Any:
         """The state before the first step: the tree that `optax.adamw` makes."""
         params = jax.tree.map(lambda p: jnp.zeros_like(p) if isinstance(p, jax.ShapeDtypeStruct) else p, params)
         arrays = jax.tree.map_with_path(functools.partial(trees.inexact_array, "params"), params)
         mu, nu = (optax.tree.zeros_like(arrays, dtype) for dtype in (self.mu_dtype, self.nu_dtype))
+        if any(x.dtype == jnp.float16 for x in jax.tree.leaves(nu)):
+            warnings.warn(_FLOAT16_NU, stacklevel=2)
         # The mask takes part in the state's structure alone, so it need not be evaluated.
         decay = optax.add_decayed_weights(self.weight_decay, None if self.mask is None else True)
         adam = optax.ScaleByAdamState(jnp.zeros((), jnp.int32), mu, nu)
@@ -61,14 +69,14 @@ class _Optimizer:
         trees.check_state(state, (callable(self.weight_decay), callable(self.learning_rate)))
         adam, *schedules = state
         flat = trees.Flat.of(grads, params, adam, self.mask)
-        results, (count, schedules) = transition(
+        results, (count, schedules) = step(
             flat.leaves,
             (adam.count, schedules),
             self._hyper(*schedules),
             self.max_grad_norm,
             labels=flat.labels,
-            variant=Variant(applies, self.nesterov, self.stochastic_rounding, self.skip_nonfinite),
-            paths=self._paths(flat.leaves, applies),
+            variant=Variant(applies, self.nesterov, self.stochastic_rounding, self.skip_nonfinite, self.norm_axes),
+            request=self._request(flat.leaves, applies),
         )
         first, mu, nu = flat.rebuild(results, applies)
         return first, (optax.ScaleByAdamState(count, mu, nu), *schedules)
@@ -88,22 +96,11 @@ class _Optimizer:
             *hyperparameters.decay_terms(self.b2),
         )
 
-    def _paths(self, leaves: list[Leaf], applies: bool) -> Paths:
-        strict = self.implementation == "mosaic"
-        whole = applies or strict
-        name, part, slower = "adamw's step" if applies else "adamw's update", "", None
-        if not whole and (self.max_grad_norm is not None or self.skip_nonfinite):
-            part = " leaves its arithmetic for XLA to fuse, and its pass over all gradients"
-        elif not whole:
-            slower = _FUSES_WITH_APPLY
-
-        limits = [limit for leaf in leaves if (limit := next(filter(None, (dtype_limit(x.dtype) for x in leaf)), None))]
-        limit = limits[0] if limits and (strict or len(limits) == len(leaves)) else None
-        if limits and not limit:
-            part += f", apart from {len(limits)} of {len(leaves)} leaves ({limits[0]}),"
-        arrays = jax.tree.leaves(leaves)
-        kernels = path.use_kernels(name, self.implementation, arrays, limit=limit, slower=slower, part=part)
-        return Paths(norm=kernels, update=kernels and whole, strict=strict)
+    def _request(self, leaves: list[Leaf], applies: bool) -> Request:
+        request = Request.of("adamw.step" if applies else "adamw.update", self.implementation, jax.tree.leaves(leaves))
+        sizes = [leaf.param.size for leaf in leaves if not checks.shape_limit(leaf.param.shape)]
+        with_norm = self.max_grad_norm is not None or self.skip_nonfinite
+        return request.slower(plan.slower(request.card, sizes, with_norm=with_norm))
 
 
 class AdamW(optax.GradientTransformationExtraArgs):
@@ -134,7 +131,8 @@ def adamw(
     stochastic_rounding: bool = False,
     max_grad_norm: jax.typing.ArrayLike | None = None,
     skip_nonfinite: bool = False,
-    implementation: path.Implementation = None,
+    norm_axes: Hashable | Sequence[Hashable] | None = None,
+    implementation: Implementation = None,
 ) -> AdamW:
     """`optax.adamw`, with a `step` method that updates all parameters and moments in one kernel.
 
@@ -155,6 +153,8 @@ def adamw(
       stochastic_rounding: Whether to round bfloat16 moments, and in `step` bfloat16 parameters, without bias.
       max_grad_norm: If given, gradients are first scaled down so that their global norm is at most this.
       skip_nonfinite: Whether a NaN or infinite gradient leaves the parameters and the whole state as they were.
+      norm_axes: The `shard_map` or `pmap` axes over which those two reduce. `()` keeps each device to itself, as for
+        gathered gradients or one seed a device. By default, the axes that each gradient is known to vary on.
       implementation: None for the fastest path, "mosaic" to insist on the kernels, or "xla" for plain JAX.
 
     Returns:
@@ -169,10 +169,10 @@ def adamw(
       >>> [round(float(w), 3) for w in params["w"]]
       [0.5, 1.5]
     """
-    path.check_implementation(implementation)
+    check_implementation(implementation)
     hyperparameters.require_full_precision("b2", b2)
     hyperparameters.require_full_precision("eps", eps)
-    scalar, switch = hyperparameters.scalar, hyperparameters.switch
+    scalar, switch = hyperparameters.scalar, checks.flag
     optimizer = _Optimizer(
         learning_rate=learning_rate if callable(learning_rate) else scalar("learning_rate", learning_rate),
         b1=scalar("b1", b1, 0, below=1),
@@ -187,6 +187,7 @@ def adamw(
         stochastic_rounding=switch("stochastic_rounding", stochastic_rounding),
         max_grad_norm=None if max_grad_norm is None else scalar("max_grad_norm", max_grad_norm, 0),
         skip_nonfinite=switch("skip_nonfinite", skip_nonfinite),
+        norm_axes=hyperparameters.axis_names("norm_axes", norm_axes),
         implementation=implementation,
     )
     return AdamW(optimizer.init, optimizer.update)

@@ -1,6 +1,7 @@
 """Checks AdamW's arguments. Python and NumPy numbers are checked for range; JAX arrays stay on the device, unread."""
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -49,7 +50,8 @@ def moment_dtype(name: str, dtype: Any) -> np.dtype | None:
     raise TypeError(f"{name} must be None or a floating-point dtype, but got {dtype!r}.")
 
 
-def switch(name: str, value: Any) -> bool:
-    if isinstance(value, jax.core.Tracer) or not (np.ndim(value) == 0 and value in (False, True)):
-        raise TypeError(f"{name} must be True or False, but got {value!r}.")
-    return bool(value)
+def axis_names(name: str, value: Any) -> tuple[Any, ...] | None:
+    names = tuple(value) if isinstance(value, tuple | list) else (value,)
+    if value is not None and not (all(isinstance(axis, Hashable) for axis in names) and len(set(names)) == len(names)):
+        raise ValueError(f"{name} must be None, an axis name, or a tuple of different axis names, but got {value!r}.")
+    return None if value is None else names

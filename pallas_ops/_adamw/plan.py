@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pallas_ops._core import hopper
+from pallas_ops._core.card import VECTOR_BYTES, Card
 from pallas_ops._core.integers import ceil_div
 
 # 800 would fit in a launch's 32,764 bytes of arguments, but XLA's time to compile a call grows with the square of its
@@ -28,7 +28,7 @@ THREADS = 128
 # For each thread. More would cost 16-bit leaves their occupancy, through the registers of stochastic rounding.
 UPDATE_ELEMENTS = 8
 NORM_VECTORS = 8  # The norm reads one array, not four, so it needs more of it in flight.
-NORM_MIN_BLOCKS = 32 * hopper.MULTIPROCESSORS  # at least two waves, so that the last one is a small part
+NORM_MIN_BLOCKS = 32  # for each multiprocessor: at least two waves, so that the last one is a small part
 NORM_MAX_CHUNK = 2**15  # The remaining elements share a word with the slot.
 
 
@@ -71,7 +71,7 @@ def _plan(sizes: Sequence[int], groups: int, vector: int, vectors: int, passes: 
 
 def _vector(dtypes: Sequence[Any]) -> int:
     """16 bytes of the widest array. With more, a warp's accesses to that array would not be contiguous."""
-    return hopper.VECTOR_BYTES // max(np.dtype(dtype).itemsize for dtype in dtypes)
+    return VECTOR_BYTES // max(np.dtype(dtype).itemsize for dtype in dtypes)
 
 
 def plan_update(sizes: Sequence[int], groups: int, dtypes: Sequence[Any]) -> Plan:
@@ -79,13 +79,19 @@ def plan_update(sizes: Sequence[int], groups: int, dtypes: Sequence[Any]) -> Pla
     return _plan(sizes, groups, vector, UPDATE_ELEMENTS // vector, 1)
 
 
-def plan_norm(sizes: Sequence[int], groups: int, dtype: Any) -> Plan:
+def plan_norm(card: Card, sizes: Sequence[int], groups: int, dtype: Any) -> Plan:
     """Chunks grow, to leave fewer partial sums, for as long as enough blocks remain."""
     vector = _vector([dtype])
     one_pass = THREADS * vector * NORM_VECTORS
-    affordable = groups * sum(sizes) // (one_pass * NORM_MIN_BLOCKS)
+    affordable = groups * sum(sizes) // (one_pass * NORM_MIN_BLOCKS * card.multiprocessors)
     passes = min(1 << max(affordable.bit_length() - 1, 0), NORM_MAX_CHUNK // one_pass)
     return _plan(sizes, groups, vector, NORM_VECTORS, passes)
+
+
+def slower(card: Card, sizes: Sequence[int], *, with_norm: bool) -> str | None:
+    """The kernels save launches. Once those are long, XLA's run at the copy rate too."""
+    is_large = sum(sizes) > len(sizes) * (2**20 if with_norm else 2**19)
+    return card.too_close("a step over leaves this large") if is_large else None
 
 
 def table(plan: Plan, sizes: Sequence[int], tags: Sequence[int]) -> np.ndarray:

@@ -60,9 +60,8 @@ def _update_leaf(leaf: Leaf, hyper: Hyper, correct: Corrections, key: Any, numbe
     dtypes, real = Leaf(*(x.dtype for x in leaf)), real_dtype(leaf)
     hyper, correct = jax.tree.map(lambda x: x.astype(real), (hyper, correct))
     wide = Leaf(*(_widened(x, real) for x in leaf))
-    results = list(
-        rule.advance(wide, hyper, correct, applies=variant.applies, square=_square, sqrt=jnp.sqrt, divide=jnp.divide)
-    )
+    arithmetic: dict[str, Any] = {"square": _square, "sqrt": jnp.sqrt, "divide": jnp.divide}
+    results = list(rule.advance(wide, hyper, correct, applies=variant.applies, nu_dtype=dtypes.nu, **arithmetic))
     if any(noisy := variant.noisy(dtypes)):
         narrowed = [x.astype(jnp.float32) if flag else x for x, flag in zip(results, noisy, strict=True)]
         results = _round_stochastically(noisy, narrowed, rounding.fold_in(key, number))
@@ -81,6 +80,7 @@ def update_leaves(
     correct = rule.corrections(hyper, steps, variant.nesterov, lambda x: -1 / jnp.expm1(x))
     # XLA would derive the corrections again for every element. A scalar leaf may: it then shares their launch.
     stored = lax.optimization_barrier(correct)
+    key = None if key is None else rounding.for_shard(key, ())  # Elements are numbered across shards here.
     undecayed = hyper._replace(weight_decay=None)
 
     def one_leaf(leaf: Leaf, label: Label) -> Sequence[jax.Array]:

@@ -26,6 +26,11 @@ def fold_in(key: Any, value: Any) -> Any:
     return _mix(key + _mix(value + _GOLDEN))
 
 
+def for_shard(key: Any, axes: tuple[Any, ...]) -> Any:
+    """A key that differs along these mesh axes."""
+    return fold_in(key, lax.axis_index(axes).astype(jnp.uint32) if axes else jnp.uint32(0))
+
+
 def _round(x: Any, noise: Any) -> Any:
     """A neighbour of the float32 `x` in bfloat16, chosen in proportion to its nearness by 16 bits of noise."""
     rounded = lax.bitcast_convert_type((lax.bitcast_convert_type(x, jnp.uint32) + noise) & ~_LOW, jnp.float32)

@@ -52,6 +52,7 @@ class Variant:
     nesterov: bool
     stochastic_rounding: bool
     skip_nonfinite: bool
+    norm_axes: tuple[Any, ...] | None
 
     def result_dtypes(self, dtypes: Leaf) -> tuple[np.dtype, np.dtype, np.dtype]:
         return dtypes.param if self.applies else jnp.promote_types(dtypes.param, dtypes.grad), dtypes.mu, dtypes.nu
@@ -78,12 +79,23 @@ def corrections(hyper: Hyper, count: Any, nesterov: bool, invert: Callable[[Any]
     return Corrections(hyper.b1 * invert((count + 1) * hyper.log_b1), second, hyper.one_minus_b1 * first)
 
 
+def _lost_variance(squared_momentum: Any, hyper: Hyper, divide: Callable[[Any, Any], Any]) -> Any:
+    """A floor for a `nu` that float16 has rounded away while `mu` lives on, which would make steps huge.
+
+    It keeps the old momentum's step to the learning rate, and to far less once that is too small for float16 to decay.
+    It never exceeds what rounding can have taken: half the least float16 in each step that `nu` remembers.
+    """
+    floor = jnp.where(squared_momentum > 0.0, squared_momentum + 2.0**-28, 0.0)
+    return jnp.minimum(floor, divide(2.0**-25, hyper.one_minus_b2))
+
+
 def advance(
     leaf: Leaf,
     hyper: Hyper,
     correct: Corrections,
     *,
     applies: bool,
+    nu_dtype: np.dtype,
     square: Callable[[Any], Any],
     sqrt: Callable[[Any], Any],
     divide: Callable[[Any, Any], Any],
@@ -93,7 +105,10 @@ def advance(
     mu = hyper.b1 * leaf.mu + hyper.one_minus_b1 * grad
     nu = hyper.b2 * leaf.nu + hyper.one_minus_b2 * square(grad)
     momentum = mu * correct.mu if correct.grad is None else mu * correct.mu + grad * correct.grad
-    direction = divide(momentum, sqrt(nu * correct.nu + hyper.eps_root) + hyper.eps)
+    variance = nu * correct.nu
+    if nu_dtype == jnp.float16:
+        variance = jnp.maximum(variance, _lost_variance(square(hyper.b1 * leaf.mu * correct.mu), hyper, divide))
+    direction = divide(momentum, sqrt(variance + hyper.eps_root) + hyper.eps)
     if hyper.weight_decay is not None:
         direction += hyper.weight_decay * leaf.param
     change = hyper.learning_rate * direction

@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import ArrayLike
 
-from pallas_ops._conv import op, reference
-from pallas_ops._conv.reference import Pair, Settings
-from pallas_ops._core import checks, path
+from pallas_ops._conv.op import Conv, Weights
+from pallas_ops._conv.reference import Pair, Settings, named_padding
+from pallas_ops._core import binding, checks
+from pallas_ops._core.options import Implementation
 from pallas_ops._core.precision import resolve_precision
 
 
@@ -25,7 +25,7 @@ def conv2d(
     kernel_dilation: int | Sequence[int] = 1,
     feature_group_count: int = 1,
     precision: Any = None,
-    implementation: path.Implementation = None,
+    implementation: Implementation = None,
 ) -> jax.Array:
     """A 2-D convolution, channels last, with fast kernels for grouped and depthwise layers.
 
@@ -59,13 +59,11 @@ def conv2d(
     _check_shapes(x, kernel, bias, feature_group_count)
     strides, dilation = _positive_pair("strides", strides), _positive_pair("kernel_dilation", kernel_dilation)
     pads = _padding(padding, x.shape[-3:-1], kernel.shape[:2], strides, dilation)
-    settings = Settings(strides, pads, dilation, int(feature_group_count), resolve_precision(precision))
+    conv = Conv(Settings(strides, pads, dilation, resolve_precision(precision)))
 
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
-    x, kernel, bias = jax.tree.map(lambda array: array.astype(dtype), (x, kernel, bias))
-    if op.use_kernels("conv2d", implementation, settings, x, kernel, jax.tree.leaves((x, kernel, bias))):
-        return op.apply(implementation, settings, x, kernel, bias)
-    return reference.convolve(settings, x, kernel, bias)
+    x, weights = jax.tree.map(lambda array: array.astype(dtype), (x, Weights(kernel, bias)))
+    return binding.run("conv2d", implementation, conv, x, weights, batch_ndim=x.ndim - 3)[0]
 
 
 def _check_shapes(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, groups: Any) -> None:
@@ -118,19 +116,15 @@ def _positive_pair(name: str, value: Any) -> Pair:
     return pair
 
 
-def _padding(
-    padding: Any, size: Sequence[int], window: Sequence[int], strides: Pair, dilation: Pair
-) -> tuple[Pair, Pair]:
-    sides = padding
+def _padding(padding: Any, size: Sequence[int], window: Sequence[int], strides: Pair, dilation: Pair) -> Any:
     if isinstance(padding, str) and padding.upper() in ("SAME", "VALID"):
-        extent = [(taps - 1) * spacing + 1 for taps, spacing in zip(window, dilation, strict=True)]
-        sides = lax.padtype_to_pads(size, extent, strides, padding.upper())
-    rows, columns = map(_int_pair, _two(sides) or (None, None))
+        return named_padding(padding.upper(), size, window, strides, dilation)
+    rows, columns = map(_int_pair, _two(padding) or (None, None))
     if rows is None or columns is None:
         raise ValueError(
             'padding must be "SAME", "VALID", an int, a pair of ints or a pair of (low, high) pairs, '
             f"but got {padding!r}."
         )
-    if size[0] + sum(rows) < 0 or size[1] + sum(columns) < 0:
+    if not checks.shape_limit(tuple(size)) and (size[0] + sum(rows) < 0 or size[1] + sum(columns) < 0):
         raise ValueError(f"padding {padding!r} crops more than the {size[0]}×{size[1]} pixels that x has.")
     return rows, columns

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.precision import longest_sum
 
 _SMALL_SCRATCH_BYTES = 4 * 2**20  # Small layers may exceed their input's size, or they could not fill the chip.
 
@@ -60,11 +61,14 @@ class Axis:
         """The length of a phase, in runs of `up` targets. The pattern of taps repeats from run to run."""
         return ceil_div(self.targets, self.pitch * self.up)
 
-    def term(self, target: int, tap: int) -> Term | None:
-        """None where the tap falls between two sources."""
-        position = -self.pad % self.up + self.pitch * self.down * target + self.dilation * tap
-        source, between = divmod(position, self.up * self.pitch)
-        return None if between else Term(target, tap, source)
+    def terms(self, targets: range) -> list[Term]:
+        """Those of some targets, in order. A tap lands on a source for one target in every `up`."""
+        found = []
+        for tap in range(self.taps):
+            offset = -self.pad % self.up + self.dilation * tap
+            for target in targets[-(offset + targets.start) % self.up :: self.up]:
+                found.append(Term(target, tap, (offset + self.pitch * self.down * target) // (self.up * self.pitch)))
+        return sorted(found)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -119,9 +123,8 @@ class Tiling:
         """A tile's terms, less those that fall outside the arrays in every tile."""
         axis = self.axis
         first, last = self.first_source(0, 0), self.first_source(self.per_phase - 1, axis.phases - 1)
-        targets = range(min(self.targets, ceil_div(axis.targets, axis.pitch)))
-        terms = (axis.term(target, tap) for target in targets for tap in range(axis.taps))
-        return tuple(t for t in terms if t and -last <= t.source * axis.pitch < axis.sources - first)
+        terms = axis.terms(range(min(self.targets, ceil_div(axis.targets, axis.pitch))))
+        return tuple(t for t in terms if -last <= t.source * axis.pitch < axis.sources - first)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,6 +142,7 @@ class Pass:
     source_width: int  # channels in a group
     target_width: int
     dtype: np.dtype
+    is_exact: bool  # whether float32 products must be better than TF32's
     is_transposed: bool = False
 
     def transposed(self) -> "Pass":
@@ -157,6 +161,18 @@ class Pass:
 
     def as_row(self) -> "Pass":
         return dataclasses.replace(self, rows=self.columns, columns=self.rows) if self.columns.is_trivial else self
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.source_width == self.target_width == 1
+
+    @property
+    def width(self) -> int:
+        return min(self.source_width, self.target_width)
+
+    @property
+    def longest_sum(self) -> int:
+        return longest_sum(exact=self.is_exact)
 
     @property
     def source_channels(self) -> int:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from pallas_ops._conv.geometry import Tiling
 from pallas_ops._core import simt
-from pallas_ops._core.hopper import WARPGROUP
+from pallas_ops._core.card import WARPGROUP
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 

@@ -1,22 +1,20 @@
 """Chooses the kernel for each pass of a convolution."""
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from pallas_ops._conv import cost, direct_plan, grouped_plan, rivals, rolling_plan
-from pallas_ops._conv.direct_plan import DirectPlan
+from pallas_ops._conv import direct, grouped, rolling
+from pallas_ops._conv.family import Plan
 from pallas_ops._conv.geometry import Axis, Pass
-from pallas_ops._conv.grouped_plan import GroupedPlan
 from pallas_ops._conv.reference import Settings
-from pallas_ops._conv.rolling_plan import RollingPlan
-from pallas_ops._core import checks
+from pallas_ops._conv.rolling.plan import RollingPlan
+from pallas_ops._core.card import Card
 from pallas_ops._core.precision import allows_tf32
 
-Plan = RollingPlan | GroupedPlan | DirectPlan
+_FAMILIES: tuple[Any, ...] = rolling, grouped, direct  # The first that has a plan is the fastest.
 
 MOST_TAPS = 31  # on a side: a row of the window is unrolled, and lives in registers
 _MOST_POSITIONS = 2**30  # along an axis, since they are int32
@@ -24,7 +22,7 @@ _MOST_POSITIONS = 2**30  # along an axis, since they are int32
 
 def forward_pass(settings: Settings, x_shape: Sequence[int], kernel_shape: Sequence[int], dtype: Any) -> Pass:
     """`x_shape` is `[copies, batch, H, W, C]`, and `kernel_shape` ends in `[kh, kw, C // groups, C_out]`."""
-    copies, batch, *size, _ = x_shape
+    copies, batch, *size, channels = x_shape
     *window, source_width, features = kernel_shape[-4:]
 
     def axis(sources: int, taps: int, dilation: int, pads: tuple[int, int], stride: int) -> Axis:
@@ -34,8 +32,8 @@ def forward_pass(settings: Settings, x_shape: Sequence[int], kernel_shape: Seque
         return Axis(sources, targets, taps, dilation if taps > 1 else 1, pads[0], stride)
 
     rows, columns = map(axis, size, window, settings.dilation, settings.padding, settings.strides)
-    groups = settings.groups
-    return Pass(copies, batch, rows, columns, groups, source_width, features // groups, np.dtype(dtype))
+    groups, is_exact = channels // source_width, not allows_tf32(settings.precision, dtype)
+    return Pass(copies, batch, rows, columns, groups, source_width, features // groups, np.dtype(dtype), is_exact)
 
 
 def limit(settings: Settings, conv: Pass) -> str | None:
@@ -49,40 +47,16 @@ def limit(settings: Settings, conv: Pass) -> str | None:
             return f"the kernels take up to {_MOST_POSITIONS} positions along a padded axis"
     if conv.batch > _MOST_POSITIONS:
         return f"the kernels take batches of up to {_MOST_POSITIONS}, not {conv.batch}"
-    return checks.dtype_limit(conv.dtype)
-
-
-@dataclasses.dataclass(frozen=True)
-class Choice:
-    plan: Plan
-    slower: str | None  # why XLA is expected to be faster, if it is
-
-
-def _rolling(conv: Pass, **roles: bool) -> RollingPlan | None:
-    return min(rolling_plan.candidates(conv, **roles), key=cost.rolling_cycles, default=None)
+    return None
 
 
 @functools.lru_cache(maxsize=1024)
-def choose(conv: Pass, precision: Any, *, is_gradient: bool = False) -> Choice:
+def choose(card: Card, conv: Pass, *, is_gradient: bool = False) -> Plan:
     """The best kernel for a pass's target or, with `is_gradient`, for a forward pass's kernel gradient."""
-    plan: Plan | None = _rolling(conv, with_target=not is_gradient, with_gradient=is_gradient)
-    is_depthwise = conv.source_width == conv.target_width == 1
-    tf32 = allows_tf32(precision, conv.dtype)
-    if plan is None and not is_depthwise and tf32:
-        plan = min(grouped_plan.candidates(conv, is_gradient=is_gradient), key=cost.grouped_cycles, default=None)
-    plan = plan or direct_plan.plan(conv, is_gradient=is_gradient)
-    return Choice(plan, rivals.slower(plan, conv, is_gradient=is_gradient, tf32=tf32))
+    return next(plan for family in _FAMILIES if (plan := family.best(card, conv, is_gradient)))
 
 
 @functools.lru_cache(maxsize=1024)
-def fused_backward(conv: Pass) -> RollingPlan | None:
+def fused_backward(card: Card, conv: Pass) -> RollingPlan | None:
     """One kernel for both gradients of a forward pass, where that beats two."""
-    return _rolling(conv.transposed(), with_target=True, with_gradient=True)
-
-
-def slower(conv: Pass, precision: Any) -> str | None:
-    """Why XLA is expected to be faster at every pass of this convolution, if it is."""
-    if conv.groups == 1:
-        return rivals.DENSE
-    forward = choose(conv, precision).slower
-    return forward and choose(conv.transposed(), precision).slower and choose(conv, precision, is_gradient=True).slower
+    return rolling.best(card, conv.transposed(), True, fused=True)

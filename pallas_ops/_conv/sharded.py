@@ -1,7 +1,6 @@
 """Runs lax's convolution shard by shard, where JAX would refuse a sharding or XLA would partition it wrongly."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,22 +13,14 @@ def _mesh(*arrays: Any) -> Any:
     return meshes.mesh_of([jax.typeof(array) for array in jax.tree.leaves(arrays)])
 
 
-def _resharded(x: jax.Array, weights: Any, batch_axes: range) -> tuple[jax.Array, Any, jax.P]:
-    """Gathers all that Explicit mesh axes split, but for the batch. Also returns the spec of the new `x`."""
+def on_shards(convolve: Callable[..., jax.Array], x: jax.Array, weights: Any) -> jax.Array:
+    """For channels-last operands that Explicit mesh axes split as the kernels' are: by batch and by whole groups."""
     mesh = _mesh(x, weights)
-    spec = jax.P(*(entry if axis in batch_axes else None for axis, entry in enumerate(meshes.entries(x))))
-    if mesh.explicit_axes:
-        x, weights = jax.reshard((x, weights), (jax.NamedSharding(mesh, spec), jax.NamedSharding(mesh, jax.P())))
-    return x, weights, spec
-
-
-def over_batch(convolve: Callable[..., jax.Array], x: jax.Array, weights: Any, batch_ndim: int) -> jax.Array:
-    """Under Explicit mesh axes, keeps the leading batch axes sharded and gathers the rest, as the kernels do."""
-    x, weights, spec = _resharded(x, weights, range(batch_ndim))
-    mesh = _mesh(x, weights)
-    if mesh.auto_axes or not any(spec):
+    if not any(meshes.entries(x)) or (mesh.auto_axes and not meshes.entries(x)[-1]):
         return convolve(x, weights)
-    return jax.shard_map(convolve, mesh=mesh, in_specs=(spec, jax.P()), out_specs=spec)(x, weights)
+    specs = jax.tree.map(lambda array: jax.P(*(names or None for names in meshes.entries(array))), (x, weights))
+    manual = {name for names in meshes.entries(x) for name in names} if mesh.auto_axes else {*mesh.explicit_axes}
+    return jax.shard_map(convolve, mesh=mesh, in_specs=specs, out_specs=specs[0], axis_names=manual)(x, weights)
 
 
 def grouped(
@@ -46,10 +37,11 @@ def grouped(
         return with_lax(x, kernel)
 
     def by_kernel(tangent: jax.Array, y: jax.Array, x: jax.Array, _kernel: jax.Array) -> jax.Array:
-        x, tangent, spec = _resharded(x, tangent, range(source, source + 1))
-        names = meshes.axis_names(spec[source])
+        by_batch = tuple(meshes.Label("batch") if axis == source else None for axis in range(x.ndim))
+        x, tangent = meshes.aligned([x, tangent], [by_batch, (None,) * tangent.ndim])
+        names = meshes.entries(x)[source]
         for name in mesh.auto_axes:
-            if x.shape[source] % math.prod(mesh.shape[own] for own in (*names, name)) == 0:
+            if x.shape[source] % meshes.size_of(mesh, (*names, name)) == 0:
                 names += (name,)
         x_spec, y_spec = (jax.P(*[None] * axis, names or None) for axis in batch_axes)
         on_shard = functools.partial(with_lax, out_sharding=None)

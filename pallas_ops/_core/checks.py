@@ -27,6 +27,18 @@ def is_integer(value: Any) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
+def flag(name: str, value: Any, error: type[Exception] = TypeError) -> bool:
+    """Takes an int, or whatever equals False or True and is not traced."""
+    if isinstance(value, jax.core.Tracer) or not (isinstance(value, int) or (np.ndim(value) == 0 and value in (0, 1))):
+        raise error(f"{name} must be True or False (static under jit), but got {value!r}.")
+    return bool(value)
+
+
+def require_shape(name: str, array: jax.Array, shape: tuple[int, ...], beside: str, hint: str = "") -> None:
+    if array.shape != shape:
+        raise ValueError(f"{name} must have shape {shape} to go with {beside}, but got {array.shape}.{hint}")
+
+
 def dtype_limit(dtype: Any) -> str | None:
     """Why the kernels cannot take `dtype`, if they cannot."""
     if jnp.dtype(dtype) in KERNEL_DTYPES:

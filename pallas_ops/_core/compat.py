@@ -1,9 +1,14 @@
-"""The differences between the JAX releases that the package supports."""
+"""The differences between the JAX releases that the package supports, and the private names of JAX that it uses."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import jax
+from jax._src import config as _config
+from jax._src import custom_partitioning as _custom_partitioning
 
 # On a mesh with several axes, XLA sums a grouped convolution's kernel gradient over replicas as well as shards.
 SUMS_REPLICATED_KERNEL_GRADIENTS = jax.__version_info__[:3] < (0, 12, 1)
@@ -16,3 +21,23 @@ def ref_type(*, write: bool) -> Any:
     fields = {field.name for field in dataclasses.fields(plgpu.RefType)}
     access: dict[str, Any] = {"write": write} if "write" in fields else {}
     return plgpu.RefType(**access)
+
+
+def partition_callbacks() -> Any:
+    """Where `custom_partitioning` finds its callbacks by name, or None, which costs only hits of the disk cache."""
+    return getattr(_custom_partitioning, "_sharding_callbacks", None)
+
+
+@contextlib.contextmanager
+def lowering_kernels(capability: tuple[int, int]) -> Iterator[None]:
+    """Leaves `jax.ensure_compile_time_eval`, and keeps Mosaic GPU to the instructions that `capability` has.
+
+    Mosaic GPU would take the default device's, or an H100's. It has no setting for that.
+    """
+    from jax.experimental.mosaic.gpu import utils
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_config.eager_constant_folding(False))
+        if capability < (9, 0) <= utils._infer_arch():
+            stack.enter_context(mock.patch.object(utils, "_infer_arch", lambda: capability))
+        yield

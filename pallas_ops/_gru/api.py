@@ -1,16 +1,14 @@
 """`gru` and `gru_scan`."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_ops._core import binding, checks, masks, path
-from pallas_ops._core.precision import allows_tf32, resolve_precision
-from pallas_ops._gru import plan
+from pallas_ops._core import binding, checks, masks
+from pallas_ops._core.options import Implementation
+from pallas_ops._core.precision import resolve_precision
 from pallas_ops._gru.op import Gru
 from pallas_ops._gru.reference import Sequences, Weights, state_dtype
 
@@ -28,7 +26,7 @@ def gru(
     reverse: bool = False,
     time_major: bool = False,
     precision: Any = None,
-    implementation: path.Implementation = None,
+    implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Runs a GRU layer over whole sequences.
 
@@ -71,7 +69,7 @@ def gru_scan(
     reverse: bool = False,
     time_major: bool = False,
     precision: Any = None,
-    implementation: path.Implementation = None,
+    implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The recurrence of `gru` alone, on `input_gates = x @ kernel + bias` of shape `[..., T, 3H]`.
 
@@ -90,9 +88,9 @@ def _run(
     reverse: bool,
     time_major: bool,
     precision: Any,
-    implementation: path.Implementation,
+    implementation: Implementation,
 ) -> tuple[jax.Array, jax.Array]:
-    reverse, time_major = _flag("reverse", reverse), _flag("time_major", time_major)
+    reverse, time_major = checks.flag("reverse", reverse), checks.flag("time_major", time_major)
     precision = resolve_precision(precision)
     weights = _checked_weights(weights)
     data = _checked_sequences(x_name, data, weights, time_major)
@@ -106,33 +104,9 @@ def _run(
     data = data._replace(x=data.x.astype(dtype), initial_carry=readable(data.initial_carry))
     weights = Weights(*jax.tree.map(lambda w: w.astype(dtype), weights[:2]), *map(readable, weights[2:]))
 
-    *batch_shape, steps, _ = data.x.shape
-    hidden = len(weights.recurrent_kernel)
-    limit = (
-        checks.dtype_limit(dtype)
-        or checks.shape_limit(data.x.shape, weights.recurrent_kernel.shape)
-        or plan.limit(hidden)
-    )
-    if not limit and not allows_tf32(precision, dtype):
-        limit = f"the kernels' float32 products have TF32's precision, which does not meet precision={precision}"
     op = Gru(reverse, time_major, precision)
-    batch = binding.shard_size(data.x, len(batch_shape))
-    slower = None if limit else plan.slower(1, batch, steps, hidden, dtype)
-    arrays = jax.tree.leaves((data, weights))
-    empty = math.prod(batch_shape) * steps == 0
-    if path.use_kernels(name, implementation, arrays, limit=limit, slower=slower) and not empty:
-        carry, outputs = binding.apply(
-            op, data, weights, batch_ndim=len(batch_shape), strict=implementation == "mosaic"
-        )
-    else:
-        carry, outputs = binding.apply_reference(op, data, weights, batch_ndim=len(batch_shape))
+    carry, outputs = binding.run(name, implementation, op, data, weights, batch_ndim=data.x.ndim - 2)
     return carry.astype(carry_dtype), jnp.moveaxis(outputs, -2, 0) if time_major else outputs
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | int | np.bool_):
-        raise TypeError(f"{name} must be a Python bool (static under jit), but got {type(value).__name__}.")
-    return bool(value)
 
 
 def _checked_weights(weights: Weights) -> Weights:
@@ -146,7 +120,9 @@ def _checked_weights(weights: Weights) -> Weights:
     for name in ("bias", "recurrent_bias"):
         if (value := getattr(weights, name)) is not None:
             biases[name] = checks.float_array(name, value)
-            _require_shape(name, biases[name], recurrent.shape[1:], f"recurrent_kernel of shape {recurrent.shape}")
+            checks.require_shape(
+                name, biases[name], recurrent.shape[1:], f"recurrent_kernel of shape {recurrent.shape}"
+            )
     return weights._replace(recurrent_kernel=recurrent, **biases)
 
 
@@ -158,10 +134,10 @@ def _checked_sequences(x_name: str, data: Sequences, weights: Weights, time_majo
     hidden, gates = weights.recurrent_kernel.shape
     of_x, of_recurrent = f"{x_name} of shape {x.shape}", f"recurrent_kernel of shape {(hidden, gates)}"
     if weights.kernel is None:
-        _require_shape(x_name, x, (*x.shape[:-1], gates), of_recurrent)
+        checks.require_shape(x_name, x, (*x.shape[:-1], gates), of_recurrent)
     else:
         hint = _TORCH_HINT if weights.kernel.shape == (gates, x.shape[-1]) else ""
-        _require_shape("kernel", weights.kernel, (x.shape[-1], gates), f"{of_x} and {of_recurrent}", hint)
+        checks.require_shape("kernel", weights.kernel, (x.shape[-1], gates), f"{of_x} and {of_recurrent}", hint)
 
     time_axis = 0 if time_major else x.ndim - 2
     steps, batch_shape = x.shape[time_axis], x.shape[1:-1] if time_major else x.shape[:-2]
@@ -169,20 +145,15 @@ def _checked_sequences(x_name: str, data: Sequences, weights: Weights, time_majo
     carry = lengths = resets = None
     if data.initial_carry is not None:
         carry = checks.float_array("initial_carry", data.initial_carry)
-        _require_shape("initial_carry", carry, (*batch_shape, hidden), f"{of_x} and {of_recurrent}")
+        checks.require_shape("initial_carry", carry, (*batch_shape, hidden), f"{of_x} and {of_recurrent}")
     if data.lengths is not None:
         lengths = masks.lengths(data.lengths, steps)
-        _require_shape("seq_lengths", lengths, batch_shape, of_x)
+        checks.require_shape("seq_lengths", lengths, batch_shape, of_x)
     if data.resets is not None:
         resets = masks.resets(data.resets)
-        _require_shape("resets", resets, x.shape[:-1], of_x)
+        checks.require_shape("resets", resets, x.shape[:-1], of_x)
         resets = jnp.moveaxis(resets, time_axis, -1)
     return Sequences(jnp.moveaxis(x, time_axis, -2), carry, lengths, resets)
-
-
-def _require_shape(name: str, array: jax.Array, shape: tuple[int, ...], beside: str, hint: str = "") -> None:
-    if array.shape != shape:
-        raise ValueError(f"{name} must have shape {shape} to go with {beside}, but got {array.shape}.{hint}")
 
 
 _TORCH_HINT = " That is PyTorch's layout: pallas_ops.convert.gru_from_torch converts its weights."

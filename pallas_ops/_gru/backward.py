@@ -17,12 +17,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_ops._core import hopper, simt
+from pallas_ops._core import simt
+from pallas_ops._core.card import WARP
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._gru import weights as fragments
-from pallas_ops._gru.cells import Cells, Prefetcher, ring_bytes, total
-from pallas_ops._gru.mailboxes import MAILBOX_BYTES, Mailboxes
-from pallas_ops._gru.plan import QUAD, SAVED_GATES, Layer, Plan, make_plan
+from pallas_ops._gru.cells import Cells, Prefetcher, total
+from pallas_ops._gru.mailboxes import Mailboxes
+from pallas_ops._gru.plan import QUAD, SAVED_GATES, Plan
+from pallas_ops._gru.reference import Slopes, slopes_of
 from pallas_ops._gru.steps import THIS_STEP, reset_words, run_steps
 
 
@@ -34,18 +36,8 @@ class Gradients(NamedTuple):
     recurrent_bias: Any
 
 
-class _Slopes(NamedTuple):
-    """What a cell's gradient is multiplied by, to give that of each gate's input and that of the state before."""
-
-    r: Scalar
-    z: Scalar
-    a_n: Scalar
-    b_n: Scalar
-    h: Scalar
-
-
 def backward(
-    layer: Layer,
+    plan: Plan,
     recurrent_kernel: jax.Array,
     *,
     previous: jax.Array,
@@ -56,8 +48,8 @@ def backward(
     resets: jax.Array | None,
 ) -> Gradients:
     """From the forward kernel's residuals and the cotangents of its results. Padding gets zero gradients."""
-    plan = make_plan(layer, backward=True)
-    arranged, unscale = fragments.arrange(plan, recurrent_kernel, backward=True)
+    layer = plan.layer
+    arranged, unscale = fragments.arrange(plan, recurrent_kernel)
     inputs = {
         "previous": previous,
         "saved": saved,
@@ -70,56 +62,31 @@ def backward(
     }
     gates, n_gate = (jax.ShapeDtypeStruct(layer.sequence_shape(n * layer.hidden), layer.dtype) for n in (3, 1))
     bias = jax.ShapeDtypeStruct((layer.groups, plan.batch_tiles * plan.splits, 3 * layer.hidden), jnp.float32)
-    shared = {
-        "mailboxes": MAILBOX_BYTES,
-        "gates": 2 * _gates_bytes(plan),
-        "scales": 2 * _scales_bytes(plan) * layer.scaled,
-        "inbox": 2 * _inbox_bytes(plan) * (plan.cluster > 1),
-        "ring": ring_bytes(plan, SAVED_GATES + 2),
-    }
-    shared["weights"] = fragments.shared_bytes(plan, sum(shared.values()))
     grads = simt.launch(
-        lambda thread, inputs, outputs, memory: _Backward(plan, thread, inputs, memory, shared).run(outputs),
+        lambda thread, inputs, outputs, memory: _Backward(plan, thread, inputs, memory).run(outputs),
         name="gru_backward",
         blocks=layer.groups * plan.batch_tiles,
         threads=plan.threads,
         cluster=plan.cluster,
-        shared_bytes=sum(shared.values()),
+        shared_bytes=plan.needs.shared_bytes,
         inputs=inputs,
         outputs=Gradients(gates, n_gate, jax.ShapeDtypeStruct(d_carry.shape, d_carry.dtype), bias, bias),
     )
     return grads._replace(bias=grads.bias.sum(1), recurrent_bias=grads.recurrent_bias.sum(1))
 
 
-def _gates_bytes(plan: Plan) -> int:
-    """`[tile, unit_warp, gate, operand]` in 16 bits."""
-    return plan.tiles * plan.unit_warps * 3 * plan.operand * 2
-
-
-def _scales_bytes(plan: Plan) -> int:
-    """`[sequence, unit_warp]` in float32."""
-    return plan.tiles * plan.tile_sequences * plan.unit_warps * 4
-
-
-def _inbox_bytes(plan: Plan) -> int:
-    """`[sender, tile, unit_warp, lane, sequence, unit]` in the layer's dtype."""
-    return plan.cluster * plan.tiles * plan.unit_warps * plan.operand * plan.layer.dtype.itemsize
-
-
 class _Backward:
-    def __init__(self, plan: Plan, thread: simt.Thread, inputs: Any, memory: Pointer, sizes: dict[str, int]) -> None:
+    def __init__(self, plan: Plan, thread: simt.Thread, inputs: Any, memory: Pointer) -> None:
         self.plan, self.thread, self.inputs = plan, thread, inputs
-        self.shared = shared = memory.carve(sizes)
+        self.shared = shared = memory.carve(plan.shared)
         self.cells = cells = Cells(plan, thread, inputs["lengths"], descending=not plan.layer.reverse)
-        self.weights = fragments.Fragments(
-            plan, thread, cells.group, inputs["weights"], shared["weights"], sizes["weights"]
-        )
+        self.weights = fragments.Fragments(plan, thread, cells.group, inputs["weights"], shared["weights"])
         streams = [cells.stream(inputs[name], 1) for name in ("d_outputs", "previous")]
         streams.append(cells.stream(inputs["saved"], SAVED_GATES, interleaved=True))
         self.prefetcher = Prefetcher(cells, shared["ring"], streams)
         self.unscale = simt.load(inputs["unscale"] + cells.group)[0] if plan.layer.scaled else 1.0
         if plan.cluster > 1:
-            self.mailboxes = Mailboxes(thread, shared["mailboxes"], _inbox_bytes(plan))
+            self.mailboxes = Mailboxes(thread, shared["mailboxes"], plan.inbox_bytes)
 
     def run(self, outputs: Gradients) -> None:
         plan, cells = self.plan, self.cells
@@ -132,7 +99,7 @@ class _Backward:
 
         def step(number: Scalar, resets: Any, carried: Any) -> Any:
             d_state, slopes, sums = carried
-            grads = jax.tree.map(lambda d, own: _Slopes(*(d * slope for slope in own)), d_state, slopes)
+            grads = jax.tree.map(lambda d, own: Slopes(*(d * slope for slope in own)), d_state, slopes)
             self._publish(number, [[cell[gate] for gate in (0, 1, 3) for cell in pair] for pair in grads])
             simt.sync_block()
             input_stream.write(number, [[cell[gate] for gate in range(3) for cell in pair] for pair in grads])
@@ -160,17 +127,13 @@ class _Backward:
         """The output cotangents and slopes of `step`. Padding reads as zeros, which pass a gradient on."""
         d_outputs, previous, saved = self.prefetcher.read(step)
 
-        def slopes(h: Scalar, r: Scalar, update: Scalar, n: Scalar, b_n: Scalar) -> _Slopes:
-            z, a_n = 1 - update, update * (1 - n * n)
-            return _Slopes(r=a_n * r * (b_n - b_n * r), z=(h - n) * (update * z), a_n=a_n, b_n=a_n * r, h=z)
-
         pairs = zip(previous, saved, strict=True)
-        return d_outputs, [[slopes(h[i], *gates[i::2]) for i in range(2)] for h, gates in pairs]
+        return d_outputs, [[slopes_of(h[i], *gates[i::2]) for i in range(2)] for h, gates in pairs]
 
     def _buffers(self, step: Scalar) -> tuple[Pointer, Pointer]:
         plan = self.plan
-        gates = self.shared["gates"].at(step & 1, _gates_bytes(plan)).view(plan.layer.operand_dtype)
-        return gates, self.shared["scales"].at(step & 1, _scales_bytes(plan)).view(jnp.float32)
+        gates = self.shared["gates"].at(step & 1, plan.gates_bytes).view(plan.layer.operand_dtype)
+        return gates, self.shared["scales"].at(step & 1, plan.scales_bytes).view(jnp.float32)
 
     def _publish(self, step: Scalar, d_hidden: Any) -> None:
         """Writes the hidden gates' gradients, given by sequence, then gate and unit, as tensor-core operands."""
@@ -227,8 +190,8 @@ class _Backward:
 
     def _inbox(self, step: Scalar) -> Pointer:
         """Where sender 0 leaves tile 0 for this lane and the lane of the other split."""
-        inbox = self.shared["inbox"].at(step & 1, _inbox_bytes(self.plan)).view(self.plan.layer.dtype)
-        return inbox.at(self.cells.unit_warp * hopper.WARP + self.thread.lane, 2 * self.plan.columns)
+        inbox = self.shared["inbox"].at(step & 1, self.plan.inbox_bytes).view(self.plan.layer.dtype)
+        return inbox.at(self.cells.unit_warp * WARP + self.thread.lane, 2 * self.plan.columns)
 
     def _send(self, step: Scalar, block: Scalar, products: Any) -> None:
         plan = self.plan

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 import jax.numpy as jnp
 
 from pallas_ops._core import simt
-from pallas_ops._core.hopper import VECTOR_BYTES
+from pallas_ops._core.card import VECTOR_BYTES
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._gru.plan import QUAD, WARP_UNITS, Plan
 
@@ -156,11 +156,6 @@ class Prefetcher:
         ]
         self._request(step + (self.stages - 1))
         return values
-
-
-def ring_bytes(plan: Plan, per_unit: int) -> int:
-    """The size of a prefetch ring for streams with `per_unit` elements for each cell."""
-    return plan.stages * plan.threads * len(plan.sequence_offsets) * 2 * per_unit * plan.layer.dtype.itemsize
 
 
 def total(terms: Sequence[Scalar]) -> Scalar:

@@ -21,9 +21,9 @@ from jax.experimental import pallas as pl
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._gru import weights as fragments
-from pallas_ops._gru.cells import Cells, Prefetcher, ring_bytes, total
-from pallas_ops._gru.mailboxes import MAILBOX_BYTES, Mailboxes
-from pallas_ops._gru.plan import SAVED_GATES, Layer, Plan, make_plan
+from pallas_ops._gru.cells import Cells, Prefetcher, total
+from pallas_ops._gru.mailboxes import Mailboxes
+from pallas_ops._gru.plan import SAVED_GATES, Plan
 from pallas_ops._gru.reference import Sequences, Weights, carry_dtype
 from pallas_ops._gru.steps import NEXT_STEP, THIS_STEP, reset_words, run_steps
 
@@ -31,14 +31,14 @@ _LOG2_E = math.log2(math.e)
 
 
 def forward(
-    layer: Layer, data: Sequences, weights: Weights, *, save: bool
+    plan: Plan, data: Sequences, weights: Weights, *, save: bool
 ) -> tuple[jax.Array, jax.Array, Sequence[jax.Array]]:
     """From input gates without their bias, returns the final state, the outputs and, if `save`, two residuals.
 
     Those are the state that each step started from, and its gates. The gates of padding are left unwritten.
     """
-    plan = make_plan(layer, backward=False)
-    arranged, unscale = fragments.arrange(plan, weights.recurrent_kernel, backward=False)
+    layer = plan.layer
+    arranged, unscale = fragments.arrange(plan, weights.recurrent_kernel)
     state_scale = None
     if layer.scaled and data.initial_carry is not None:  # The state never outgrows the larger of its start and 1.
         size = jnp.abs(data.initial_carry.astype(jnp.float32))
@@ -59,39 +59,26 @@ def forward(
         jax.ShapeDtypeStruct((layer.groups, layer.batch, layer.hidden), carry_dtype(data)),
         *(jax.ShapeDtypeStruct(shape, layer.dtype) for shape in sequence_arrays),
     ]
-    shared = {
-        "mailboxes": MAILBOX_BYTES,
-        "state": 2 * _state_bytes(plan),
-        "swap": (plan.splits > 1) * plan.tiles * 3 * 8 * plan.threads,
-        "ring": ring_bytes(plan, 3),
-    }
-    shared["weights"] = fragments.shared_bytes(plan, sum(shared.values()))
     carry, ys, *saved = simt.launch(
-        lambda thread, inputs, outputs, memory: _Forward(plan, thread, inputs, memory, shared).run(*outputs),
+        lambda thread, inputs, outputs, memory: _Forward(plan, thread, inputs, memory).run(*outputs),
         name="gru_forward",
         blocks=layer.groups * plan.batch_tiles,
         threads=plan.threads,
         cluster=plan.cluster,
-        shared_bytes=sum(shared.values()),
+        shared_bytes=plan.needs.shared_bytes,
         inputs=inputs,
         outputs=outputs,
     )
     return carry, ys, saved
 
 
-def _state_bytes(plan: Plan) -> int:
-    return 2 * plan.padded_hidden * plan.tile_sequences * plan.tiles
-
-
 class _Forward:
-    def __init__(self, plan: Plan, thread: simt.Thread, inputs: Any, memory: Pointer, sizes: dict[str, int]) -> None:
+    def __init__(self, plan: Plan, thread: simt.Thread, inputs: Any, memory: Pointer) -> None:
         layer = plan.layer
         self.plan, self.thread, self.inputs = plan, thread, inputs
-        self.shared = shared = memory.carve(sizes)
+        self.shared = shared = memory.carve(plan.shared)
         self.cells = cells = Cells(plan, thread, inputs["lengths"], descending=layer.reverse)
-        self.weights = fragments.Fragments(
-            plan, thread, cells.group, inputs["weights"], shared["weights"], sizes["weights"]
-        )
+        self.weights = fragments.Fragments(plan, thread, cells.group, inputs["weights"], shared["weights"])
         self.prefetcher = Prefetcher(cells, shared["ring"], [cells.stream(inputs["gates"], 3)])
         self.bias, self.recurrent_bias = self._load_bias("bias"), self._load_bias("recurrent_bias")
 
@@ -105,7 +92,7 @@ class _Forward:
             (unscale,) = simt.load(inputs["unscale"] + cells.group)
             self.unscales = [unscale * fragments.inverse(jnp.float32(scale)) for scale in self.state_scales]
         if plan.cluster > 1:
-            self.mailboxes = Mailboxes(thread, shared["mailboxes"], _state_bytes(plan))
+            self.mailboxes = Mailboxes(thread, shared["mailboxes"], plan.state_bytes)
 
     def _load_bias(self, name: str) -> list[list[Scalar]]:
         """By gate, then by unit."""
@@ -174,7 +161,7 @@ class _Forward:
     def _exchange(self, step: Scalar, state: Any, write: Any) -> tuple[Any, Any]:
         """Shares the state, and returns its product with the weights and the gates of `step`. Calls `write` too."""
         plan = self.plan
-        buffer = self.shared["state"].at(step & 1, _state_bytes(plan)).view(plan.layer.operand_dtype)
+        buffer = self.shared["state"].at(step & 1, plan.state_bytes).view(plan.layer.operand_dtype)
         pl.when(self.cells.has_column)(lambda: self._publish(step, buffer, state))
         if plan.cluster == 1:  # There is no wait to fill, so the other work goes between the products.
             simt.sync_block()

@@ -3,8 +3,6 @@
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
 
-MAILBOX_BYTES = 128  # 16 would do, but this keeps the buffers after them aligned
-
 
 class Mailboxes:
     """Round `n` uses buffer and mailbox `n & 1`.

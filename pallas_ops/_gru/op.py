@@ -6,9 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_ops._core import binding
+from pallas_ops._core.card import VECTOR_BYTES, Card
+from pallas_ops._core.precision import allows_tf32
 from pallas_ops._gru import plan, reference
+from pallas_ops._gru.plan import Layer
 from pallas_ops._gru.reference import Sequences, Weights
 
 
@@ -20,30 +24,50 @@ class Gru(binding.Op):
     time_major: bool
     precision: Any
 
-    name = "gru"
+    def reference(self, data: Sequences, weights: Weights, *, save: bool = False) -> Sequence[jax.Array]:
+        results = reference.gru(data, weights, reverse=self.reverse, precision=self.precision, save=save)
+        if not save:
+            return results
+        previous, *gates = map(_pad, results[2:])
+        return [*results[:2], previous, jnp.take(jnp.concatenate(gates, -1), _saved_order(previous), -1, mode="clip")]
 
-    def reference(self, data: Sequences, weights: Weights) -> Sequence[jax.Array]:
-        return reference.gru(data, weights, reverse=self.reverse, precision=self.precision)
+    def linearized(self, data: Sequences, weights: Weights, residuals: Any, moved: Any) -> Sequence[jax.Array]:
+        previous, saved = residuals
+        gates = jnp.split(jnp.take(saved, np.argsort(_saved_order(previous)), -1, mode="clip"), plan.SAVED_GATES, -1)
+        kept = [x[:, : len(weights.recurrent_kernel)] for x in (previous, *gates)]
+        return reference.linearized(data, weights, kept, *moved, reverse=self.reverse, precision=self.precision)
 
-    def slower(self, data: Sequences, weights: Weights, groups: int, batch: int) -> str | None:
-        return plan.slower(groups, batch, data.x.shape[0], weights.recurrent_kernel.shape[0], data.x.dtype)
+    def channels(self, data: Sequences, weights: Weights) -> Any:
+        features = binding.Channels(-1, 1)
+        return Sequences(features, features, binding.WHOLE, binding.WHOLE), binding.WHOLE, features
 
-    def residuals(self, data: Sequences, weights: Weights) -> Sequence[jax.ShapeDtypeStruct]:
-        hidden = _even(weights.recurrent_kernel.shape[0])
-        return [jax.ShapeDtypeStruct((data.x.shape[0], n * hidden), data.x.dtype) for n in (1, plan.SAVED_GATES)]
+    def limit(self, card: Card, data: Sequences, weights: Weights) -> str | None:
+        if not allows_tf32(self.precision, data.x.dtype):
+            return (
+                f"the kernels' float32 products have TF32's precision, which does not meet precision={self.precision}"
+            )
+        return plan.limit(card, weights.recurrent_kernel.shape[1])
 
-    def forward(self, data: Sequences, weights: Weights, *, save: bool) -> tuple[list[jax.Array], list[jax.Array]]:
+    def slower(self, card: Card, data: Sequences, weights: Weights) -> str | None:
+        return plan.slower(card, self._layer(data, weights.recurrent_kernel.shape[1]))
+
+    def plan(self, card: Card, data: Sequences, weights: Weights, wanted: Any) -> list[binding.Part]:
+        layer = self._layer(data, _even(weights.recurrent_kernel.shape[1]))
+        return [binding.Part("backward" if wanted else "forward", plan.make_plan(card, layer, backward=bool(wanted)))]
+
+    def forward(self, plans: Any, data: Sequences, weights: Weights, *, save: bool) -> list[jax.Array]:
         from pallas_ops._gru.forward import forward
 
         hidden, padded = weights.recurrent_kernel.shape[1], _padded(weights)
         x = self._stored(data.x)
         gates = _pad(x, 3) if padded.kernel is None else self._einsum("gabi,gij->gabj", x, padded.kernel)
         data = Sequences(gates, _pad(data.initial_carry), data.lengths, data.resets)
-        carry, outputs, saved = forward(self._layer(gates, gates.shape[-1] // 3), data, padded, save=save)
-        return [carry[..., :hidden], self._stored(outputs[..., :hidden])], [self._stored(array) for array in saved]
+        carry, outputs, saved = forward(plans[0], data, padded, save=save)
+        return [carry[..., :hidden], self._stored(outputs[..., :hidden]), *map(self._stored, saved)]
 
     def backward(
         self,
+        plans: Any,
         data: Sequences,
         weights: Weights,
         residuals: Sequence[jax.Array],
@@ -56,7 +80,7 @@ class Gru(binding.Op):
         hidden, padded = weights.recurrent_kernel.shape[1], _padded(weights)
         previous, saved = map(self._stored, residuals)
         grads = backward(
-            self._layer(previous, previous.shape[-1]),
+            plans[0],
             padded.recurrent_kernel,
             previous=previous,
             saved=saved,
@@ -82,16 +106,22 @@ class Gru(binding.Op):
         d_data = Sequences(self._stored(d_x), grads.initial_carry[..., :hidden], None, None)
         return d_data, jax.tree.map(lambda grad: _unpad_gates(grad, hidden), d_weights)
 
+    def _layer(self, data: Sequences, hidden: int) -> Layer:
+        groups, batch, steps, _ = data.x.shape
+        return Layer(groups, batch, steps, hidden, data.x.dtype, self.time_major, self.reverse)
+
     def _stored(self, array: Any) -> Any:
         """Converts between `[group, batch, time, ...]` and the order in which the user's arrays lie in memory."""
         return jnp.swapaxes(array, 1, 2) if self.time_major and array is not None else array
 
-    def _layer(self, stored: jax.Array, hidden: int) -> plan.Layer:
-        groups, batch, steps, _ = self._stored(stored).shape
-        return plan.Layer(groups, batch, steps, hidden, stored.dtype, self.time_major, self.reverse)
-
     def _einsum(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.einsum(subscripts, a, b, precision=self.precision)
+
+
+def _saved_order(previous: jax.Array) -> np.ndarray:
+    """How `Cells.stream` interleaves the gates: a pair of units' in vectors, and each vector's pairs together."""
+    hidden, count = previous.shape[-1], VECTOR_BYTES // previous.dtype.itemsize
+    return np.arange(plan.SAVED_GATES * hidden).reshape(-1, count // 2, hidden // 2, 2).swapaxes(1, 2).ravel()
 
 
 def _even(hidden: int) -> int:

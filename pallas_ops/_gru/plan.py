@@ -2,7 +2,7 @@
 
 A cluster runs 4 to 16 sequences from start to end. Each of its blocks owns `16 * unit_warps` hidden units and
 their three gates' columns of the recurrent weights, as 16×16 tensor-core *fragments*. The plan for H <= 64 is a
-cluster of one.
+cluster of one, and so is every plan on a card that has no clusters.
 """
 
 import dataclasses
@@ -11,14 +11,14 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from pallas_ops._core import hopper
+from pallas_ops._core.card import WARP, Card, Needs
 from pallas_ops._core.integers import ceil_div
 
-MAX_HIDDEN = 1024
 WARP_UNITS = 16  # the rows of a tensor-core product
 QUAD = 4  # the lanes that hold a row of its result. Each has two of the eight columns.
 SAVED_GATES = 4  # r, 1 - z, n and b_n
 FRAGMENT_BYTES = 16  # in each thread
+_MAILBOX_BYTES = 128  # 16 would do, but this keeps the buffers after them aligned
 _MIN_STEPS = 4  # Arranging and loading the weights takes as long as two or three of XLA's steps.
 
 
@@ -49,7 +49,9 @@ class Layer:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    card: Card
     layer: Layer
+    backward: bool
     cluster: int  # blocks
     unit_warps: int  # warps of a block with different units
     splits: int  # warps with the same units, 1 or 2. They halve the weights, and take a column each.
@@ -61,7 +63,7 @@ class Plan:
 
     @property
     def threads(self) -> int:
-        return hopper.WARP * self.unit_warps * self.splits
+        return WARP * self.unit_warps * self.splits
 
     @property
     def padded_hidden(self) -> int:
@@ -96,35 +98,69 @@ class Plan:
         """A thread's sequences, counted from its first."""
         return [self.tile_sequences * tile + QUAD * j for tile, j in self.own_columns]
 
+    @property
+    def state_bytes(self) -> int:
+        """Forward: `[tile, 16 units, operand]` in 16 bits."""
+        return 2 * self.padded_hidden * self.tile_sequences * self.tiles
 
-def limit(hidden: int) -> str | None:
+    @property
+    def gates_bytes(self) -> int:
+        """Backward: `[tile, unit_warp, gate, operand]` in 16 bits."""
+        return self.tiles * self.unit_warps * 3 * self.operand * 2
+
+    @property
+    def scales_bytes(self) -> int:
+        """Backward: `[sequence, unit_warp]` in float32."""
+        return self.tiles * self.tile_sequences * self.unit_warps * 4
+
+    @property
+    def inbox_bytes(self) -> int:
+        """Backward: `[sender, tile, unit_warp, lane, sequence, unit]` in the layer's dtype."""
+        return self.cluster * self.tiles * self.unit_warps * self.operand * self.layer.dtype.itemsize
+
+    @property
+    def shared(self) -> dict[str, int]:
+        """The bytes of each buffer in shared memory. Fragments that registers cannot hold get what is left."""
+        if self.backward:
+            scales, inbox = self.scales_bytes * self.layer.scaled, self.inbox_bytes * (self.cluster > 1)
+            sizes = {"gates": 2 * self.gates_bytes, "scales": 2 * scales, "inbox": 2 * inbox}
+        else:
+            sizes = {"state": 2 * self.state_bytes, "swap": (self.splits > 1) * self.tiles * 3 * 8 * self.threads}
+        cells, read = self.threads * len(self.own_columns) * 2, SAVED_GATES + 2 if self.backward else 3
+        sizes = {"mailboxes": _MAILBOX_BYTES, **sizes, "ring": self.stages * cells * read * self.layer.dtype.itemsize}
+        each = FRAGMENT_BYTES * self.threads
+        room = (self.card.shared_bytes - sum(sizes.values())) // each
+        return sizes | {"weights": each * max(0, min(self.fragments - self.held, room))}
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(sum(self.shared.values()), self.cluster)
+
+
+def limit(card: Card, hidden: int) -> str | None:
     """Why the kernels cannot take this layer, if they cannot."""
-    return f"the kernels take at most {MAX_HIDDEN} hidden units, not {hidden}" if hidden > MAX_HIDDEN else None
+    most = max(128, 64 * card.largest_cluster)
+    return f"the kernels take at most {most} hidden units on {card.name}, not {hidden}" if hidden > most else None
 
 
-def slower(groups: int, batch: int, steps: int, hidden: int, dtype: Any) -> str | None:
+def slower(card: Card, layer: Layer) -> str | None:
     """Why XLA is faster at this size, if it is."""
+    batch, steps, hidden = layer.batch, layer.steps, layer.hidden
     if steps < _MIN_STEPS:
         return f"loading the weights on chip pays from {_MIN_STEPS} steps, and there are {steps}"
-    if dtype == jnp.float32:
+    if layer.scaled:
         is_large = hidden > 896 and batch >= 2048
     else:
         # Above 512 units only seven clusters run at once. Up to 768 they keep pace if their last blocks are full.
         is_large = batch * hidden > 700_000 and (hidden > 768 or (hidden > 512 and -hidden % 128 >= 64))
     if is_large:
         return f"XLA's large matrix products are faster for {batch} sequences of {hidden} units"
-    return None
+    return card.too_close(f"a batch of {batch} at {hidden} units") if hidden > 512 and batch >= 512 else None
 
 
-def _resident_clusters(cluster: int) -> int:
-    """How many clusters run at once with a multiprocessor for each block.
-
-    A cluster must fit in one of the card's processing groups, of which seven have 16 multiprocessors or more.
-    """
-    return hopper.MULTIPROCESSORS // cluster if cluster <= 2 else 7 * (hopper.MAX_CLUSTER // cluster)
-
-
-def _shaped(layer: Layer, backward: bool, unit_warps: int, splits: int, columns: int, tiles: int = 1) -> Plan:
+def _shaped(
+    card: Card, layer: Layer, backward: bool, unit_warps: int, splits: int, columns: int, tiles: int = 1
+) -> Plan:
     cluster = splits * ceil_div(layer.hidden, WARP_UNITS * unit_warps * splits)
     # Loads are requested about a microsecond ahead, and a wider layer's steps are longer.
     stages = 8 if layer.hidden <= 128 and columns == 1 else 4 if layer.hidden <= 512 and tiles == 1 else 2
@@ -133,17 +169,21 @@ def _shaped(layer: Layer, backward: bool, unit_warps: int, splits: int, columns:
     # More accumulators pay where one warp has a scheduler to itself, or waits for its weights with registers to spare.
     alone, waits = unit_warps * splits == 4, backward and columns == 1
     chains = 2 if alone or waits else 1
-    return Plan(layer, cluster, unit_warps, splits, columns, tiles, stages, held, chains)
+    plan = Plan(card, layer, backward, cluster, unit_warps, splits, columns, tiles, stages, held, chains)
+    while plan.stages > 2 and plan.needs.shared_bytes > card.shared_bytes:
+        plan = dataclasses.replace(plan, stages=plan.stages // 2)
+    return plan
 
 
-def make_plan(layer: Layer, *, backward: bool) -> Plan:
+def make_plan(card: Card, layer: Layer, *, backward: bool) -> Plan:
     """A step is as slow as its busiest block, so the work is spread as thinly as lets every cluster run at once."""
-    hidden, shaped = layer.hidden, functools.partial(_shaped, layer, backward)
+    hidden, shaped = layer.hidden, functools.partial(_shaped, card, layer, backward)
     # Up to 128 units, a warp's weights are too few to be worth splitting. Blocks of 32 units cover at most 512.
-    blocks = [(4, 1)] if hidden <= 128 else [(2, 2), (4, 2)] if hidden <= 512 else [(4, 2)]
-    for plan in (shaped(*block, columns) for block in blocks for columns in (1, 2)):
-        if layer.groups * plan.batch_tiles <= _resident_clusters(plan.cluster):
-            return plan
-    # Clusters now take turns, and what counts is to keep a multiprocessor busy while a state is on its way: with a
+    narrow = (8, 1) if hidden > 64 and card.largest_cluster == 1 else (4, 1)
+    blocks = [narrow] if hidden <= 128 else [(2, 2), (4, 2)] if hidden <= 512 else [(4, 2)]
+    thin = [shaped(*block, columns) for block in blocks for columns in (1, 2)]
+    at_once = [plan for plan in thin if layer.groups * plan.batch_tiles <= card.resident_clusters(plan.cluster)]
+    # Where clusters take turns, what counts is to keep a multiprocessor busy while a state is on its way: with a
     # second block if its registers allow one, or else with more sequences if the weights leave room for them.
-    return shaped(4, 1, 2) if hidden <= 256 else shaped(4, 2, 2, 2 if hidden <= 768 else 1)
+    in_turns = shaped(*narrow, 2) if hidden <= 256 else shaped(4, 2, 2, 2 if hidden <= 768 else 1)
+    return next(plan for plan in (*at_once, in_turns, *reversed(thin)) if not card.lacks(plan.needs))

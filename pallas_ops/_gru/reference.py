@@ -1,13 +1,13 @@
 """The GRU in plain JAX: the XLA path, and the specification of the kernels."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-# On a GPU each iteration of a loop costs launches that unrolling shares: 8 steps halve the time, and more gain little.
-_GPU_UNROLL = 8
+from pallas_ops._core.activations import sigmoid, tanh
 
 
 class Sequences(NamedTuple):
@@ -24,12 +24,32 @@ class Weights(NamedTuple):
     recurrent_bias: Any  # [3H], or None
 
 
+class Slopes(NamedTuple):
+    """Of the next state, by each gate's input and by the state before."""
+
+    r: Any
+    z: Any
+    a_n: Any
+    b_n: Any
+    h: Any
+
+
+def slopes_of(h: Any, r: Any, update: Any, n: Any, b_n: Any) -> Slopes:
+    z, a_n = 1 - update, update * (1 - n * n)
+    return Slopes(r=a_n * r * (b_n - b_n * r), z=(h - n) * (update * z), a_n=a_n, b_n=a_n * r, h=z)
+
+
 def state_dtype(dtype: Any) -> Any:
     return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
 def carry_dtype(data: Sequences) -> Any:
     return (data.x if data.initial_carry is None else data.initial_carry).dtype
+
+
+def _unroll() -> int:
+    """On a GPU each iteration costs launches that unrolling shares: 8 steps halve the time, and more gain little."""
+    return 8 if jax.default_backend() == "gpu" else 1
 
 
 def _plus(x: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -44,9 +64,15 @@ def _gate_sums(dtype: Any, gates: jax.Array, product: jax.Array, biases: Any) ->
     return [a_r + b_r, a_z + b_z, a_n, b_n]
 
 
+def _gates(sums: list[jax.Array]) -> list[jax.Array]:
+    """r, 1 - z, n and b_n. Subtracting z from 1 would cancel where the memory is long."""
+    r, a_n, b_n = sigmoid(sums[0]), *sums[2:]
+    return [r, sigmoid(-sums[1]), tanh(a_n + r * b_n), b_n]
+
+
 def _next_state(h: jax.Array, sums: list[jax.Array]) -> jax.Array:
-    r, z, a_n, b_n = jax.nn.sigmoid(sums[0]), jax.nn.sigmoid(sums[1]), *sums[2:]
-    return (1 - z) * jnp.tanh(a_n + r * b_n) + z * h
+    _, update, n, _ = _gates(sums)
+    return update * n + sigmoid(sums[1]) * h
 
 
 def _cell(h: jax.Array, _narrow_h: jax.Array, *terms: Any) -> jax.Array:
@@ -68,12 +94,14 @@ def _narrow_cell_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]
     return _narrow_cell(*primals), jax.jvp(_next_state, point, (tangents[0], [d.astype(h.dtype) for d in d_sums]))[1]
 
 
-def gru(data: Sequences, weights: Weights, *, reverse: bool, precision: Any) -> tuple[jax.Array, jax.Array]:
-    """Returns the final state `[..., H]` and the outputs `[..., T, H]`."""
+def gru(data: Sequences, weights: Weights, *, reverse: bool, precision: Any, save: bool = False) -> list[jax.Array]:
+    """Returns the final state `[..., H]` and the outputs `[..., T, H]`.
+
+    If `save`, the state that each step started from and its `_gates` follow, each shaped as the outputs.
+    """
     x = jnp.moveaxis(data.x, -2, 0)
     dtype, wide, hidden = x.dtype, state_dtype(x.dtype), len(weights.recurrent_kernel)
-    backend = jax.default_backend()
-    narrow = wide if backend == "cpu" else dtype  # A CPU's 16-bit products round their partial sums.
+    narrow = wide if jax.default_backend() == "cpu" else dtype  # A CPU's 16-bit products round their partial sums.
 
     def multiply(rows: jax.Array, matrix: jax.Array) -> jax.Array:
         return jnp.matmul(rows.astype(narrow), matrix.astype(narrow), precision=precision)
@@ -90,19 +118,58 @@ def gru(data: Sequences, weights: Weights, *, reverse: bool, precision: Any) -> 
     # The cell's wide intermediates cost more to store than to recompute.
     cell = jax.checkpoint(_cell if narrow == wide else _narrow_cell, prevent_cse=False)
 
-    def step(held: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
+    def step(held: jax.Array, inputs: Any) -> tuple[jax.Array, list[jax.Array]]:
         gates, valid, reset = inputs
         h = held if reset is None else jnp.where(reset, 0, held)
         h = h if valid is None else jnp.where(valid, h, 0)
         narrow_h = h.astype(narrow)
-        h = cell(h, narrow_h, gates, multiply(narrow_h, recurrent_kernel), biases)
-        if valid is None:
-            return h, h.astype(dtype)
-        return jnp.where(valid, h, held), jnp.where(valid, h, 0).astype(dtype)
+        terms = gates, multiply(narrow_h, recurrent_kernel), biases
+        saved = [h, *_gates(_gate_sums(wide, *terms))] if save else []
+        h = output = cell(h, narrow_h, *terms)
+        if valid is not None:
+            h, output = jnp.where(valid, h, held), jnp.where(valid, h, 0)
+        return h, [y.astype(dtype) for y in (output, *saved)]
 
     start = data.initial_carry
     if start is None:
         start = jnp.zeros_like(gates.sum(0)[..., :hidden])  # Only the type of the sum is used: its sharding.
-    unroll = _GPU_UNROLL if backend == "gpu" else 1
-    carry, outputs = lax.scan(step, start.astype(wide), (gates, valid, resets), reverse=reverse, unroll=unroll)
-    return carry.astype(carry_dtype(data)), jnp.moveaxis(outputs, 0, -2)
+    carry, outputs = lax.scan(step, start.astype(wide), (gates, valid, resets), reverse=reverse, unroll=_unroll())
+    return [carry.astype(carry_dtype(data)), *(jnp.moveaxis(y, 0, -2) for y in outputs)]
+
+
+def linearized(
+    data: Sequences, weights: Weights, kept: Any, d_data: Sequences, d: Weights, *, reverse: bool, precision: Any
+) -> list[jax.Array]:
+    """The tangents of one sequence's results, from what it saved. None stands for a tangent of zero."""
+    steps, wide = len(data.x), state_dtype(data.x.dtype)
+    valid = jnp.arange(steps, dtype=jnp.int32)[:, None] < (steps if data.lengths is None else data.lengths)
+    goes_on = valid if data.resets is None else valid & ~data.resets[:, None]
+    x, previous, *gates = (jnp.where(valid, array, 0) for array in (data.x, *kept))
+
+    def multiply(rows: Any, matrix: Any) -> Any:
+        if rows is None or matrix is None:
+            return None
+        return jnp.matmul(rows.astype(x.dtype), matrix, precision=precision, preferred_element_type=wide)
+
+    def total(*terms: Any) -> jax.Array | None:
+        given = [jnp.broadcast_to(t.astype(wide), (steps, t.shape[-1])) for t in terms if t is not None]
+        return functools.reduce(jnp.add, given) if given else None
+
+    d_a = total(
+        d_data.x if weights.kernel is None else multiply(d_data.x, weights.kernel), multiply(x, d.kernel), d.bias
+    )
+    d_b = total(multiply(previous, d.recurrent_kernel), d.recurrent_bias)
+
+    def step(held: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
+        valid, goes_on, kept, d_a, d_b = inputs
+        s, d_h = slopes_of(*(array.astype(wide) for array in kept)), jnp.where(goes_on, held, 0)
+        new = s.h * d_h
+        for terms, last in ((d_a, s.a_n), (d_b, s.b_n), (multiply(d_h, weights.recurrent_kernel), s.b_n)):
+            if terms is not None:
+                new += sum(map(jnp.multiply, (s.r, s.z, last), jnp.split(terms, 3)))
+        return jnp.where(valid, new, held), jnp.where(valid, new, 0).astype(x.dtype)
+
+    inputs = valid, goes_on, [previous, *gates], d_a, d_b
+    start = jnp.zeros_like(previous[0], wide) if d_data.initial_carry is None else d_data.initial_carry.astype(wide)
+    carry, outputs = lax.scan(step, start, inputs, reverse=reverse, unroll=_unroll())
+    return [carry.astype(carry_dtype(data)), outputs]

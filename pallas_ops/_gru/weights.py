@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from pallas_ops._core import hopper, simt
+from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._gru.plan import FRAGMENT_BYTES, Plan
 
@@ -21,7 +21,7 @@ def inverse(scale: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type((254 << 23) - jax.lax.bitcast_convert_type(scale, jnp.int32), jnp.float32)
 
 
-def arrange(plan: Plan, recurrent_kernel: jax.Array, *, backward: bool) -> tuple[jax.Array, jax.Array | None]:
+def arrange(plan: Plan, recurrent_kernel: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     """Returns the weights as `[groups, rank, fragment, thread, 8]`, and the factor `[groups]` that undoes any scaling.
 
     Forward, a warp's fragments are ordered by 16 input units and then by gate. Backward, they are ordered by the
@@ -37,7 +37,7 @@ def arrange(plan: Plan, recurrent_kernel: jax.Array, *, backward: bool) -> tuple
     # A fragment's rows are (r, i) and its columns (h, c, e); `simt.mma` wants (h, i, e) in lane (r, c).
     rows, columns = (8, 2), (2, 4, 2)
     shape: tuple[int, ...]
-    if backward:
+    if plan.backward:
         shape = (plan.splits, -1, plan.unit_warps, *rows, 3, plan.cluster, plan.unit_warps, *columns)
         order = "gspuriwbkhce->gbpkwsurchie"
     else:
@@ -45,12 +45,6 @@ def arrange(plan: Plan, recurrent_kernel: jax.Array, *, backward: bool) -> tuple
         order = "gskhcewburi->gbkwsurchie"
     arranged = jnp.einsum(order, padded.reshape(layer.groups, *shape))
     return arranged.reshape(layer.groups, plan.cluster, plan.fragments, plan.threads, 8), unscale
-
-
-def shared_bytes(plan: Plan, taken: int) -> int:
-    """The shared memory for the fragments that registers cannot hold, beside `taken` bytes of other buffers."""
-    each = FRAGMENT_BYTES * plan.threads
-    return each * min(max(0, plan.fragments - plan.held), (hopper.SHARED_BYTES - taken) // each)
 
 
 def _spread(items: list[int], count: int) -> list[int]:
@@ -64,12 +58,12 @@ class Fragments:
     The three kinds are interleaved, so that loads overlap products. A thread reads only what it stored itself.
     """
 
-    def __init__(self, plan: Plan, thread: simt.Thread, group: Scalar, arranged: Pointer, shared: Pointer, size: int):
+    def __init__(self, plan: Plan, thread: simt.Thread, group: Scalar, arranged: Pointer, shared: Pointer) -> None:
         stride, every = plan.threads * 8, list(range(plan.fragments))
         first = arranged.at(group * plan.cluster + thread.rank, plan.fragments * stride).at(thread.index, 8)
         self.sources = [first + number * stride for number in every]
         loaded = _spread(every, max(0, plan.fragments - plan.held))
-        cached = _spread(loaded, len(loaded) - size // (FRAGMENT_BYTES * plan.threads))
+        cached = _spread(loaded, len(loaded) - plan.shared["weights"] // (FRAGMENT_BYTES * plan.threads))
         own = shared.view(arranged.dtype).at(thread.index, 8)
         for place, number in enumerate(number for number in loaded if number not in cached):
             simt.copy_async(own + place * stride, self.sources[number], 8)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_ops import gru
-from pallas_ops._core import checks, masks, path
+from pallas_ops._core import checks, masks, options
 
 Weights = Mapping[str, Any]  # `gru`'s four weight arguments
 
@@ -29,21 +29,20 @@ class Stack:
     dtype: Any
     param_dtype: Any
     precision: Any
-    implementation: path.Implementation
+    implementation: options.Implementation
 
     def __post_init__(self) -> None:
         for name in ("in_features", "hidden_features", "num_layers"):
             if not checks.is_integer(value := getattr(self, name)) or value < 1:
                 raise ValueError(f"{name} must be a positive int, but got {value!r}.")
         for name in ("bidirectional", "use_bias", "time_major"):
-            if (value := getattr(self, name)) not in (False, True):
-                raise TypeError(f"{name} must be a bool, but got {value!r}.")
+            checks.flag(name, getattr(self, name))
         if not (isinstance(self.dropout_rate, numbers.Real) and 0 <= self.dropout_rate <= 1):
             raise ValueError(f"dropout_rate must be a number from 0 to 1, but got {self.dropout_rate!r}.")
         for name in ("dtype", "param_dtype"):
             if not jnp.issubdtype(dtype := jnp.dtype(getattr(self, name)), jnp.floating):
                 raise TypeError(f"{name} must be a real floating-point dtype, but got {dtype}.")
-        path.check_implementation(self.implementation)
+        options.check_implementation(self.implementation)
 
     @property
     def directions(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pallas_ops._core.path import logger
+from pallas_ops._core.request import logger
 
 
 def fused_step(caller: str, tx: Any) -> Callable[..., tuple[Any, Any]] | None:

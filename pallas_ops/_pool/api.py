@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_ops._core import binding, checks, meshes, path
-from pallas_ops._pool import plan, reference
+from pallas_ops._core import binding, checks
+from pallas_ops._core.options import Implementation
 from pallas_ops._pool.op import Pool
 
 
@@ -21,28 +21,9 @@ def _output_size(output_size: Any, spatial: tuple[int, ...]) -> tuple[int, int]:
             f"output_size must be an int or a pair of ints or None, known at trace time, but got {output_size!r}."
         )
     height, width = (own if size is None else int(size) for size, own in zip(pair, spatial, strict=True))
-    if min(height, width) < 1:
+    if any(size is not None and size < 1 for size in pair):
         raise ValueError(f"output_size must be at least 1 along each axis, but got {output_size!r}.")
     return height, width
-
-
-def _with_whole_planes(x: jax.Array, row_axis: int) -> jax.Array:
-    """Gathers H and W where Explicit mesh axes split them, since windows cross the shards' edges."""
-    sharding = jax.typeof(x).sharding
-    spec = jax.P(*(None if axis - row_axis in (0, 1) else entry for axis, entry in enumerate(meshes.entries(x))))
-    return x if spec == sharding.spec else jax.reshard(x, sharding.update(spec=spec))
-
-
-def _on_kernels(x: jax.Array, size: tuple[int, int], row_axis: int, *, strict: bool) -> jax.Array:
-    def run(x: jax.Array) -> jax.Array:
-        return binding.apply(Pool(size), x, None, batch_ndim=row_axis, strict=strict)[0]
-
-    # The binding keeps only leading axes sharded, but trailing channels are just as independent.
-    sharding = jax.typeof(x).sharding
-    if (channels := sharding.spec[-1]) is None:
-        return run(x)
-    spec, names = jax.P(*[None] * (x.ndim - 1), channels), meshes.axis_names(channels)
-    return jax.shard_map(run, mesh=sharding.mesh, in_specs=spec, out_specs=spec, axis_names={*names})(x)
 
 
 def adaptive_avg_pool2d(
@@ -50,7 +31,7 @@ def adaptive_avg_pool2d(
     output_size: int | Sequence[int | None],
     *,
     channels_first: bool = False,
-    implementation: path.Implementation = None,
+    implementation: Implementation = None,
 ) -> jax.Array:
     """Averages each image down, or up, to `output_size`, with PyTorch's windows.
 
@@ -78,8 +59,7 @@ def adaptive_avg_pool2d(
       [0.5, 2.0, 3.5]
     """
     x = checks.float_array("x", x)
-    if not isinstance(channels_first, bool | np.bool_):
-        raise ValueError(f"channels_first must be True or False, but got {channels_first!r}.")
+    channels_first = checks.flag("channels_first", channels_first, ValueError)
     layout = "[..., C, H, W]" if channels_first else "[..., H, W, C]"
     if x.ndim < 3:
         raise ValueError(f"x must be {layout}, with at least three axes, but has shape {x.shape}.")
@@ -87,12 +67,5 @@ def adaptive_avg_pool2d(
     spatial = x.shape[row_axis : row_axis + 2]
     if 0 in spatial:
         raise ValueError(f"x must be {layout} with H and W of at least 1, but has shape {x.shape}.")
-    size = _output_size(output_size, spatial)
-
-    x = _with_whole_planes(x, row_axis)
-    limit = checks.dtype_limit(x.dtype) or checks.shape_limit(x.shape) or plan.size_limit(*spatial, *size)
-    slower = None if limit else plan.slower(spatial, size, x.dtype.itemsize * (1 if channels_first else x.shape[-1]))
-    if path.use_kernels(Pool.name, implementation, [x], limit=limit, slower=slower) and x.size:
-        return _on_kernels(x, size, row_axis, strict=implementation == "mosaic")
-    with meshes.entered([x]):
-        return reference.pool(x, size, row_axis)
+    pool = Pool(_output_size(output_size, spatial), channels_first)
+    return binding.run("adaptive_avg_pool2d", implementation, pool, x, None, batch_ndim=row_axis)[0]

@@ -10,9 +10,9 @@ import statistics
 
 import numpy as np
 
-from pallas_ops._core.hopper import MULTIPROCESSORS, VECTOR_BYTES, WARP, resident_blocks
+from pallas_ops._core.card import VECTOR_BYTES, WARP, Card
 from pallas_ops._core.integers import ceil_div, round_up
-from pallas_ops._pool.shares import StagedPlan
+from pallas_ops._pool.tiling import StagedPlan
 from pallas_ops._pool.windows import Gather
 
 _SCHEDULERS = 4  # each issues one warp's instruction in a cycle
@@ -49,7 +49,7 @@ def _item_instructions(gather: Gather, plan: StagedPlan, rows: int, taps: int, s
     return setup + rows * per_source_row + walk.strip * per_target_row
 
 
-def staged_cycles(gather: Gather, plan: StagedPlan) -> float:
+def staged_cycles(card: Card, gather: Gather, plan: StagedPlan) -> float:
     """A rough time for the whole pass."""
     walk, items, shared = plan.walk, plan.items(gather), sum(plan.stage_bytes(gather))
     taps = round_up(ceil_div(gather.columns.longest, walk.column_parts), walk.unrolled_taps)
@@ -62,7 +62,7 @@ def staged_cycles(gather: Gather, plan: StagedPlan) -> float:
     passes = warp_items * plan.siblings * (rows * taps * load_passes + walk.strip * (store_passes + shuffles))
     lifetime = _COPY_CYCLES + _DEPENDENT_CYCLES * ceil_div(items, plan.threads) * item
 
-    blocks = ceil_div(plan.blocks(gather), MULTIPROCESSORS)
-    resident = min(blocks, resident_blocks(plan.threads, shared_bytes=shared))
+    blocks = ceil_div(plan.blocks(gather), card.multiprocessors)
+    resident = min(blocks, card.resident_blocks(plan.threads, shared_bytes=shared))
     # A pass takes a cycle, but `issued` has already paid for part of it.
     return blocks * (issued / _SCHEDULERS + passes / 2 + lifetime / resident + shared / _BYTES_PER_CYCLE)

@@ -1,4 +1,4 @@
-"""Binds the pooling kernels to JAX's transforms."""
+"""Pooling as the binding sees it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -7,42 +7,57 @@ from typing import Any
 import jax
 
 from pallas_ops._core import binding
-from pallas_ops._pool import reference
-from pallas_ops._pool.plan import plan_for
-from pallas_ops._pool.shares import DirectPlan
+from pallas_ops._core.card import Card
+from pallas_ops._pool import plan, reference
+from pallas_ops._pool.tiling import DirectPlan
 from pallas_ops._pool.windows import Axis, Gather
 
 
-def _resample(x: jax.Array, size: tuple[int, int], *, backward: bool) -> jax.Array:
-    """Gathers `[group, batch, H, W, ...]` to the same with `size` in place of H and W."""
-    from pallas_ops._pool.direct import gather_direct
-    from pallas_ops._pool.staged import gather_staged
+def _launch(plans: Sequence[plan.Plan], x: jax.Array) -> jax.Array:
+    from pallas_ops._pool.kernels.direct import gather_direct
+    from pallas_ops._pool.kernels.staged import gather_staged
 
-    groups, batch, height, width, *channels = x.shape
-    rows, columns = Axis(height, size[0]), Axis(width, size[1])
-    gather = Gather(groups * batch, rows, columns, channels[0] if channels else 1, x.dtype.itemsize, backward)
-    gather = gather.simplified()
-    plan = plan_for(gather)
-    y = gather_direct(x, gather, plan) if isinstance(plan, DirectPlan) else gather_staged(x, gather, plan)
-    return y.reshape(groups, batch, *size, *channels)
+    ((gather, tiling),) = plans
+    return gather_direct(x, gather, tiling) if isinstance(tiling, DirectPlan) else gather_staged(x, gather, tiling)
 
 
 @dataclasses.dataclass(frozen=True)
 class Pool(binding.Op):
     """Pools one `[H, W, C]` image, or one `[H, W]` plane: leading channels are just more batch."""
 
-    name = "adaptive_avg_pool2d"
-    linear = True
+    multilinear = True
+    keeps_arguments = False
 
     size: tuple[int, int]
+    channels_first: bool
 
-    def reference(self, data: jax.Array, weights: None) -> list[jax.Array]:
-        return [reference.pool(data, self.size, 0)]
+    def reference(self, data: jax.Array, weights: None, *, save: bool = False) -> list[jax.Array]:
+        return [reference.pool(data, self.size, data.ndim - (2 if self.channels_first else 3))]
 
-    def forward(self, data: jax.Array, weights: None, *, save: bool) -> tuple[list[jax.Array], list[jax.Array]]:
-        return [_resample(data, self.size, backward=False)], []
+    def channels(self, data: Any, weights: None) -> binding.Channels:
+        return binding.WHOLE if self.channels_first else binding.Channels(-1, data.shape[-1])
 
-    def backward(
-        self, data: jax.Array, weights: None, residuals: Any, cotangents: Sequence[jax.Array], wanted: Any
-    ) -> tuple[jax.Array, None]:
-        return _resample(cotangents[0], (data.shape[2], data.shape[3]), backward=True), None
+    def _gather(self, data: Any) -> Gather:
+        groups, batch, height, width = data.shape[:4]
+        rows, columns = map(Axis, (height, width), self.size)
+        channels = 1 if self.channels_first else data.shape[-1]
+        return Gather(groups * batch, rows, columns, channels, data.dtype.itemsize, backward=False)
+
+    def limit(self, card: Card, data: Any, weights: None) -> str | None:
+        return plan.size_limit(*data.shape[2:4], *self.size)
+
+    def slower(self, card: Card, data: Any, weights: None) -> str | None:
+        return plan.slower(card, self._gather(data))
+
+    def plan(self, card: Card, data: Any, weights: None, wanted: Any) -> list[binding.Part]:
+        gather = self._gather(data).transposed() if wanted else self._gather(data)
+        return [binding.Part("gradient" if wanted else "output", plan.plan_for(card, gather.simplified()))]
+
+    def forward(self, plans: Any, data: jax.Array, weights: None, *, save: bool) -> list[jax.Array]:
+        return [_launch(plans, data)]
+
+    def tangent(self, plans: Any, data: Any, weights: None, moved: Any) -> list[jax.Array]:
+        return [_launch(plans, moved[0])]
+
+    def backward(self, plans: Any, data: Any, weights: None, residuals: Any, cotangents: Any, wanted: Any) -> Any:
+        return _launch(plans, cotangents[0]), None

@@ -5,17 +5,17 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from pallas_ops._core.hopper import LINE_BYTES, MULTIPROCESSORS, RESIDENT_THREADS, SHARED_BYTES, VECTOR_BYTES
+from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES, Card, Needs
 from pallas_ops._core.integers import ceil_div, round_up
 from pallas_ops._pool.cost import staged_cycles
-from pallas_ops._pool.shares import DirectPlan, StagedPlan, Walk
-from pallas_ops._pool.windows import Axis, Gather
+from pallas_ops._pool.tiling import DirectPlan, StagedPlan, Walk
+from pallas_ops._pool.windows import Gather
 
 _MAX_AXIS = 2_000_000_000  # Positions along H and W are int32, with room for a loop to step past the end.
 _MAX_TAPS = 16  # loads unrolled along a row, which bounds the size of the code
 
-_ENOUGH_THREADS = MULTIPROCESSORS * RESIDENT_THREADS // 8  # With `_LOADS` each, they saturate the memory.
 _LOADS = 8  # vectors in flight in a thread; more cost occupancy
 _LONELY_LOADS = 32  # when there are too few threads for occupancy to matter
 _SHRINKING_STRIP = 3  # rereads few shared rows; longer strips only made the last wave more ragged
@@ -23,11 +23,29 @@ _GROWING_STRIP = 8  # stores over which a thread's index arithmetic is spread
 _LANES = 16  # two cache lines of a pixel, so that a block spans several columns and L1 serves what they share
 _PART_TAPS = range(32, 4096)  # Shorter parts are outweighed by their partial results. Longer ones round too often.
 
-_MAX_TILE_BYTES = SHARED_BYTES // 3  # One block's copies overlap only with other blocks' arithmetic.
 _TILE_KIB = (2, 8, 12, 16, 20, 24, 32, 48, 64)
 _SIBLINGS = (1, 2, 3, 4, 6, 8)
 _MAX_SIBLING_COLUMNS = 4  # Unlike sibling planes, each needs its own predicates, and a thread has only seven.
 _SCALAR_LOADS = 32  # in flight from shared memory, one register each
+
+
+class Plan(NamedTuple):
+    gather: Gather
+    tiling: DirectPlan | StagedPlan
+
+    @property
+    def needs(self) -> Needs:
+        return Needs(sum(self.tiling.stage_bytes(self.gather)) if isinstance(self.tiling, StagedPlan) else 0)
+
+
+def _enough_threads(card: Card) -> int:
+    """With `_LOADS` each, they saturate the memory."""
+    return card.multiprocessors * card.resident_threads // 8
+
+
+def _max_tile_bytes(card: Card) -> int:
+    """One block's copies overlap only with other blocks' arithmetic."""
+    return card.shared_bytes // 3
 
 
 def size_limit(*lengths: int) -> str | None:
@@ -35,16 +53,16 @@ def size_limit(*lengths: int) -> str | None:
     return f"H and W may be at most {_MAX_AXIS:,}, not {max(lengths):,}" if max(lengths) > _MAX_AXIS else None
 
 
-def slower(spatial: tuple[int, ...], size: tuple[int, int], pixel_bytes: int) -> str | None:
-    """Why XLA is at least as fast, whatever the batch, if it is."""
-    if spatial == size:
+def slower(card: Card, gather: Gather) -> str | None:
+    """Why XLA is at least as fast at a forward pass and its gradient, whatever the batch, if it is."""
+    rows, columns, pixel_bytes = gather.rows, gather.columns, gather.channels * gather.itemsize
+    if rows.source == rows.target and columns.source == columns.target:
         return "the output size is the input's, so there is nothing to compute"
-    rows, columns = map(Axis, spatial, size)
     is_reduction = rows.source % rows.target == 0 and columns.source % columns.target == 0
-    unstageable = rows.longest * columns.source * pixel_bytes > _MAX_TILE_BYTES
-    if is_reduction and _is_narrow(pixel_bytes) and (unstageable or 1 in spatial):
+    unstageable = rows.longest * columns.source * pixel_bytes > _max_tile_bytes(card)
+    if is_reduction and _is_narrow(pixel_bytes) and (unstageable or 1 in (rows.source, columns.source)):
         return "long, disjoint windows over narrow pixels are a plain reduction, which it reads in wider vectors"
-    return None
+    return card.too_close("a plain float32 reduction") if is_reduction and gather.itemsize == 4 else None
 
 
 def _is_narrow(pixel_bytes: int) -> bool:
@@ -65,25 +83,25 @@ def _walk(gather: Gather, strip: int, loads: int, vector: int = 1, row_parts: in
     return Walk(strip, _even_share(rows, loads // taps), taps, vector, row_parts, column_parts)
 
 
-def _window_parts(gather: Gather, outputs: int) -> tuple[int, int]:
+def _window_parts(card: Card, gather: Gather, outputs: int) -> tuple[int, int]:
     """Among how many threads to split a window's rows, and its columns, when there are `outputs` vectors to compute."""
     rows, columns = gather.rows.longest, gather.columns.longest
     in_line = ceil_div(LINE_BYTES, gather.channels * gather.itemsize)  # neighbours that make a load coalesce
-    wanted = max(2 * _ENOUGH_THREADS // outputs, in_line)
+    wanted = max(2 * _enough_threads(card) // outputs, in_line)
     parts = max(min(wanted, rows * columns // _PART_TAPS.start), ceil_div(rows * columns, _PART_TAPS.stop))
     column_parts = _even_share(columns, min(parts, max(in_line, ceil_div(parts, rows))))
     return _even_share(rows, ceil_div(parts, column_parts)), column_parts
 
 
-def direct_plan(gather: Gather) -> DirectPlan:
+def direct_plan(card: Card, gather: Gather) -> DirectPlan:
     vector = math.gcd(gather.channels, VECTOR_BYTES // gather.itemsize)
     vectors, outputs = gather.channels // vector, gather.planes * gather.target_plane // vector
-    row_parts, column_parts = _window_parts(gather, outputs)
+    row_parts, column_parts = _window_parts(card, gather, outputs)
     longest_strip = _SHRINKING_STRIP if gather.rows.source > gather.rows.target else _GROWING_STRIP
-    strip = _even_share(gather.rows.target, min(longest_strip, outputs // _ENOUGH_THREADS))
+    strip = _even_share(gather.rows.target, min(longest_strip, outputs // _enough_threads(card)))
     parts = row_parts * column_parts
     loads = _LOADS * VECTOR_BYTES // max(8, vector * gather.itemsize)
-    if outputs * parts < _ENOUGH_THREADS:
+    if outputs * parts < _enough_threads(card):
         loads = _LONELY_LOADS
     walk = _walk(gather, strip if parts == 1 else 1, loads, vector, row_parts, column_parts)
     return DirectPlan(walk, threads=128, lanes=vectors if vectors % _LANES else _LANES)
@@ -110,7 +128,7 @@ def _tiles(gather: Gather, siblings: int, threads: int) -> Iterator[tuple[int, i
                 yield fitting * siblings, rows  # fewer planes, whose columns fill whole rounds of the threads
 
 
-def staged_candidates(gather: Gather) -> Iterator[StagedPlan]:
+def staged_candidates(card: Card, gather: Gather) -> Iterator[StagedPlan]:
     source_padding = _padding(gather.source_plane, gather.source_pitch, gather.itemsize)
     target_padding = _padding(gather.target_plane, gather.target_pitch, gather.itemsize)
     splits = [parts for parts in (1, 2, 4, 8, 16, 32) if 2 * parts <= gather.columns.longest + 1]
@@ -119,7 +137,9 @@ def staged_candidates(gather: Gather) -> Iterator[StagedPlan]:
         for planes, band in dict.fromkeys(_tiles(gather, siblings, threads)):
             paddings = (source_padding, target_padding) if planes > 1 else (0, 0)
             plan = StagedPlan(walk(band), threads, siblings, planes, band, *paddings)
-            if sum(plan.stage_bytes(gather)) > _MAX_TILE_BYTES or (planes == 1 and siblings > _MAX_SIBLING_COLUMNS):
+            if sum(plan.stage_bytes(gather)) > _max_tile_bytes(card) or (
+                planes == 1 and siblings > _MAX_SIBLING_COLUMNS
+            ):
                 continue
             filling = ceil_div(band, max(1, threads // plan.items(gather)))  # gives each thread one item
             for strip in sorted({1, filling, band}):
@@ -129,6 +149,7 @@ def staged_candidates(gather: Gather) -> Iterator[StagedPlan]:
 
 
 @functools.lru_cache(maxsize=256)
-def plan_for(gather: Gather) -> DirectPlan | StagedPlan:
-    candidates = staged_candidates(gather) if _is_narrow(gather.channels * gather.itemsize) else ()
-    return min(candidates, key=functools.partial(staged_cycles, gather), default=None) or direct_plan(gather)
+def plan_for(card: Card, gather: Gather) -> Plan:
+    candidates = staged_candidates(card, gather) if _is_narrow(gather.channels * gather.itemsize) else ()
+    staged = min(candidates, key=functools.partial(staged_cycles, card, gather), default=None)
+    return Plan(gather, staged or direct_plan(card, gather))

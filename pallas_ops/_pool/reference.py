@@ -1,43 +1,72 @@
 """Adaptive average pooling in plain JAX: the "xla" path and the specification."""
 
-import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_ops._core import checks
 from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.precision import longest_sum
 from pallas_ops._pool.windows import Axis
+
+_LONGEST_SCATTER = longest_sum(exact=True) // 2  # for each axis
+
+
+def _windows(source: Any, size: int) -> tuple[Any, Any, Any]:
+    """Each window's start and length, and a bound on the lengths."""
+    if jax.export.is_symbolic_dim(source):
+        whole, rest, i = *map(jnp.asarray, divmod(source, size)), jnp.arange(size, dtype=jnp.int32)
+        starts = i * whole + i * rest // size
+        return starts, (i + 1) * whole + ceil_div((i + 1) * rest, size) - starts, source // size + 2
+    edges = np.arange(size + 1, dtype=np.int64) * source
+    index_type = np.int32 if source < 2**31 - 1 else np.int64
+    starts, stops = (edges[:-1] // size).astype(index_type), ceil_div(edges[1:], size).astype(index_type)
+    return starts, stops - starts, Axis(source, size).longest
 
 
 def _pool_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
-    windows = Axis(x.shape[axis], size)
-    before, after = x.shape[:axis], x.shape[axis + 1 :]
-    if windows.source == size:
+    source, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
+    if source == size:
         return x
-    if windows.source % size == 0:
-        return x.reshape(*before, size, windows.longest, *after).mean(axis + 1)
-    if size % windows.source == 0:
-        return jnp.repeat(x, size // windows.source, axis)
+    if source % size == 0:
+        return x.reshape(*before, size, source // size, *after).mean(axis + 1)
+    if not jax.export.is_symbolic_dim(source) and size > source:
+        # A gather's gradient adds an input's windows in turn, which loses accuracy over thousands. A repeat's does not.
+        copies = size // source if size % source == 0 or size // source > _LONGEST_SCATTER else 1
+        if copies > 1:
+            return _upsample(jnp.repeat(x, copies, axis), axis, source, size)
 
-    edges = np.arange(size + 1, dtype=np.int64) * windows.source
-    index_type = np.int32 if windows.source < 2**31 - 1 else np.int64
-    starts, stops = (edges[:-1] // size).astype(index_type), ceil_div(edges[1:], size).astype(index_type)
-    lengths = (stops - starts).reshape(*(1,) * axis, size, 1, *(1,) * len(after))
-    # Every window is read at the longest length, which is at most one position too many. The surplus is masked out
-    # and not multiplied by zero, so that a NaN there stays out.
-    steps = lax.broadcasted_iota(index_type, (size, windows.longest), 1)
-    taps = jnp.take(x, starts[:, None] + steps, axis, mode="clip")
-    inside = steps.reshape(*lengths.shape[: axis + 1], -1, *(1,) * len(after)) < lengths
+    starts, lengths, longest = _windows(source, size)
+    return _gathered(x, axis, starts[:, None] + lax.broadcasted_iota(starts.dtype, (size, longest), 1), lengths)
+
+
+def _upsample(repeated: jax.Array, axis: int, source: int, size: int) -> jax.Array:
+    """From each input's `size // source` copies. A window has one or two inputs, and neighbours read other copies."""
+    if repeated.shape[axis] == size:
+        return repeated
+    (starts, lengths, longest), copies = _windows(source, size), size // source
+    inputs = np.minimum(starts[:, None] + np.arange(longest, dtype=starts.dtype)[None], source - 1)
+    return _gathered(repeated, axis, inputs * copies + np.arange(size, dtype=starts.dtype)[:, None] % copies, lengths)
+
+
+def _gathered(x: jax.Array, axis: int, positions: Any, lengths: Any) -> jax.Array:
+    """The mean of the first `lengths` of each row of `positions`. The rest are masked, so that a NaN stays out."""
+    (size, longest), trailing = positions.shape, (1,) * (x.ndim - axis - 1)
+    lengths = lengths.reshape(*(1,) * axis, size, 1, *trailing)
+    inside = lax.broadcasted_iota(lengths.dtype, (*(1,) * axis, size, longest, *trailing), axis + 1) < lengths
+    taps = jnp.take(x, positions, axis, mode="clip")
     return jnp.where(inside, taps, 0).sum(axis + 1) / lengths.squeeze(axis + 1).astype(x.dtype)
 
 
-@functools.partial(jax.jit, static_argnames=("size", "row_axis"))
 def pool(x: jax.Array, size: tuple[int, int], row_axis: int) -> jax.Array:
     """Pools the axes `row_axis` and `row_axis + 1` to `size`."""
-    y = x.astype(x.dtype if x.dtype.itemsize > 4 else jnp.float32)
-    # The axis that shrinks more goes first, so that the intermediate is no larger than the input or the output.
-    for axis, length in sorted(enumerate(size, row_axis), key=lambda pair: pair[1] / x.shape[pair[0]]):
+    y, axes = x.astype(x.dtype if x.dtype.itemsize > 4 else jnp.float32), list(enumerate(size, row_axis))
+    if not checks.shape_limit(x.shape[row_axis : row_axis + 2]):
+        # The axis that shrinks more goes first, so that the intermediate is no larger than the input or the output.
+        axes.sort(key=lambda pair: pair[1] / x.shape[pair[0]])
+    for axis, length in axes:
         y = _pool_axis(y, axis, length)
     return y.astype(x.dtype)

@@ -74,6 +74,9 @@ class Gather:
     def name(self) -> str:
         return "pool_backward" if self.backward else "pool_forward"
 
+    def transposed(self) -> "Gather":
+        return dataclasses.replace(self, rows=self.rows.swapped, columns=self.columns.swapped, backward=True)
+
     def simplified(self) -> "Gather":
         """The same pass over the same memory, with an axis that keeps its size merged into a neighbour."""
         gather, unit = self, Axis(1, 1)

@@ -112,3 +112,14 @@ def test_arguments_are_not_modified_and_may_be_one_array(implementation):
     result = jax.jit(lambda x: tx.step(x, jax.tree.map(lambda leaf: x if leaf.ndim else leaf, state), x))(x)
     assert_matches_oracle(result, "step", np.ones(4), state, np.ones(4), learning_rate=0.1)
     assert_same_bits(x, np.ones(4, np.float32))
+
+
+@both_methods
+def test_float16_moments_take_steps_near_the_learning_rate(implementation, method):
+    """The square of a gradient of 1e-3 is below float16's range."""
+    tx, params = pallas_ops.adamw(1e-3, implementation=implementation), jnp.ones(4, jnp.float16)
+    with pytest.warns(UserWarning, match="nu_dtype") as caught:
+        state = tx.init(params)
+        for grad in (1e-3, 0, 0):
+            params, state = advance(tx, method, jnp.full(4, grad, jnp.float16), state, params)
+    assert len(caught) == 1 and (params >= 1 - 4e-3).all() and (params < 1).all()

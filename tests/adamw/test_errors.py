@@ -1,7 +1,5 @@
 """Bad input, and the choice of path."""
 
-import logging
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +7,6 @@ import optax
 import pytest
 
 import pallas_ops
-from pallas_ops._core import hopper
 from tests.adamw.common import both_methods, random_tree
 from tests.support import interpreter, offline
 from tests.support.accuracy import assert_same_bits
@@ -105,43 +102,24 @@ def test_mosaic_refuses_other_dtypes(method, dtype):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a machine with no GPU")
 def test_mosaic_without_a_gpu_names_the_cause():
     tx = pallas_ops.adamw(0.1, implementation="mosaic")
-    with interpreter.uninstalled(), pytest.raises(NotImplementedError, match="Hopper"):
+    with interpreter.uninstalled(), pytest.raises(NotImplementedError, match="NVIDIA GPU"):
         tx.step(PARAMS, tx.init(PARAMS), PARAMS)
 
 
 @pytest.mark.lowering
 @pytest.mark.parametrize(
-    ("method", "options", "kernels", "message"),
+    ("method", "options", "extra", "kernels", "rows"),
     [
-        ("step", {}, 1, "step runs on Mosaic GPU"),
-        ("step", {"implementation": "xla"}, 0, "step runs on XLA"),
-        ("update", {}, 0, "runs on XLA: XLA fuses it with apply_updates"),
-        ("update", {"max_grad_norm": 1.0}, 1, "pass over all gradients runs on Mosaic GPU"),
+        ("step", {}, {}, 1, [("", "mosaic")]),
+        ("step", {"implementation": "xla"}, {}, 0, [("", "xla")]),
+        ("update", {}, {}, 0, [("", "xla")]),
+        ("update", {"max_grad_norm": 1.0}, {}, 1, [("norm", "mosaic"), ("update", "xla")]),
+        ("step", {}, {"z": np.ones(3, "complex64")}, 1, [("update", "mosaic"), ("update", "xla")]),
     ],
 )
-def test_the_path_on_a_hopper_is_logged_once(method, options, kernels, message, caplog):
-    tx, params = pallas_ops.adamw(0.1, **options), random_tree(0)
-    with offline.pretend_hopper(), caplog.at_level(logging.INFO, "pallas_ops"):
-        assert offline.kernel_count(offline.lower(getattr(tx, method), params, tx.init(params), params)) == kernels
-    (record,) = (record for record in caplog.records if record.name == "pallas_ops")
-    assert message in record.getMessage()
-
-
-@pytest.mark.parametrize("method", ["step", "update"])
-@pytest.mark.parametrize("implementation", [None, "xla"])
-def test_a_call_wholly_on_xla_logs_no_split(method, implementation, caplog, monkeypatch):
-    monkeypatch.setattr(hopper, "is_hopper", lambda device: False)
-    tx = pallas_ops.adamw(0.1, max_grad_norm=1.0, implementation=implementation)
-    params = random_tree(0) | {"z": jnp.ones(3, "complex64")}
-    with caplog.at_level(logging.INFO, "pallas_ops"):
-        jax.eval_shape(getattr(tx, method), params, tx.init(params), params)
-    (record,) = (record for record in caplog.records if record.name == "pallas_ops")
-    assert record.getMessage().startswith(f"adamw's {method} runs on XLA: ")
-
-
-@pytest.mark.lowering
-def test_a_complex_leaf_leaves_the_others_on_the_kernel(caplog):
-    tx, params = pallas_ops.adamw(0.1), random_tree(0) | {"z": jnp.ones(3, "complex64")}
-    with offline.pretend_hopper(), caplog.at_level(logging.INFO, "pallas_ops"):
-        assert offline.kernel_count(offline.lower(tx.step, params, tx.init(params), params)) == 1
-    assert "apart from 1 of 4 leaves" in caplog.text
+def test_the_default_path(method, options, extra, kernels, rows):
+    tx, params = pallas_ops.adamw(0.1, **options), random_tree(0) | extra
+    args = params, tx.init(params), params
+    with offline.as_on_h100():
+        assert offline.kernel_count(offline.lower(getattr(tx, method), *args)) == kernels
+        assert sorted((row.part, row.path) for row in pallas_ops.explain(getattr(tx, method))(*args)) == rows

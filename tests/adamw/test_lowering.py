@@ -34,7 +34,7 @@ def operations(compiled):
 def test_a_donated_step_is_one_kernel_in_place():
     params = types((50257, 768), (2**31 + 5,), (7,), (), (1024, 768))
     step = in_donation_order(pallas_ops.adamw(0.1, implementation="mosaic"), params)
-    compiled = offline.compile_for_h100(*step, donate_argnums=(1, 2))
+    compiled = offline.compile_for(*step, donate_argnums=(1, 2))
     assert compiled.memory_analysis().temp_size_in_bytes < 2**14
     counts = operations(compiled)
     assert (counts["custom-call"], counts["fusion"], counts["copy"]) == (1, 1, 0)  # The fusion increments the count.
@@ -47,7 +47,7 @@ def test_update_on_xla_derives_the_corrections_once_and_launches_no_more_than_op
         def step(grads, params, state):
             return advance(tx, "update", grads, state, params)
 
-        return offline.compile_for_h100(step, params, params, jax.eval_shape(tx.init, params), donate_argnums=(1, 2))
+        return offline.compile_for(step, params, params, jax.eval_shape(tx.init, params), donate_argnums=(1, 2))
 
     ours = compiled(pallas_ops.adamw(0.1, implementation="xla"))
     assert ours.as_text().count(" exponential-minus-one(") == 2
@@ -58,7 +58,7 @@ def test_update_on_xla_derives_the_corrections_once_and_launches_no_more_than_op
 @pytest.mark.parametrize("use", SLICED_USES.values(), ids=SLICED_USES)
 def test_no_slice_is_fused_into_an_update_in_place(use, method):
     tx = pallas_ops.adamw(0.1, implementation="mosaic")
-    compiled = offline.compile_for_h100(functools.partial(use, tx, method), *types((2, 1024)))
+    compiled = offline.compile_for(functools.partial(use, tx, method), *types((2, 1024)))
     assert offline.kernel_count(compiled) == 1 and not offline.fuses_slices(compiled)
 
 
@@ -75,7 +75,7 @@ def test_arguments_are_passed_in_the_order_that_kernels_index_them(method, tmp_p
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
     tx = pallas_ops.adamw(0.1, mu_dtype="bfloat16", stochastic_rounding=True, max_grad_norm=1, implementation="mosaic")
     params = types((5,), (9, 9), (5,), (3000 + len(method),))
-    offline.compile_for_h100(getattr(tx, method), params, jax.eval_shape(tx.init, params), params)
+    offline.compile_for(getattr(tx, method), params, jax.eval_shape(tx.init, params), params)
     dumps = [path.read_text() for path in tmp_path.glob("*.ptx")]
     assert len(dumps) == 2
     for ptx in dumps:
@@ -96,7 +96,8 @@ def test_four_gpus_update_their_own_shards(style, options):
     specs = (own, own, (args[2][0]._replace(count=P(), mu=own, nu=own), *args[2][1:]))
     if style == "shard_map":
         step = jax.shard_map(step, in_specs=specs, out_specs=specs[1:])
-    compiled = offline.compile_for_h100(step, *args, specs=specs, donate_argnums=(1, 2))
+    compiled = offline.compile_for(step, *args, specs=specs, donate_argnums=(1, 2))
     assert offline.collectives(compiled) == ["all-reduce"] * bool(options)
-    assert offline.kernel_count(compiled) == (4 if options else 2)  # for the sharded leaves, and for the replicated one
+    # Sharded leaves and the replicated one are apart where a norm, noise or shard_map tells them apart.
+    assert offline.kernel_count(compiled) == (4 if options else 2 if style == "shard_map" else 1)
     assert compiled.memory_analysis().temp_size_in_bytes < 2**16 and "[4096,512]" not in compiled.as_text()

@@ -5,6 +5,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from pallas_ops._adamw import plan
+from pallas_ops._core.card import H100
 
 sizes_of_leaves = st.lists(st.integers(1, 9000) | st.integers(1, 2**34), min_size=1, max_size=plan.MAX_LEAVES)
 
@@ -12,7 +13,7 @@ sizes_of_leaves = st.lists(st.integers(1, 9000) | st.integers(1, 2**34), min_siz
 @hypothesis.settings(max_examples=50)
 @hypothesis.given(sizes=sizes_of_leaves, dtype=st.sampled_from(["float32", "float16"]), norm=st.booleans())
 def test_the_table_is_small_and_covers_every_leaf(sizes, dtype, norm):
-    tiling = plan.plan_norm(sizes, 1, dtype) if norm else plan.plan_update(sizes, 1, [dtype])
+    tiling = plan.plan_norm(H100, sizes, 1, dtype) if norm else plan.plan_update(sizes, 1, [dtype])
     table = plan.table(tiling, sizes, range(len(sizes))).astype(np.int64)
     assert len(table) << tiling.row_shift == tiling.blocks and len(table) <= plan.MAX_ROWS + len(sizes)
     for slot, size in enumerate(sizes):

@@ -11,7 +11,6 @@ from jax.sharding import AxisType
 
 import pallas_ops
 from tests.adamw.common import assert_matches_oracle, both_methods, both_paths, random_tree, warm_state
-from tests.support import offline
 from tests.support.accuracy import assert_close, assert_same_bits
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
@@ -113,12 +112,33 @@ def test_derivatives_on_a_mesh(style):
     assert_close(got, want, 2e-5)
 
 
-def test_auto_axes_are_left_to_xla():
-    tx = pallas_ops.adamw(**OPTIONS)
-    args = arguments(tx)
-    with mesh(AxisType.Auto), offline.pretend_hopper():
-        placed = jax.device_put(args, (SPECS, specs_of(args[1]), SPECS))
-        result = jax.jit(tx.step)(*placed)
-        with pytest.raises(NotImplementedError, match="Auto mesh axes"):
-            pallas_ops.adamw(0.1, implementation="mosaic").step(*placed)
-    assert_matches_oracle(result, "step", *args, **OPTIONS)
+@both_paths
+@pytest.mark.parametrize(("norm_axes", "norm"), [((), 0.8), ("x", 0.8 * 2**0.5), (("x", "y"), 1.6), (None, 1.6)])
+def test_norm_axes_with_a_gathered_gradient(implementation, norm_axes, norm):
+    tx = pallas_ops.adamw(0.1, b1=0, max_grad_norm=1, norm_axes=norm_axes, implementation=implementation)
+
+    @jax.shard_map(in_specs=P(("x", "y")), out_specs=P(("x", "y")))
+    def clipped(part):
+        grad = jax.lax.all_gather(part, ("x", "y"), tiled=True)
+        return tx.step(grad, tx.init(grad), grad)[1][0].mu
+
+    with mesh():
+        assert_close(
+            jax.jit(clipped)(jax.device_put(np.full(4, 0.4, "f4"), P(("x", "y")))),
+            np.full(16, 0.4 / max(norm, 1)),
+            2e-5,
+        )
+
+
+@both_paths
+@pytest.mark.parametrize(("norm_axes", "skipped"), [((), [True, False]), ("i", [True, True])])
+def test_norm_axes_under_pmap(implementation, norm_axes, skipped):
+    tx = pallas_ops.adamw(0.1, skip_nonfinite=True, norm_axes=norm_axes, implementation=implementation)
+    params = jax.pmap(lambda g, p: tx.step(g, tx.init(p), p)[0], "i")(np.array([np.nan, 1], "f4"), np.ones(2, "f4"))
+    assert (np.asarray(params) == 1).tolist() == skipped
+
+
+def test_norm_axes_must_exist():
+    tx, x = pallas_ops.adamw(0.1, max_grad_norm=1, norm_axes="data"), jnp.ones(3)
+    with pytest.raises(ValueError, match=r"norm_axes=\('data',\) must name axes"):
+        tx.step(x, tx.init(x), x)

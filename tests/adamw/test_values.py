@@ -168,7 +168,7 @@ def test_float32_stays_float32_under_x64_and_strict_promotion(implementation):
 
 def test_complex_leaves_match_optax_beside_real_ones():
     params, grads = (random_tree(i) | {"z": random_tree(2)["bias"] * (1 + 2j * i) + 1j} for i in (0, 1))
-    with offline.pretend_hopper():
+    with offline.as_on_h100():
         got = train(pallas_ops.adamw(0.1, max_grad_norm=2.0), params, grads, steps=3)
     peer = optax.chain(optax.clip_by_global_norm(2.0), optax.adamw(0.1))
     for a, b in zip(*map(jax.tree.leaves, (got, train(peer, params, grads, 3, "update"))), strict=True):

@@ -83,7 +83,7 @@ def test_limits_refuse_mosaic_and_send_the_default_to_xla(change, message, caplo
     with jax.enable_x64(True):
         with pytest.raises(NotImplementedError, match=message):
             conv2d(**GOOD | change, implementation="mosaic")
-        with offline.pretend_hopper(), caplog.at_level("INFO", "pallas_ops"):
+        with offline.as_on_h100(), caplog.at_level("INFO", "pallas_ops"):
             got = conv2d(**GOOD | change)
         assert message in caplog.text
         np.testing.assert_array_equal(got, conv2d(**GOOD | change, implementation="xla"))
@@ -93,7 +93,7 @@ def test_a_batch_beyond_the_limit_takes_xla():
     layer = Layer((2**31 + 1, 1, 1, 4), (1, 1))
     with pytest.raises(NotImplementedError, match="batches of up to"):
         jax.eval_shape(layer.function("mosaic"), *layer.types(jnp.bfloat16)[:3])
-    with offline.pretend_hopper():
+    with offline.as_on_h100():
         assert offline.kernel_count(offline.lower(layer.function(None), *layer.types(jnp.bfloat16)[:3])) == 0
 
 
@@ -102,8 +102,8 @@ def test_a_batch_beyond_the_limit_takes_xla():
     [(Layer((8, 56, 56, 96), (7, 7)), "Mosaic GPU kernels"), (Layer((8, 56, 56, 64), groups=1), "one group")],
 )
 def test_the_choice_is_logged_once(layer, message, caplog):
-    with offline.pretend_hopper(), caplog.at_level("INFO", "pallas_ops"):
-        jax.eval_shape(layer.function(None), *layer.types(jnp.bfloat16)[:3])
+    with offline.as_on_h100(), caplog.at_level("INFO", "pallas_ops"):
+        offline.lower(layer.function(None), *layer.types(jnp.bfloat16)[:3])
     (record,) = caplog.records
     assert message in record.getMessage()
 
@@ -123,7 +123,7 @@ def test_the_choice_is_logged_once(layer, message, caplog):
     ],
 )
 def test_the_default_leaves_to_xla_the_passes_that_it_wins(layer, dtype, kernels):
-    with offline.pretend_hopper():
+    with offline.as_on_h100():
         passes = functools.partial(all_passes, layer.function(None))
         assert offline.kernel_count(offline.lower(passes, *layer.types(dtype))) == kernels
 

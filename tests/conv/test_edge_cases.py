@@ -1,10 +1,13 @@
 """Inputs that have broken convolutions in other libraries."""
 
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import pallas_ops
 from pallas_ops import conv2d
 from tests.conv.layers import Layer, both_paths, each_family
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
@@ -71,3 +74,36 @@ def test_per_example_gradients(layer, implementation):
     got = jax.jit(jax.vmap(jax.grad(loss), (None, 0, 0)))(kernel, x, cotangent)
     want = [layer.expected(x[i, None], kernel, bias, cotangent[i, None])[1][1] for i in range(len(x))]
     assert_close(got, np.stack(want), BOUNDS["float32"])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_sums_that_share_a_bias(dtype, implementation):
+    Layer((2, 8, 8, 4), features=8).check(implementation, dtype)
+
+
+@pytest.mark.parametrize(("length", "stride", "dilation"), [(140_000, 50_000, 50_000), (9, 10**7, 1), (9, 2**40, 2)])
+def test_huge_strides_and_dilations(length, stride, dilation, implementation):
+    layer = Layer((1, 1, length, 8), (1, 2), strides=(1, stride), dilation=(1, dilation), padding="VALID")
+    start = time.process_time()
+    jax.jit(layer.passes(implementation)).lower(*layer.types())
+    assert time.process_time() - start < 10
+    if length < 100 or jax.default_backend() == "gpu":
+        layer.check(implementation)
+
+
+def test_a_long_sum_of_equal_terms(implementation):
+    batch, channels = (256, 1024) if jax.default_backend() == "gpu" else (16, 6)
+    layer = Layer((batch, 14, 14, channels), (1, 1), groups=max(2, channels // 16), precision="highest")
+    x, kernel, bias, cotangent = (
+        np.full(shape, value, np.float32) for shape, value in zip(layer.shapes, (0.1, 1, 0, 1), strict=True)
+    )
+    _, (_, dkernel, _) = layer.passes(implementation)(x, kernel, bias, cotangent)
+    assert_close(dkernel, np.full(kernel.shape, batch * 196 * np.float64(x.flat[0])), EXACT_FLOAT32)
+
+
+def test_in_the_place_of_lax(implementation, monkeypatch):
+    args = normal((2, 4, 5, 5)), normal((4, 1, 3, 3)), (1, 1), "SAME"
+    want = jax.lax.conv_general_dilated(*args, feature_group_count=4, precision="highest")
+    monkeypatch.setattr(jax.lax, "conv_general_dilated", pallas_ops.conv_general_dilated)
+    got = jax.lax.conv_general_dilated(*args, feature_group_count=4, implementation=implementation)
+    assert_close(got, want, BOUNDS["float32"])

@@ -56,7 +56,7 @@ def test_layouts(lhs, rhs, options, implementation):
 )
 def test_what_only_lax_does(lhs, rhs, options, limit):
     options = DEPTHWISE | options
-    with offline.pretend_hopper():
+    with offline.as_on_h100():
         assert_same_bits(conv_general_dilated(lhs, rhs, **options), lax.conv_general_dilated(lhs, rhs, **options))
     with pytest.raises(NotImplementedError, match=limit):
         conv_general_dilated(lhs, rhs, **options, implementation="mosaic")

@@ -1,6 +1,5 @@
 """The kernels at full size, on a GPU."""
 
-import dataclasses
 import functools
 import itertools
 import math
@@ -25,34 +24,32 @@ WORKLOADS = {
 
 
 def check_on_device(layer, dtype, images):
-    """Checks the last group of some images against float64, and returns the arrays and the results.
+    """Checks every channel of some images against float64, and returns the arrays and the results.
 
     The cotangent is zero in the other images, so that the kernel gradient comes from these alone.
     """
-    groups = layer.settings["feature_group_count"]
 
     @jax.jit
     def make():
         *arrays, cotangent = (tiled_noise(shape, dtype, seed) for seed, shape in enumerate(layer.shapes))
-        is_kept = jnp.isin(jnp.arange(len(cotangent)), np.array(images))
+        is_kept = jnp.isin(jnp.arange(len(cotangent)), np.array([*images]))
         return *arrays, jnp.where(is_kept[:, None, None, None], cotangent, 0)
 
     def sample(array, is_data):
-        array = array[..., -array.shape[-1] // groups :]
         return jnp.stack([array[image] for image in images]) if is_data else array
 
     arrays = make()
     results = jax.tree.leaves(layer.passes("mosaic")(*arrays))
     is_data = [True, False, False, True, True, True, False, False]
     samples = jax.jit(lambda arrays: list(map(sample, arrays, is_data)))([*arrays, *results])
-    assert_close(samples[4:], dataclasses.replace(layer, groups=1).expected(*samples[:4]), BOUNDS[dtype])
+    assert_close(samples[4:], layer.expected(*samples[:4]), BOUNDS[dtype])
     return arrays, results
 
 
 @pytest.mark.parametrize(("name", "dtype"), list(zip(WORKLOADS, itertools.cycle(["bfloat16", "float32"]))))
 def test_workload_is_right_and_repeatable(name, dtype):
     layer = WORKLOADS[name]
-    arrays, first = check_on_device(layer, dtype, range(layer.x[0] - 1, -1, -15))
+    arrays, first = check_on_device(layer, dtype, {0, layer.x[0] // 3, layer.x[0] - 1})
     is_same = jax.jit(lambda a, b: jnp.stack([(p == q).all() for p, q in zip(a, b, strict=True)]).all())
     for _ in range(5):
         assert is_same(first, jax.tree.leaves(layer.passes("mosaic")(*arrays)))

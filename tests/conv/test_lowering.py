@@ -31,7 +31,7 @@ def test_kernels_compile_without_spills(layer, dtype):
 
 @pytest.mark.parametrize("layer", [Layer((128, 14, 14, 384), (7, 7)), Layer((128, 14, 14, 512), groups=32)])
 def test_scratch_memory_is_less_than_the_input(layer):
-    compiled = offline.compile_for_h100(layer.passes("mosaic"), *layer.types("bfloat16"))
+    compiled = offline.compile_for(layer.passes("mosaic"), *layer.types("bfloat16"))
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * math.prod(layer.x)
 
 
@@ -58,7 +58,7 @@ def test_code_does_not_grow_with_the_image_the_stride_or_the_dilation():
 
 def test_sharded_batch_takes_all_reduces_only():
     layer = Layer((8, 14, 14, 64))
-    compiled = offline.compile_for_h100(
+    compiled = offline.compile_for(
         layer.passes("mosaic"), *layer.types(), specs=[jax.P("d"), jax.P(), jax.P(), jax.P("d")]
     )
     assert offline.kernel_count(compiled) >= 2 and offline.collectives(compiled) == ["all-reduce"]

@@ -10,7 +10,6 @@ from jax import lax
 
 from pallas_ops import conv_general_dilated
 from tests.conv.layers import FAMILIES, all_passes, both_paths, each_family
-from tests.support import offline
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
 from tests.support.data import normal
 
@@ -97,14 +96,3 @@ def test_explicit_axes_keep_the_batch_sharded(through_lax_interface, implementat
         got = jitted_passes(general if through_lax_interface else LAYER.function(implementation))(*placed)
     assert [jax.typeof(array).sharding.spec[0] for array in jax.tree.leaves(got)] == ["d", "d", None, None]
     assert_close(got, WANT, EXACT_FLOAT32)
-
-
-@four_devices
-def test_auto_axes_take_the_xla_path(caplog):
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("d",))
-    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("d")))
-    with offline.pretend_hopper(), caplog.at_level("INFO", "pallas_ops"):
-        assert_close(jax.jit(LAYER.function(None))(x, KERNEL, BIAS), WANT[0], EXACT_FLOAT32)
-    assert "Auto mesh axes" in caplog.text
-    with pytest.raises(NotImplementedError, match="Auto mesh axes"):
-        jax.jit(LAYER.function("mosaic"))(x, KERNEL, BIAS)

@@ -40,7 +40,7 @@ def on_slices(op, implementation):
 @pytest.mark.lowering
 @pytest.mark.parametrize("op", [pool, conv, gru])
 def test_no_slice_is_fused_into_a_kernel(op):
-    compiled = offline.compile_for_h100(on_slices(op, "mosaic"), normal(SIZE + 5))
+    compiled = offline.compile_for(on_slices(op, "mosaic"), normal(SIZE + 5))
     assert offline.kernel_count(compiled) == 2 and not offline.fuses_slices(compiled)
 
 

@@ -4,8 +4,6 @@ import contextlib
 import functools
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import P
 
@@ -13,38 +11,9 @@ import pallas_ops
 from tests.support import offline
 from tests.support.accuracy import BOUNDS, assert_close
 from tests.support.data import normal
+from tests.support.ops import OPS, X, every_op, gradients
 
-X = normal((4, 4, 4, 4))
 EXPLICIT, AUTO = jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto
-
-
-def gru(x, weight, implementation):
-    lengths = 2 + (x[..., 0, 0] > 0)
-    return pallas_ops.gru(x, weight, weight, seq_lengths=lengths, implementation=implementation)[1]
-
-
-def conv2d(x, kernel, implementation):
-    return pallas_ops.conv2d(x, kernel, feature_group_count=4 // kernel.shape[2], implementation=implementation)
-
-
-def general(x, kernel, implementation, layout="NCHW"):
-    options = {"dimension_numbers": ("NHWC", "HWIO", layout), "feature_group_count": 2}
-    return pallas_ops.conv_general_dilated(x, kernel, (1, 1), "VALID", **options, implementation=implementation)
-
-
-def pool(x, weight, implementation):
-    return pallas_ops.adaptive_avg_pool2d(x * weight, 3, implementation=implementation)
-
-
-OPS = {
-    "gru": (gru, normal((4, 12), seed=1, scale=0.5)),
-    "depthwise": (conv2d, normal((3, 3, 1, 4), seed=1, scale=0.3)),
-    "dense": (conv2d, normal((3, 3, 4, 4), seed=1, scale=0.2)),
-    "general": (general, normal((3, 3, 2, 4), seed=1, scale=0.2)),
-    "batch second": (functools.partial(general, layout="CNHW"), normal((3, 3, 2, 4), seed=1, scale=0.2)),
-    "pool": (pool, normal((), seed=1)),
-}
-every_op = pytest.mark.parametrize("name", OPS)
 
 
 @pytest.fixture(autouse=True)
@@ -56,16 +25,12 @@ def on_the_cpu():
 @pytest.fixture(params=["xla", "mosaic", None])
 def implementation(request):
     """None chooses as on an H100, and then finds its arrays on a CPU."""
-    with offline.pretend_hopper():
+    with offline.as_on_h100():
         yield request.param
 
 
 def mesh(types=(EXPLICIT, EXPLICIT)):
     return jax.make_mesh((2, 2), ("a", "b"), types, devices=jax.devices("cpu"))
-
-
-def gradients(function):
-    return jax.value_and_grad(lambda x, weight: jnp.sum(jnp.sin(function(x, weight))), (0, 1))
 
 
 def hessian_product(function):
@@ -168,16 +133,3 @@ def test_adamw_with_an_unplaced_gradient(implementation):
     step = jax.jit(lambda grads, params: tx.step(grads, tx.init(params), params))
     grads = normal(X.shape, seed=1)
     assert_close(step(grads, jax.device_put(X, jax.NamedSharding(mesh(), P()))), step(grads, X), BOUNDS["float32"])
-
-
-@pytest.mark.parametrize(
-    ("name", "shape"), [*((name, "n, 4, 4, 4") for name in OPS), ("gru", "4, 4, t, 4"), ("depthwise", "4, h, w, 4")]
-)
-def test_symbolic_shapes_take_xla(name, shape):
-    op, weight = OPS[name]
-    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
-    with offline.pretend_hopper():
-        exported = jax.export.export(jax.jit(lambda x: op(x, weight, None)), platforms=["cpu"])(x)
-    assert_close(exported.call(X), op(X, weight, "xla"), BOUNDS["float32"])
-    with pytest.raises(NotImplementedError, match="symbolic"):
-        jax.eval_shape(lambda x: op(x, weight, "mosaic"), x)

@@ -64,13 +64,13 @@ def scan_types(batch, steps, hidden, dtype="float32"):
 
 
 def chosen(caplog, types, **options):
-    """The one message that tracing a call logs on an H100."""
-    with offline.pretend_hopper(), caplog.at_level(logging.INFO, "pallas_ops"):
+    """The one message that lowering a call for an H100 logs."""
+    with offline.as_on_h100(), caplog.at_level(logging.INFO, "pallas_ops"):
         caplog.clear()
-        jaxpr = jax.make_jaxpr(lambda *args: pallas_ops.gru_scan(*args, **options))(*types)
+        lowered = offline.lower(lambda *args: pallas_ops.gru_scan(*args, **options), *types)
     (message,) = caplog.messages
-    assert ("runs on Mosaic" in message) == ("pallas_ops" in str(jaxpr))
-    return message
+    assert ("runs on Mosaic" in message) == offline.kernel_count(lowered)
+    return message.replace(" (forward)", "")
 
 
 @pytest.mark.parametrize(
@@ -113,25 +113,25 @@ def test_the_default_takes_the_faster_path(caplog, shape, path):
 
 
 def test_the_default_counts_the_batch_that_vmap_adds():
-    with offline.pretend_hopper():
+    with offline.as_on_h100():
         for batch, kernels in ((8, 1), (4096, 0)):
             lowered = offline.lower(jax.vmap(pallas_ops.gru_scan, (0, None)), *scan_types(batch, 32, 1024))
             assert offline.kernel_count(lowered) == kernels
 
 
-def test_the_default_off_hopper_is_xla(caplog):
+def test_the_default_without_a_gpu_is_xla(caplog):
     with caplog.at_level(logging.INFO, "pallas_ops"):
         jax.jvp(lambda x: pallas_ops.gru(**ARGS | {"x": x}), [ARGS["x"]], [ARGS["x"]])
-    assert "need a Hopper GPU" in caplog.text
+    assert "need an NVIDIA GPU" in caplog.text
 
 
 def test_arrays_on_the_cpu_of_a_gpu_machine():
     args, masks, cotangents = case = oracle.problem(3, 17, 5, lengths=True)
-    with offline.pretend_hopper():
+    with offline.as_on_h100():
         results, pull_back = jax.vjp(lambda args: oracle.layer(args, masks), args)
         assert_close((results, *pull_back(cotangents)), oracle.expected(*case), BOUNDS["float32"])
 
 
 def test_forcing_the_kernel_on_a_cpu_names_the_cause():
-    with interpreter.uninstalled(), pytest.raises(NotImplementedError, match=r"need a Hopper GPU.*cpu"):
+    with interpreter.uninstalled(), pytest.raises(NotImplementedError, match=r"need an NVIDIA GPU.*cpu"):
         pallas_ops.gru(**ARGS, implementation="mosaic")

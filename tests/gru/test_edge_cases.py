@@ -113,3 +113,16 @@ def test_any_number_of_batch_axes(implementation, batch_shape):
         implementation=implementation,
     )
     assert_close(results, jax.tree.map(unfold, oracle.expected(*case)[0], (False, True)), BOUNDS["float32"])
+
+
+@pytest.mark.parametrize("logit", [8.0, 12.0, 17.0])
+def test_an_update_gate_near_one_does_not_cancel(implementation, logit):
+    """The kernels do not offer "highest", and have their own bound."""
+    precision, bound = ("highest", 2e-5) if implementation == "xla" else (None, BOUNDS["float32"])
+
+    def output(gates):
+        return pallas_ops.gru_scan(gates, np.zeros((1, 3)), precision=precision, implementation=implementation)[0][0]
+
+    got, grad = jax.value_and_grad(output)(np.array([[0, logit, 1]], np.float32))
+    want = np.tanh(1) / (1 + np.exp(logit))
+    assert_close([got, grad[0, 1]], [want, -want / (1 + np.exp(-logit))], bound)

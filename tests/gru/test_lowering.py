@@ -1,5 +1,6 @@
 """What the GRU becomes on an H100, checked without one."""
 
+import dataclasses
 import re
 
 import hypothesis
@@ -9,7 +10,7 @@ import pytest
 from hypothesis import strategies as st
 
 import pallas_ops
-from pallas_ops._core import hopper
+from pallas_ops._core.card import CARDS, H100, WARPGROUP
 from pallas_ops._gru import plan
 from tests.support import offline
 from tests.support.resources import kernel_resources
@@ -54,7 +55,7 @@ def test_a_call_that_is_not_differentiated_saves_nothing():
 
 @pytest.mark.parametrize("time_major", [False, True])
 def test_neither_layout_copies_a_sequence(time_major):
-    compiled = offline.compile_for_h100(training(time_major=time_major), *types((23, 77), 64, "bfloat16"))
+    compiled = offline.compile_for(training(time_major=time_major), *types((23, 77), 64, "bfloat16"))
     entry = compiled.as_text().partition("ENTRY")[2]
     moves = re.findall(r"%\w*(?:transpose|copy)\S* = \w+\[([\d,]+)\]", entry)
     assert [shape for shape in moves if re.search(r"\b(77|1771)\b", shape)] == []
@@ -65,14 +66,20 @@ def test_the_widest_layer_fits_in_registers():
     assert len(resources) == 2 and all(spilled <= 64 for _, spilled in resources)
 
 
-@hypothesis.settings(max_examples=500)
+@hypothesis.settings(max_examples=700)
 @hypothesis.given(
-    st.integers(1, 40), st.integers(1, 5000), st.integers(1, 512), st.sampled_from(["float32", "bfloat16"])
+    st.sampled_from([*CARDS.values(), dataclasses.replace(H100, multiprocessors=78)]),
+    st.integers(1, 40),
+    st.integers(1, 5000),
+    st.integers(1, 512),
+    st.sampled_from(["float32", "bfloat16"]),
 )
-def test_every_plan_can_launch(groups, batch, half_hidden, dtype):
+def test_every_plan_can_launch(card, groups, batch, half_hidden, dtype):
+    while plan.limit(card, 2 * half_hidden):
+        half_hidden //= 2
     layer = plan.Layer(groups, batch, 100, 2 * half_hidden, jnp.dtype(dtype))
     for backward in (False, True):
-        chosen = plan.make_plan(layer, backward=backward)
+        chosen = plan.make_plan(card, layer, backward=backward)
         assert chosen.padded_hidden >= layer.hidden
-        assert chosen.cluster <= hopper.MAX_CLUSTER and chosen.cluster % chosen.splits == 0
-        assert chosen.threads % hopper.WARPGROUP == 0 and chosen.fragments % 6 == 0
+        assert not card.lacks(chosen.needs) and chosen.cluster % chosen.splits == 0
+        assert chosen.threads % WARPGROUP == 0 and chosen.fragments % 6 == 0

@@ -96,27 +96,10 @@ def test_four_devices(implementation, axis_type, transform, sharded):
         assert_close(jax.jit(transform(layer(implementation)))(*placed), want, BOUNDS["float32"])
 
 
-def test_auto_axes_take_xla_and_say_how_to_get_the_kernel(caplog):
-    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
-    data = jax.device_put(DATA, jax.NamedSharding(mesh, P("d")))
-    with offline.pretend_hopper(), caplog.at_level("INFO", "pallas_ops"):
-        jax.eval_shape(layer(None), data, ARGS)
-    assert "shard_map" in caplog.text
-    with pytest.raises(NotImplementedError, match="Auto mesh axes"):
-        layer("mosaic")(data, ARGS)
-
-
-def test_a_program_spread_by_in_shardings_is_refused_too():
-    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu"))
-    spread = jax.jit(layer("mosaic"), in_shardings=(jax.NamedSharding(mesh, P("d")), None))
-    with pytest.raises(NotImplementedError, match="Auto mesh axes"):
-        spread.lower(DATA, ARGS)
-
-
 @pytest.mark.lowering
 @pytest.mark.parametrize("transform", [grad, lambda f: grad(per_shard(f))], ids=["Explicit", "shard_map"])
 def test_four_h100s_gather_nothing(transform):
     specs = jax.tree.map(lambda _: P("d"), DATA), jax.tree.map(lambda _: P(), ARGS)
-    compiled = offline.compile_for_h100(transform(layer("mosaic")), DATA, ARGS, specs=specs)
+    compiled = offline.compile_for(transform(layer("mosaic")), DATA, ARGS, specs=specs)
     assert offline.kernel_count(compiled) == 2
     assert offline.collectives(compiled) == ["all-reduce"]

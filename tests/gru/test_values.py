@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from pallas_ops._gru import backward, forward, plan
+from pallas_ops._gru import plan
 from tests.gru import oracle
 from tests.support.accuracy import BOUNDS, DTYPES, EXACT_FLOAT32, assert_close, assert_same_bits
 
@@ -56,11 +56,8 @@ def test_wide_layers(hidden, dtype):
     ],
 )
 def test_plans_of_large_batches(monkeypatch, hidden, dtype, changes):
-    def make_plan(layer, *, backward):
-        return dataclasses.replace(plan.make_plan(layer, backward=backward), **changes)
-
-    for module in (forward, backward):
-        monkeypatch.setattr(module, "make_plan", make_plan)
+    usual = plan.make_plan
+    monkeypatch.setattr(plan, "make_plan", lambda *args, **kw: dataclasses.replace(usual(*args, **kw), **changes))
     oracle.check(oracle.problem(19, 5, hidden, dtype, lengths=True, resets=True))
 
 

@@ -272,7 +272,7 @@ def test_masks_of_any_type_in_both_directions(lengths, resets):
         ({"hidden": 0}, ValueError, "hidden_features must be a positive int, but got 0"),
         ({"num_layers": 1.5}, ValueError, "num_layers must be a positive int, but got 1.5"),
         ({"dropout_rate": 2}, ValueError, "dropout_rate must be a number from 0 to 1, but got 2"),
-        ({"bidirectional": "no"}, TypeError, "bidirectional must be a bool"),
+        ({"bidirectional": "no"}, TypeError, "bidirectional must be True or False"),
         ({"dtype": jnp.int32}, TypeError, "dtype must be a real floating-point dtype, but got int32"),
         ({"implementation": "cudnn"}, ValueError, "implementation must be"),
     ],

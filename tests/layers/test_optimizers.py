@@ -47,9 +47,7 @@ def test_nnx_optimizer(kind, wrt, caplog):
     want, _ = trained_nnx(nnx.Optimizer, optax_like(kind), wrt)
     assert jax.tree.structure(got) == jax.tree.structure(want)
     assert_close(got, want, EXACT_FLOAT32)
-    assert (
-        (updates is None) == ("adamw's step" in caplog.text) == ("has no step" not in caplog.text) == (kind == "step")
-    )
+    assert (updates is None) == ("adamw.step" in caplog.text) == ("has no step" not in caplog.text) == (kind == "step")
 
 
 @pytest.mark.parametrize(("kind", "fp8"), [("step", False), ("step", True), ("chain", False)])
@@ -71,7 +69,7 @@ def test_linen_train_state(kind, fp8, caplog):
     want = trained(train_state.TrainState, optax_like(kind))
     assert jax.tree.structure(got) == jax.tree.structure(want)
     assert_close(got, want, EXACT_FLOAT32)
-    assert ("adamw's step" in caplog.text) == ("has no step" not in caplog.text) == (kind == "step")
+    assert ("adamw.step" in caplog.text) == ("has no step" not in caplog.text) == (kind == "step")
 
 
 @pytest.mark.lowering
@@ -85,7 +83,7 @@ def test_nnx_optimizer_updates_a_donated_model_in_place():
         return model, optimizer
 
     model, optimizer = nnx.eval_shape(new)
-    compiled = offline.compile_for_h100(step, model, optimizer, model, donate_argnums=(0, 1))
+    compiled = offline.compile_for(step, model, optimizer, model, donate_argnums=(0, 1))
     memory = compiled.memory_analysis()
     assert offline.kernel_count(compiled) == 1
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes < 1024 * 1024

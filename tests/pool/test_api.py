@@ -91,11 +91,11 @@ def test_kernels_name_their_limit(shape, dtype, limit):
         ((512, 512, 8), 1, "Mosaic GPU kernels"),
     ],
 )
-def test_default_path_on_hopper_is_logged_once(shape, size, path, caplog):
-    with offline.pretend_hopper(), caplog.at_level(logging.INFO, "pallas_ops"):
-        jax.eval_shape(lambda x: adaptive_avg_pool2d(x, size), jax.ShapeDtypeStruct(shape, jnp.float32))
+def test_default_path_on_an_h100_is_logged_once(shape, size, path, caplog):
+    with offline.as_on_h100(), caplog.at_level(logging.INFO, "pallas_ops"):
+        offline.lower(lambda x: adaptive_avg_pool2d(x, size), jax.ShapeDtypeStruct(shape, jnp.float32))
     (message,) = caplog.messages
-    assert message.startswith(f"adaptive_avg_pool2d runs on {path}")
+    assert message.replace(" (output)", "").startswith(f"adaptive_avg_pool2d runs on {path}")
 
 
 def test_docstring_example():

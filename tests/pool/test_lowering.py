@@ -40,12 +40,12 @@ def test_code_does_not_grow_with_the_axes():
 @pytest.mark.parametrize("channels_first", [False, True])
 def test_sharded_call_is_two_kernels_and_nothing_else(channels_first):
     arguments = program((8, 24, 13, 16), (7, 7), channels_first=channels_first)
-    compiled = offline.compile_for_h100(*arguments, specs=[jax.P("d")] * 2)
+    compiled = offline.compile_for(*arguments, specs=[jax.P("d")] * 2)
     assert offline.kernel_count(compiled) == 2
     assert offline.collectives(compiled) == []
     assert " fusion(" not in compiled.as_text() and compiled.memory_analysis().temp_size_in_bytes == 0
 
 
 def test_sharded_channels_are_not_gathered():
-    compiled = offline.compile_for_h100(*program((2, 13, 13, 64), (7, 7)), specs=[jax.P(None, None, None, "d")] * 2)
+    compiled = offline.compile_for(*program((2, 13, 13, 64), (7, 7)), specs=[jax.P(None, None, None, "d")] * 2)
     assert (offline.kernel_count(compiled), offline.collectives(compiled)) == (2, [])

@@ -9,12 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pallas_ops._core.hopper import SHARED_BYTES
-from pallas_ops._pool import indexing
-from pallas_ops._pool.direct import gather_direct
+from pallas_ops._core.card import CARDS
+from pallas_ops._pool.kernels import indexing
+from pallas_ops._pool.kernels.direct import gather_direct
+from pallas_ops._pool.kernels.staged import gather_staged
 from pallas_ops._pool.plan import plan_for
-from pallas_ops._pool.shares import DirectPlan, StagedPlan, Walk
-from pallas_ops._pool.staged import gather_staged
+from pallas_ops._pool.tiling import DirectPlan, StagedPlan, Walk
 from pallas_ops._pool.windows import Axis, Gather
 from tests.pool import oracle
 from tests.pool.checks import POOL_BOUNDS
@@ -39,12 +39,11 @@ def test_window_bounds_are_exact(source, target):
 @given(planes=lengths, sizes=st.tuples(*[lengths] * 4), channels=st.integers(1, 70), itemsize=st.sampled_from([2, 4]))
 def test_every_shape_has_a_plan_that_fits(planes, sizes, channels, itemsize):
     gather = Gather(planes, Axis(*sizes[:2]), Axis(*sizes[2:]), channels, itemsize, backward=False)
-    plan = plan_for(gather)
-    assert plan.walk.unrolled_rows * plan.walk.unrolled_taps <= 32
-    if isinstance(plan, StagedPlan):
-        assert sum(plan.stage_bytes(gather)) <= SHARED_BYTES
-    else:
-        assert channels % (plan.lanes * plan.walk.vector) == 0
+    card = CARDS[sorted(CARDS)[planes % len(CARDS)]]
+    plan = plan_for(card, gather)
+    assert plan.tiling.walk.unrolled_rows * plan.tiling.walk.unrolled_taps <= 32 and not card.lacks(plan.needs)
+    if isinstance(plan.tiling, DirectPlan):
+        assert channels % (plan.tiling.lanes * plan.tiling.walk.vector) == 0
 
 
 def test_surplus_lanes_of_a_short_band_reach_the_shuffles():

@@ -4,7 +4,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from jax import lax
 
@@ -105,12 +104,3 @@ def test_explicit_axes_keep_batch_and_channels_sharded(channels_first, size, giv
 def test_sharded_arrays_need_no_ambient_mesh(implementation):
     sharding = jax.NamedSharding(jax.make_mesh((2, 2), ("a", "b")), jax.P("a", None, None, "b"))
     assert_close(pooler(implementation)(jax.device_put(X, sharding)), WANT[0], EXACT_FLOAT32)
-
-
-@four_devices
-def test_auto_axes_take_the_xla_path():
-    mesh = jax.sharding.Mesh(np.array(jax.devices()[:4]), ("d",))
-    x = jax.device_put(X, jax.NamedSharding(mesh, jax.P("d")))
-    assert_close(jax.jit(pooler(None))(x), WANT[0], EXACT_FLOAT32)
-    with pytest.raises(NotImplementedError, match="Auto mesh axes"):
-        jax.jit(pooler("mosaic"))(x)

@@ -126,3 +126,11 @@ def test_xla_memory_is_linear(spatial, size):
     x, cotangent = (jax.ShapeDtypeStruct((*lengths, 2), jnp.float32) for lengths in (spatial, size))
     memory = both_passes.lower(x, cotangent, size, implementation="xla").compile().memory_analysis()
     assert memory.temp_size_in_bytes < 8 * memory.argument_size_in_bytes
+
+
+@both_paths
+@pytest.mark.parametrize(("spatial", "size"), [((1, 1), (80, 100)), ((1, 3), (1, 24_001))])
+def test_a_gradient_that_adds_thousands_of_equal_terms(spatial, size, implementation):
+    x, cotangent = normal((*spatial, 4)), np.full((*size, 4), 0.1, np.float32)
+    got = both_passes(x, cotangent, size, implementation=implementation)
+    assert_close(got, expected(x, cotangent, size), EXACT_FLOAT32)

@@ -1,27 +1,33 @@
-"""Lowers and compiles for H100s on a machine that has none."""
+"""Lowers and compiles for GPUs on a machine that has none."""
 
-import contextlib
 import functools
 import importlib.util
+import math
 import re
 import shutil
-from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 from jax.experimental import topologies
 
-from pallas_ops._core import hopper
+import pallas_ops
+from pallas_ops._core.card import CARDS, RESERVED_BYTES
 
-_H100 = """platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
-gpu_device_info { cuda_compute_capability { major: 9 minor: 0 feature_extension: ACCELERATED_FEATURES }
- threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
- shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
- core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98 memory_bandwidth: 3352320000000
- block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
- l2_cache_size: 52428800 device_memory_size: 84942979072
- registers_per_core_limit: 65536 registers_per_block_limit: 65536 }"""
+_COLLECTIVES = "all-gather|all-to-all|all-reduce|reduce-scatter|collective-permute"
+
+
+def _description(card):
+    major, minor = card.capability
+    extension = "feature_extension: ACCELERATED_FEATURES" * (major >= 9)
+    return f"""platform_name: "CUDA" device_description_str: "NVIDIA {card.name}"
+    gpu_device_info {{ cuda_compute_capability {{ major: {major} minor: {minor} {extension} }}
+     threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: {card.resident_threads}
+     shared_memory_per_block: 49152 shared_memory_per_block_optin: {card.shared_bytes + RESERVED_BYTES}
+     shared_memory_per_core: {card.shared_bytes + 2 * RESERVED_BYTES} l2_cache_size: {card.l2_bytes}
+     core_count: {card.multiprocessors} fpus_per_core: 128 clock_rate_ghz: 1.98 memory_bandwidth: 3352320000000
+     block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535 device_memory_size: 84942979072
+     registers_per_core_limit: 65536 registers_per_block_limit: 65536 }}"""
 
 
 def lower(function, *args, **jit_options):
@@ -30,28 +36,33 @@ def lower(function, *args, **jit_options):
 
 
 @functools.cache
-def h100s():
-    """Four devices to compile for. Skips the test if the compiler is not installed."""
+def gpus(card="H100"):
+    """Four devices to compile for. Skips the test if the compiler is not installed.
+
+    Mosaic GPU keeps to the first architecture that it compiles for, so another card needs another process.
+    """
     plugin = any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13))
     if not plugin or not (shutil.which("ptxas") or importlib.util.find_spec("nvidia")):
         pytest.skip("compiling for a GPU needs JAX's CUDA plugin and ptxas")
     jax.devices()  # registers the plugin
-    return topologies.get_topology_desc(platform="cuda", topology="1x1x4", target_config=_H100).devices
+    return topologies.get_topology_desc(
+        platform="cuda", topology="1x1x4", target_config=_description(CARDS[card])
+    ).devices
 
 
-def compile_for_h100(function, *args, specs=None, axis_type=jax.sharding.AxisType.Explicit, **jit_options):
-    """Compiles for one H100 or, given a `jax.P` for each array in `args`, for four along the mesh axis "d"."""
+def compile_for(function, *args, card="H100", specs=None, axis_type=jax.sharding.AxisType.Explicit, **jit_options):
+    """Compiles for one GPU or, given a `jax.P` for each array in `args`, for four along the mesh axis "d"."""
     if specs is None:
-        mesh, specs = jax.sharding.Mesh(h100s()[:1], ("d",)), jax.tree.map(lambda _: jax.P(), args)
+        mesh, specs = jax.sharding.Mesh(gpus(card)[:1], ("d",)), jax.tree.map(lambda _: jax.P(), args)
     else:
-        mesh = jax.sharding.Mesh(np.array(h100s()), ("d",), axis_types=(axis_type,))
+        mesh = jax.sharding.Mesh(np.array(gpus(card)), ("d",), axis_types=(axis_type,))
 
     def placed(x, spec):
         return jax.ShapeDtypeStruct(
             x.shape, jax.dtypes.canonicalize_dtype(x.dtype), sharding=jax.NamedSharding(mesh, spec)
         )
 
-    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), pallas_ops.options(card=card):
         return lower(function, *jax.tree.map(placed, args, tuple(specs)), **jit_options).compile()
 
 
@@ -68,12 +79,22 @@ def fuses_slices(compiled):
 
 def collectives(compiled):
     """The kind of each collective in a compiled program."""
-    kinds = "all-gather|all-to-all|all-reduce|reduce-scatter|collective-permute"
-    return re.findall(rf" ({kinds})(?:-start)?\(", compiled.as_text())
+    return re.findall(rf" ({_COLLECTIVES})(?:-start)?\(", compiled.as_text())
 
 
-@contextlib.contextmanager
-def pretend_hopper():
-    """Makes `implementation=None` choose as it does on an H100."""
-    with mock.patch.object(hopper, "is_hopper", lambda device: True):
-        yield
+def moved_bytes(compiled):
+    """The size of what the collectives of a compiled program return."""
+    results = re.findall(rf" = (.*?) (?:{_COLLECTIVES})(?:-done)?\(", compiled.as_text())
+    arrays = (found for text in results for found in re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", text))
+    return sum(int(bits) // 8 * math.prod(map(int, filter(None, shape.split(",")))) for bits, shape in arrays)
+
+
+def as_on_h100():
+    """Makes `implementation=None` choose as it does there."""
+    return pallas_ops.options(card="H100")
+
+
+def device(kind, capability, multiprocessors, kib):
+    """What JAX tells of a GPU."""
+    limits = {"core_count": multiprocessors, "shared_memory_per_block_optin": kib * 1024}
+    return type("Device", (), {"platform": "gpu", "device_kind": kind, "compute_capability": capability, **limits})()

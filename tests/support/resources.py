@@ -1,4 +1,4 @@
-"""Reads what ptxas made of a kernel, with no GPU."""
+"""Reads what the compilers made of a kernel, with no GPU."""
 
 import os
 import re
@@ -6,23 +6,35 @@ import sys
 import tempfile
 from unittest import mock
 
-from tests.support.offline import compile_for_h100
+from pallas_ops._core.simt.ptx import Instruction
+from tests.support.offline import compile_for
+from tests.support.ptx import clobbered
 
 
-def kernel_resources(function, *args):
-    """Compiles for an H100. Returns `(registers, spilled bytes)` for each kernel that is new to this process."""
-    with tempfile.TemporaryFile("w+") as log, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
+def compiler_output(function, *args, card="H100"):
+    """The PTX and ptxas's reports of the kernels that are new to this process, and the instructions that they use."""
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_PTXAS="1"),
+        mock.patch.object(Instruction, "__call__", autospec=True, side_effect=Instruction.__call__) as lowered,
+    ):
         sys.stdout.flush()
         streams = {number: os.dup(number) for number in (1, 2)}
         try:
             for number in streams:
                 os.dup2(log.fileno(), number)
-            compile_for_h100(function, *args)
+            compile_for(function, *args, card=card)
         finally:
             for number, stream in streams.items():
                 os.dup2(stream, number)
                 os.close(stream)
         log.seek(0)
-        report = log.read()
-    found = re.findall(r"(\d+) bytes spill stores.*?Used (\d+) registers", report, re.DOTALL)
+        return log.read(), {call.args[0] for call in lowered.call_args_list}
+
+
+def kernel_resources(function, *args, card="H100"):
+    """Returns `(registers, spilled bytes)` for each new kernel, and checks that none overwrites a live operand."""
+    output, instructions = compiler_output(function, *args, card=card)
+    assert clobbered(output, instructions)[0] == []
+    found = re.findall(r"(\d+) bytes spill stores.*?Used (\d+) registers", output, re.DOTALL)
     return [(int(registers), int(spilled)) for spilled, registers in found]

@@ -1,12 +1,12 @@
-"""Binds kernels to JAX's transforms: `vmap`, derivatives, `shard_map` and Explicit mesh axes.
+"""Binds kernels to JAX's transforms: `vmap`, derivatives and every kind of mesh.
 
 Every kernel call is one primitive (`primitive.py`), described by a `Call` (`call.py`). The primitive only records
-the axes that `vmap` adds. They are merged at lowering, on each device's shard (`partition.py`), because merging a
-sharded axis any earlier forces an all-gather. No kernel is traced before then, so a CPU never traces one.
-`differentiable.py` ties a forward and a backward call together with `jax.custom_vjp`.
+the axes that `vmap` adds. They are merged at lowering, on each device's shard (`shard.py`), because merging a sharded
+axis any earlier forces an all-gather. Under Auto axes only XLA knows the shard, and calls back (`partitioner.py`).
+`dispatch.py` decides between the kernels and XLA, and `op.py` makes the calls of an op and of its derivatives.
 """
 
-from pallas_ops._core.binding.differentiable import Op, apply, apply_reference
-from pallas_ops._core.binding.partition import shard_size
+from pallas_ops._core.binding.call import Part
+from pallas_ops._core.binding.op import WHOLE, Channels, Op, apply, apply_reference, run, screen
 
-__all__ = ["Op", "apply", "apply_reference", "shard_size"]
+__all__ = ["WHOLE", "Channels", "Op", "Part", "apply", "apply_reference", "run", "screen"]

@@ -1,114 +1,128 @@
-"""The description of one kernel call, and how its loop axes reach a kernel or a reference.
+"""The description of one kernel call.
 
 Operands start with *loop axes*: one for each `vmap`, outermost first, and then the caller's own batch axes. A loop
 axis is either a *batch* axis, along which weights are shared, or a *group* axis, along which each index has its own.
 Data has every loop axis, and other operands have the group axes alone.
 """
 
+import abc
 import dataclasses
-import math
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
+
+from pallas_ops._core.card import Card
+from pallas_ops._core.meshes import Label, Labels, Split
+from pallas_ops._core.request import Request
 
 Arrays = Sequence[jax.Array]
+Types = Sequence[jax.ShapeDtypeStruct]
 
 
-@dataclasses.dataclass(frozen=True)
-class Role:
-    """How an operand or a result follows the loop axes and the mesh."""
+class Slot(NamedTuple):
+    """An operand or a result, without its loop axes."""
 
-    batched: bool = False  # has the batch axes; a result without them is a sum over the batch
-    leaf: int | None = None  # arrays with the same number are elementwise partners, and any axis may be sharded
-
-
-DATA = Role(batched=True)
-WEIGHT = Role()
-
-
-@dataclasses.dataclass(frozen=True)
-class Result:
-    role: Role
-    shape: tuple[int, ...]  # after the loop axes
+    shape: tuple[Any, ...]
     dtype: Any
+    labels: Labels
+    batched: bool  # whether it is data. A result that is not is a sum over the batch.
+
+    @property
+    def type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
 
-@dataclasses.dataclass(frozen=True)
-class Call:
-    """Everything static about a kernel call.
-
-    Attributes:
-      name: The op, for messages.
-      kernel: `(*operands) -> results`, with data shaped `[group, batch, ...]` and the rest `[group, ...]`.
-      reference: `(call, *operands) -> results` in plain JAX, on the loop axes as they are.
-      roles: One for each operand.
-      results: One for each result.
-      is_group: For each loop axis, whether it is a group axis.
-      strict: Whether to raise, where the kernel cannot run, instead of running the reference.
-      jvp: `(call, operands, tangents by position) -> (results, tangents)`. By default the reference's.
-      slower: `(groups, batch) -> the reason` that the reference is faster at that size, if it is.
-    """
+class Part(NamedTuple):
+    """Work that takes one path as a whole, such as a convolution's input gradient."""
 
     name: str
-    kernel: Callable[..., Arrays]
-    reference: Callable[..., Arrays]
-    roles: tuple[Role, ...]
-    results: tuple[Result, ...]
-    is_group: tuple[bool, ...]
-    strict: bool
-    jvp: Callable[..., tuple[Arrays, Arrays]] | None = None
-    slower: Callable[[int, int], str | None] | None = None
+    plan: Any  # with `needs`, if it asks anything of the card
+    slower: str | None = None  # why XLA is expected to be faster, if it is
+
+
+class Job(abc.ABC):
+    """What a call computes. Subclasses are frozen dataclasses whose `repr` has everything that decides the kernels.
+
+    `limit`, `slower`, `plan` and `run` see one device's shard, with data shaped `[group, batch, ...]` and the rest
+    `[group, ...]`.
+    """
+
+    @property
+    @abc.abstractmethod
+    def operands(self) -> tuple[Slot, ...]: ...
+
+    @property
+    @abc.abstractmethod
+    def results(self) -> tuple[Slot, ...]: ...
+
+    @abc.abstractmethod
+    def reference(self, call: "Call", *operands: jax.Array) -> Arrays:
+        """The results in plain JAX, on the loop axes as they are."""
+
+    def on_xla(self, call: "Call", *operands: jax.Array) -> Arrays:
+        """The same at lowering, where no derivative of it can be taken any more."""
+        return self.reference(call, *operands)
+
+    def limit(self, card: Card, operands: Types) -> str | None:
+        """Why the kernels cannot take these shapes, if they cannot."""
+        return None
+
+    def slower(self, card: Card, operands: Types) -> str | None:
+        """Why XLA is faster at the whole job, if it is."""
+        return None
+
+    @abc.abstractmethod
+    def plan(self, card: Card, operands: Types, results: Types) -> Sequence[Part]:
+        """A part with no plan has no kernel, even under "mosaic"."""
+
+    @abc.abstractmethod
+    def run(self, plans: Sequence[Any], split: Split, *operands: jax.Array) -> Arrays:
+        """Launches the kernels. A part that is left to XLA has None for a plan."""
+
+    def jvp(self, call: "Call", operands: Arrays, tangents: dict[int, jax.Array]) -> tuple[Arrays, Arrays] | None:
+        """The results and their tangents, or None to take the reference's."""
+        return None
+
+    def transpose(self, call: "Call", cotangents: Arrays, operands: Arrays, linear: tuple[int, ...]) -> Arrays | None:
+        """The cotangents of the `linear` operands, which are given as zeros, or None to take the reference's."""
+        return None
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Call:
+    job: Job
+    is_group: tuple[bool, ...]  # for each loop axis
+    request: Request
 
     def __repr__(self) -> str:
-        return self.name
+        return self.request.op
 
-    def loop_axes(self, role: Role) -> list[int]:
-        """The loop axes that an array with this role starts with."""
-        return [axis for axis, is_group in enumerate(self.is_group) if is_group or role.batched]
+    def doing(self, job: Job) -> "Call":
+        return dataclasses.replace(self, job=job)
 
-    def loop_sizes(self, shapes: Sequence[Sequence[int]]) -> dict[int, int]:
-        """The size of each loop axis, given the operands' shapes."""
-        return {
-            axis: shape[position]
-            for role, shape in zip(self.roles, shapes, strict=True)
-            for position, axis in enumerate(self.loop_axes(role))
+    def loop_axes(self, slot: Slot) -> list[int]:
+        """The loop axes that an array starts with."""
+        return [axis for axis, is_group in enumerate(self.is_group) if is_group or slot.batched]
+
+    def labels(self, slot: Slot) -> Labels:
+        return *(Label(axis) for axis in self.loop_axes(slot)), *slot.labels
+
+    @functools.cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        return *self.job.operands, *self.job.results
+
+    def result_shapes(self, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
+        sizes = {
+            axis: size
+            for slot, x in zip(self.job.operands, operands, strict=True)
+            for axis, size in zip(self.loop_axes(slot), x.shape, strict=False)
         }
+        return [(*(sizes[axis] for axis in self.loop_axes(slot)), *slot.shape) for slot in self.job.results]
 
-    def merged_sizes(self, shapes: Sequence[Sequence[int]]) -> tuple[int, int]:
-        """The number of groups and the batch size that the kernel sees."""
-        sizes = self.loop_sizes(shapes)
-        groups = math.prod(size for axis, size in sizes.items() if self.is_group[axis])
-        return groups, math.prod(size for axis, size in sizes.items() if not self.is_group[axis])
-
-
-def map_over_loops(function: Callable[..., Arrays], call: Call, *operands: jax.Array) -> Arrays:
-    """Maps `function`, which takes one example of the call's first operands, over the loop axes."""
-    for is_group in reversed(call.is_group):
-        function = jax.vmap(function, [0 if is_group or role.batched else None for role in call.roles[: len(operands)]])
-    return list(function(*operands))
-
-
-def run_merged(call: Call, *operands: jax.Array) -> Arrays:
-    """Runs the kernel with the loop axes merged into one group axis and one batch axis."""
-    shapes = [x.shape for x in operands]
-    sizes, (groups, batch) = call.loop_sizes(shapes), call.merged_sizes(shapes)
-
-    def groups_first(role: Role) -> list[int]:
-        axes = call.loop_axes(role)
-        return sorted(range(len(axes)), key=lambda position: not call.is_group[axes[position]])
-
-    def merge(role: Role, x: jax.Array) -> jax.Array:
-        order = groups_first(role)
-        loops = (groups, batch) if role.batched else (groups,)
-        return jnp.moveaxis(x, order, range(len(order))).reshape(*loops, *x.shape[len(order) :])
-
-    def split(result: Result, y: jax.Array) -> jax.Array:
-        order, axes = groups_first(result.role), call.loop_axes(result.role)
-        rest = y.shape[y.ndim - len(result.shape) :]  # this shard's, so it may be less than `result.shape`
-        y = y.reshape((*(sizes[axes[position]] for position in order), *rest))
-        return jnp.moveaxis(y, range(len(order)), order)
-
-    results = call.kernel(*map(merge, call.roles, operands))
-    return [split(result, y) for result, y in zip(call.results, results, strict=True)]
+    def over_loops(self, function: Callable[..., Arrays], *operands: jax.Array) -> Arrays:
+        """Maps `function`, which takes one example of each operand, over the loop axes."""
+        for is_group in reversed(self.is_group):
+            function = jax.vmap(function, [0 if is_group or slot.batched else None for slot in self.job.operands])
+        return list(function(*operands))

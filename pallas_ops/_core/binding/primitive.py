@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
+from pallas_ops._core import compat, devices, meshes
+from pallas_ops._core.binding import dispatch, partitioner
 from pallas_ops._core.binding.call import Arrays, Call
-from pallas_ops._core.binding.partition import partition, resharded, run_on_shards
-from pallas_ops._core.meshes import entered, mesh_of, shard_shape
-from pallas_ops._core.path import AUTO_AXES, logger, spans_auto_axes
+from pallas_ops._core.binding.shard import Shard, resharded, run_on_xla, run_reference
 
 call_p = Primitive("pallas_ops")
 call_p.multiple_results = True
@@ -22,95 +23,122 @@ def bind(call: Call, *operands: jax.Array) -> Arrays:
     return call_p.bind(*operands, call=call)
 
 
-def run_reference(call: Call, *operands: jax.Array) -> Arrays:
-    with entered(operands):
-        return call.reference(call, *resharded(call, operands))
+def zeros(type_: Any) -> jax.Array:
+    """With the type's sharding, and varying as it does."""
+    return ad.instantiate_zeros(ad.Zero(type_))
 
 
-def jvp_of(
-    function: Callable[..., Arrays], call: Call, operands: Arrays, tangents: dict[int, jax.Array]
-) -> tuple[Arrays, Arrays]:
-    """Differentiates `function(call, *operands)` with respect to the operands that have a tangent."""
+def varying_only(function: Callable[..., Any], operands: Sequence[Any], numbers: Sequence[int]) -> Callable[..., Any]:
+    """`function` of a list of the operands with these numbers. The rest keep their values."""
 
-    def run(moving: dict[int, jax.Array]) -> Arrays:
-        return function(call, *resharded(call, [moving.get(i, x) for i, x in enumerate(operands)]))
+    def partial(moving: Arrays) -> Any:
+        new = dict(zip(numbers, moving, strict=True))
+        return function(*(new.get(number, x) for number, x in enumerate(operands)))
 
-    return jax.jvp(run, [{i: operands[i] for i in tangents}], [tangents])
+    return partial
 
 
-def _result_types(*types: Any, call: Call) -> list[Any]:
-    sizes, mesh = call.loop_sizes([t.shape for t in types]), mesh_of(types)
-    like = dict(zip(call.roles, types, strict=True))  # for the mesh axes that a result varies over
+def result_types(*types: Any, call: Call) -> list[Any]:
+    shard, slots = Shard.of(call, types), call.job.results
+    like = {(slot.batched, slot.labels): t for slot, t in zip(call.job.operands, types, strict=True)}
     return [
-        like.get(result.role, types[0]).update(
-            shape=(*(sizes[axis] for axis in call.loop_axes(result.role)), *result.shape),
-            dtype=result.dtype,
-            weak_type=False,
-            sharding=jax.NamedSharding(mesh, spec),
+        like.get((slot.batched, slot.labels), types[0]).update(  # for the mesh axes that it varies over
+            shape=shape, dtype=slot.dtype, weak_type=False, sharding=jax.NamedSharding(shard.mesh, spec)
         )
-        for result, spec in zip(call.results, partition(call, types).results, strict=True)
+        for slot, shape, spec in zip(slots, call.result_shapes(types), shard.specs(slots), strict=True)
     ]
 
 
 def _batch(operands: Arrays, dims: Sequence[int | None], *, call: Call) -> tuple[Arrays, list[int]]:
-    size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
-    mapped_weight = any(not role.batched and dim is not None for role, dim in zip(call.roles, dims, strict=True))
-    is_group = mapped_weight or not all(result.role.batched for result in call.results)
+    job, size = call.job, next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
+    mapped_weight = any(not slot.batched and dim is not None for slot, dim in zip(job.operands, dims, strict=True))
+    is_group = mapped_weight or not all(slot.batched for slot in job.results)
     operands = [
-        batching.bdim_at_front(x, dim, size) if is_group or role.batched else x
-        for role, x, dim in zip(call.roles, operands, dims, strict=True)
+        batching.bdim_at_front(x, dim, size) if is_group or slot.batched else x
+        for slot, x, dim in zip(job.operands, operands, dims, strict=True)
     ]
     call = dataclasses.replace(call, is_group=(is_group, *call.is_group))
-    run = bind
-    if call.slower and not call.strict:
-        split = partition(call, types := [jax.typeof(x) for x in operands])
-        shards = [shard_shape(mesh_of(types), spec, x.shape) for x, spec in zip(operands, split.operands, strict=True)]
-        if reason := call.slower(*call.merged_sizes(shards)):
-            logger.info("%s runs on XLA under this vmap: %s", call.name, reason)
-            run = run_reference
-    return run(call, *operands), [0] * len(call.results)
+    request = dispatch.screen(Shard.of(call, [jax.typeof(x) for x in operands]))
+    results = request.on_xla(operands, run_reference(call, *operands)) if request.reason else bind(call, *operands)
+    return results, [0] * len(results)
 
 
 def _jvp(operands: Arrays, tangents: Sequence[Any], *, call: Call) -> tuple[Arrays, Arrays]:
-    moving = {i: tangent for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero}
-    with entered(operands):
-        return (call.jvp or functools.partial(jvp_of, call.reference))(call, operands, moving)
+    numbers = [number for number, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+    primals = [[operands[number] for number in numbers]], [[tangents[number] for number in numbers]]
+    with meshes.entered(operands):
+        split, moved = jax.jvp(varying_only(lambda *arrays: resharded(call, arrays), operands, numbers), *primals)
+        if own := call.job.jvp(call, split, {number: moved[number] for number in numbers}):
+            return own
+        results = jax.jvp(varying_only(functools.partial(run_reference, call), operands, numbers), *primals)
+    return call.request.without_kernels("it has no kernel").on_xla(operands, results, "derivative")
 
 
-def _lower(ctx: mlir.LoweringRuleContext, function: Callable[..., Arrays], call: Call, operands: Any) -> Any:
+def _transpose(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[jax.Array | None]:
+    linear = tuple(number for number, x in enumerate(operands) if ad.is_undefined_primal(x))
+    cotangents = list(map(ad.instantiate_zeros, cotangents))
+    with meshes.entered(cotangents):
+        given = [zeros(x.aval) if number in linear else x for number, x in enumerate(operands)]
+        split, pull_back = jax.vjp(
+            varying_only(lambda *xs: resharded(call, xs), given, linear), [given[n] for n in linear]
+        )
+        if (grads := call.job.transpose(call, cotangents, split, linear)) is None:
+            function = varying_only(functools.partial(run_reference, call), split, linear)
+            grads = jax.vjp(function, [split[number] for number in linear])[1](cotangents)[0]
+        found = dict(zip(linear, grads, strict=True))
+        (grads,) = pull_back([found.get(n, _no_cotangent(x)) for n, x in enumerate(split)])
+    return list(map(dict(zip(linear, grads, strict=True)).get, range(len(operands))))
+
+
+def _no_cotangent(x: jax.Array) -> Any:
+    return zeros(jax.typeof(x).to_ct_aval())
+
+
+def _lower_function(ctx: mlir.LoweringRuleContext, function: Callable[..., Arrays], *operands: Any) -> Any:
     # Kernels that write to refs reject shard_map's varying types, which have done their work by now.
     plain = [t.update(manual_axis_type=jax.sharding.ManualAxisType()) for t in ctx.avals_in]  # type: ignore[attr-defined]
-    return mlir.lower_fun(functools.partial(function, call))(ctx.replace(avals_in=plain), *operands)
+    return mlir.lower_fun(function)(ctx.replace(avals_in=plain), *operands)
 
 
-def _lower_without_kernel(ctx: mlir.LoweringRuleContext, operands: Any, call: Call, reason: str) -> Any:
-    if call.strict:
-        raise NotImplementedError(f'{call.name} cannot run with implementation="mosaic": {reason}.')
-    logger.info("%s is compiled for XLA after all: %s", call.name, reason)
-    return _lower(ctx, run_reference, call, operands)
+def _lower_kernels(ctx: mlir.LoweringRuleContext, shard: Shard, run: Any, plans: Any, *operands: Any) -> Any:
+    request, types = shard.call.request, list(ctx.avals_out)
+    if request.site:  # `explain` needs the decision alone.
+        return _lower_function(ctx, lambda *_: [lax.full(t.shape, 0, t.dtype) for t in types], *operands)  # type: ignore[attr-defined]
+    with compat.lowering_kernels(request.card.capability):
+        return _lower_function(ctx, functools.partial(run, plans), *operands)
 
 
-def lower_for_other_devices(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
-    platform = "/".join(ctx.platforms or ctx.module_context.platforms)
-    reason = f"the kernels need a Hopper GPU (H100, H200), and this call is being compiled for {platform}"
-    return _lower_without_kernel(ctx, operands, call, reason)
+def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call, on_gpu: bool) -> Any:
+    module, request = ctx.module_context, call.request
+    exports = module.lowering_parameters.for_export
+    if request.is_named and (exports or request.site):  # The program is for that card, and not for this one.
+        call = dataclasses.replace(call, request=dataclasses.replace(request, at_hand=None))
+    shard = Shard.of(call, ctx.avals_in)
+    request = dispatch.screen(shard)
+    if not (on_gpu or (request.site and request.is_named)):
+        request = request.limited(
+            f"{devices.NEED}, and this is compiled for {'/'.join(ctx.platforms or module.platforms)}"
+        )
+    if exports and not request.is_named:
+        request = request.slower("an exported program should run anywhere; to keep them, name a card in options")
 
-
-def lower_for_gpu(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call) -> Any:
-    types: Sequence[Any] = ctx.avals_in
-    if 0 in call.loop_sizes([t.shape for t in types]).values():
-        return _lower(ctx, run_reference, call, operands)
-    mesh = mesh_of(types)
     # jit(in_shardings=...) spreads a program over devices without leaving a mesh in its types.
-    spread = mesh.empty and getattr(ctx.module_context.axis_context, "num_devices", 1) > 1
-    if spread or spans_auto_axes(mesh):
-        return _lower_without_kernel(ctx, operands, call, AUTO_AXES)
-    return _lower(ctx, run_on_shards, call, operands)
+    count = getattr(module.axis_context, "num_devices", 1)
+    if not request.reason and (count > 1 if shard.mesh.empty else meshes.size_of(shard.mesh, shard.mesh.auto_axes) > 1):
+        mesh = partitioner.prime_mesh(shard.mesh, count)
+        request = request.limited("a kernel cannot be exported under Auto mesh axes" if exports else None)
+        request = request.limited(None if mesh else f"only in_shardings tells how the {count} devices are laid out")
+        if not request.reason:
+            return partitioner.lower(ctx, call, mesh, _lower_kernels, *operands)
+    if plans := dispatch.decide(shard, request):
+        return _lower_kernels(ctx, shard, shard.run_on_each, plans, *operands)
+    return _lower_function(ctx, functools.partial(run_on_xla, call), *operands)
 
 
 call_p.def_impl(functools.partial(xla.apply_primitive, call_p))
-call_p.def_abstract_eval(_result_types)
+call_p.def_abstract_eval(result_types)
 batching.primitive_batchers[call_p] = _batch
 ad.primitive_jvps[call_p] = _jvp
-mlir.register_lowering(call_p, lower_for_other_devices)
-mlir.register_lowering(call_p, lower_for_gpu, platform="cuda")
+ad.primitive_transposes[call_p] = _transpose
+mlir.register_lowering(call_p, functools.partial(lower, on_gpu=False))
+mlir.register_lowering(call_p, functools.partial(lower, on_gpu=True), platform="cuda")

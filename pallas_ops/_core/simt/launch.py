@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_ops._core.hopper import WARP, WARPGROUP
+from pallas_ops._core.card import WARP, WARPGROUP
 from pallas_ops._core.simt.indexing import divide
 from pallas_ops._core.simt.pointer import Pointer, pointer_to
 from pallas_ops._core.simt.ptx import Scalar, emit

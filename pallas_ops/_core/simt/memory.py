@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 
-from pallas_ops._core.hopper import VECTOR_BYTES
+from pallas_ops._core.card import VECTOR_BYTES
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt.arithmetic import pack, unpack
 from pallas_ops._core.simt.pointer import Pointer

@@ -13,6 +13,7 @@ import numpy as np
 from jax._src.pallas.mpmd import mpmd_map_p
 from jax.interpreters import mlir
 
+import pallas_ops
 from pallas_ops._core.binding import primitive
 from tests.support.interpreter import (
     adamw_instructions,  # noqa: F401
@@ -23,39 +24,56 @@ from tests.support.interpreter.evaluator import run_grid
 from tests.support.interpreter.instructions import instruction
 from tests.support.interpreter.memory import KernelError
 
-__all__ = ["KernelError", "install", "instruction", "launches", "uninstalled"]
+__all__ = ["KernelError", "as_gpu", "install", "instruction", "launches", "uninstalled"]
 
 launches = []  # the name of each kernel that has run; tests may clear it
-_installed = True
+_kernels = []
+_serves = jax.make_user_context(("mosaic",))  # the values of `implementation` for which a CPU stands in
 
 
-def _interpret(*args, meshes, jaxprs, out_avals, input_output_aliases, **_):
-    def run(*arrays):
-        launches.append(meshes[0].kernel_name)
-        return run_grid(jaxprs[0], meshes[0], list(map(np.asarray, arrays)), out_avals, dict(input_output_aliases))
+def _run(number, *arrays):
+    """One host callback serves every kernel, because XLA drops those that its partitioner's callback adds."""
+    mesh, jaxpr, types, aliases = _kernels[int(number)]
+    launches.append(mesh.kernel_name)
+    return tuple(run_grid(jaxpr, mesh, list(map(np.asarray, arrays)), types, aliases))
 
-    return jax.pure_callback(run, [jax.ShapeDtypeStruct(t.shape, t.dtype) for t in out_avals], *args)
+
+def _callback_index(ctx):
+    if _run not in ctx.module_context.host_callbacks:
+        ctx.module_context.add_host_callback(_run)
+    return np.uint64(ctx.module_context.host_callbacks.index(_run))
+
+
+def _lower_launch(ctx, *operands, meshes, jaxprs, out_avals, input_output_aliases, **_):
+    _kernels.append((meshes[0], jaxprs[0], out_avals, dict(input_output_aliases)))
+    number = np.int32(len(_kernels) - 1)
+    return jax.ffi.ffi_lowering("xla_ffi_python_cpu_callback")(
+        ctx.replace(avals_in=[jax.typeof(number), *ctx.avals_in]),
+        mlir.ir_constant(number),
+        *operands,
+        index=_callback_index(ctx),
+    )
 
 
 def _lower_call(ctx, *operands, call):
-    lower = primitive.lower_for_gpu if call.strict and _installed else primitive.lower_for_other_devices
-    return lower(ctx, *operands, call=call)
+    if on_gpu := ("mosaic" if call.request.strict else None) in _serves.value:
+        _callback_index(ctx)
+    return primitive.lower(ctx, *operands, call=call, on_gpu=on_gpu)
 
 
 def install():
     """From now on, `implementation="mosaic"` on a CPU takes the GPU's lowering, and its launches are interpreted."""
     mlir.register_lowering(primitive.call_p, _lower_call, platform="cpu")
-    mlir.register_lowering(mpmd_map_p, mlir.lower_fun(_interpret), platform="cpu")
+    mlir.register_lowering(mpmd_map_p, _lower_launch, platform="cpu")
 
 
 @contextlib.contextmanager
+def as_gpu(card="H100"):
+    """A CPU that is this card to `implementation=None` too."""
+    with _serves(("mosaic", None)), pallas_ops.options(card=card):
+        yield
+
+
 def uninstalled():
     """A CPU as users have it."""
-    global _installed
-    _installed = False
-    jax.clear_caches()
-    try:
-        yield
-    finally:
-        _installed = True
-        jax.clear_caches()
+    return _serves(())

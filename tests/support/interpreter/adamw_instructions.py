@@ -1,4 +1,4 @@
-"""What the instruction in `pallas_ops._adamw.arguments` does."""
+"""What the instruction in `pallas_ops._adamw.kernels.arguments` does."""
 
 import numpy as np
 

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from pallas_ops._core.hopper import WARP
+from pallas_ops._core.card import WARP
 from tests.support.interpreter.memory import KernelError, SharedMemory
 
 ARRAY_SPACING = 2**40  # between the global addresses of two operands

@@ -9,7 +9,7 @@ import numpy as np
 from jax._src import source_info_util
 from jax.extend.core import Literal
 
-from pallas_ops._core.hopper import WARP, WARPGROUP
+from pallas_ops._core.card import WARP, WARPGROUP
 from pallas_ops._core.simt.pointer import AddressOf
 from tests.support.interpreter.block import ARRAY_SPACING, Block
 from tests.support.interpreter.instructions import INSTRUCTIONS

@@ -5,7 +5,7 @@ An instruction that may have to wait for another block is a generator, and yield
 
 import numpy as np
 
-from pallas_ops._core.hopper import WARP
+from pallas_ops._core.card import WARP
 from tests.support.interpreter.block import Mailbox
 from tests.support.interpreter.memory import KernelError
 

@@ -6,7 +6,7 @@ entry ticks whenever its lanes synchronise, so races within a warp are found too
 
 import numpy as np
 
-from pallas_ops._core.hopper import WARP
+from pallas_ops._core.card import WARP
 
 NOBODY, SEVERAL = -1, -2
 POISON = 0xFFFF  # NaN in every float type

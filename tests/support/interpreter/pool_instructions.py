@@ -9,7 +9,7 @@ from tests.support.interpreter.instructions import instruction
 def product_digits(block, a, b, *, factor, radices):
     number = a.astype(np.uint32).astype(np.uint64) * np.uint64(factor) + b.astype(np.uint32)
     digits = []
-    for radix in reversed(radices):
+    for radix in radices:
         number, digit = np.divmod(number, np.uint64(radix))
-        digits.insert(0, digit)
-    return [np.asarray(digit).astype(np.int32) for digit in (number, *digits)]
+        digits.append(digit)
+    return [np.asarray(digit).astype(np.int32) for digit in (*digits, number)]

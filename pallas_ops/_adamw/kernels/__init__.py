@@ -1,0 +1,1 @@
+"""The kernels for the global norm and for the update."""

@@ -1,0 +1,1 @@
+"""The comparison that `python -m pallas_ops.check` makes."""

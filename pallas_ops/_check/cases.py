@@ -1,0 +1,80 @@
+"""One call for each kind of kernel, large enough to time and small enough for a card with 4 GB."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_ops
+
+_BOUNDS = {"float32": 2e-3, "float16": 4e-3, "bfloat16": 2e-2}
+_EXACT_FLOAT32 = 2e-5
+
+
+class Case(NamedTuple):
+    name: str
+    function: Callable[..., Any]  # It takes its implementation from `options`.
+    shapes: list[tuple[int, ...]]
+    dtype: str
+    bound: float  # of either path's relative error
+
+    @property
+    def types(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes]
+
+    def arrays(self) -> list[np.ndarray]:
+        rng = np.random.default_rng(0)
+        return [rng.standard_normal(shape, np.float32).astype(jnp.dtype(self.dtype)) for shape in self.shapes]
+
+
+def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
+    def run(*args: jax.Array) -> Any:
+        y, pull_back = jax.vjp(function, *args)
+        return y, pull_back(y)
+
+    return run
+
+
+def gru(batch: int, steps: int, hidden: int, dtype: str) -> Case:
+    def layer(x: jax.Array, kernel: jax.Array, recurrent_kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        return pallas_ops.gru(x, kernel * hidden**-0.5, recurrent_kernel * hidden**-0.5, bias)[1]
+
+    shapes = [(batch, steps, hidden), (hidden, 3 * hidden), (hidden, 3 * hidden), (3 * hidden,)]
+    return Case(f"gru, {hidden} units", _with_gradients(layer), shapes, dtype, _BOUNDS[dtype])
+
+
+def conv(name: str, x: tuple[int, ...], kernel: tuple[int, ...], dtype: str, strides: int = 1) -> Case:
+    layer = functools.partial(pallas_ops.conv2d, strides=strides, feature_group_count=x[-1] // kernel[2])
+    return Case(f"conv2d, {name}", _with_gradients(layer), [x, kernel, kernel[-1:]], dtype, _BOUNDS[dtype])
+
+
+def pool(x: tuple[int, ...], size: int, dtype: str) -> Case:
+    layer = functools.partial(pallas_ops.adaptive_avg_pool2d, output_size=size)
+    bound = _EXACT_FLOAT32 if dtype == "float32" else _BOUNDS[dtype]
+    return Case(f"adaptive_avg_pool2d, {x[-1]} channels", _with_gradients(layer), [x], dtype, bound)
+
+
+def adamw(leaves: int, size: int) -> Case:
+    def step(*arrays: jax.Array) -> Any:
+        tx = pallas_ops.adamw(0.1, max_grad_norm=1.0)
+        return tx.step(arrays[:leaves], tx.init(arrays[leaves:]), arrays[leaves:])
+
+    shapes: list[tuple[int, ...]] = [(size + 8 * leaf,) for leaf in range(leaves)]
+    return Case(f"adamw, {leaves} leaves", step, shapes * 2, "float32", _EXACT_FLOAT32)
+
+
+CASES = [
+    gru(32, 256, 64, "float32"),
+    gru(64, 128, 128, "bfloat16"),
+    gru(32, 128, 384, "bfloat16"),
+    conv("depthwise 7x7", (64, 56, 56, 96), (7, 7, 1, 96), "bfloat16"),
+    conv("depthwise 3x3, stride 2", (64, 56, 56, 144), (3, 3, 1, 144), "float32", strides=2),
+    conv("groups of 8", (128, 28, 28, 256), (3, 3, 8, 256), "bfloat16"),
+    conv("channel multiplier", (32, 56, 56, 32), (3, 3, 1, 64), "float32"),
+    pool((64, 27, 27, 576), 12, "float32"),
+    pool((64, 500, 375, 3), 224, "bfloat16"),
+    adamw(24, 200_000),
+]

@@ -1,0 +1,34 @@
+"""What a family of kernels offers. Each is a folder, whose `best(card, conv, is_gradient)` gives a plan or None."""
+
+from typing import Protocol
+
+import jax
+
+from pallas_ops._conv.geometry import Pass
+from pallas_ops._core.card import Card, Needs
+
+FULL_WIDTH = 64  # Groups in multiples of this fill cuDNN's tiles, and it runs them as it does dense layers.
+
+
+class Plan(Protocol):
+    """Of a pass's target or of its kernel gradient. The methods that launch a kernel import it."""
+
+    @property
+    def needs(self) -> Needs: ...
+
+    def slower(self, card: Card) -> str | None:
+        """Why XLA is expected to beat this plan, if it is, from timings of both on an H100."""
+
+    def target(self, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array: ...
+
+    def partial_gradients(self, source: jax.Array, partner: jax.Array) -> jax.Array:
+        """`[copies, parts, weights]`, in float32."""
+
+
+def has_slow_gradient(conv: Pass) -> bool:
+    """XLA has no fast kernel gradient for narrow groups that are 1-D or dilated."""
+    return any(axis.is_trivial or axis.dilation > 1 for axis in (conv.rows, conv.columns))
+
+
+def cudnn_wins(conv: Pass) -> str:
+    return f"cuDNN is faster at groups of {conv.width} channels with this window"

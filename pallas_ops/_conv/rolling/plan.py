@@ -1,0 +1,161 @@
+"""Tile plans for the rolling depthwise kernel."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+import jax
+
+from pallas_ops._conv.family import has_slow_gradient
+from pallas_ops._conv.geometry import Axis, Pass, Term, Tiling
+from pallas_ops._core.card import VECTOR_BYTES, Card, Needs
+from pallas_ops._core.integers import ceil_div
+
+_OTHER_REGISTERS = 26  # addresses, bounds and counters
+_MOST_REGISTERS = 225  # of 255, which leaves room for the estimate's error
+_MOST_STRIDE = 4  # A step's code grows with the stride, and in a strided input gradient with the dilation too.
+_STREAMING_TAPS = 5  # for each byte of an element. With more, the products take longer than the memory does.
+_FEW_CHANNELS, _FEW_TAPS = 4, 9
+_COUNTS = sorted({math.ceil(1.25**n) for n in range(90)} | set(range(1, 8)))  # of strips, or of a thread's images
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """One turn of the rolling loop, which takes in `sources` rows and finishes `targets` rows."""
+
+    axis: Axis
+    periods: int
+
+    @property
+    def sources(self) -> int:
+        return self.periods * self.axis.down
+
+    @property
+    def targets(self) -> int:
+        return self.periods * self.axis.up
+
+    @functools.cached_property
+    def terms(self) -> tuple[Term, ...]:
+        """Every term of the step's source rows. Targets count from the step's own, so earlier ones are negative."""
+        axis = self.axis
+        targets = range(-axis.up - (axis.taps - 1) * axis.dilation // axis.pitch, self.targets)
+        return tuple(t for t in axis.terms(targets) if 0 <= t.source < self.sources)
+
+    @functools.cached_property
+    def ring(self) -> range:
+        """The target rows that are open during a step. It finishes the first `targets` of them."""
+        first, last = self.terms[0].target, self.terms[-1].target
+        return range(first, max(last + 1, first + self.targets))
+
+
+@dataclasses.dataclass(frozen=True)
+class Work:
+    """What a thread does in a step, which settles its code."""
+
+    conv: Pass
+    with_target: bool
+    with_gradient: bool
+    channels: int
+    columns: Tiling
+    step: Step
+
+    @property
+    def roles(self) -> int:
+        return self.with_target + self.with_gradient
+
+    @property
+    def streams(self) -> bool:
+        """Whether the pass has so few products that it can run at the speed of a copy."""
+        return self.conv.taps <= _STREAMING_TAPS * self.conv.dtype.itemsize
+
+    @property
+    def prefetch_steps(self) -> int:
+        """One step of loads in flight cannot hide memory's latency, and three of a stream's crowd the L2 cache."""
+        return 2 if self.streams else 3
+
+    @functools.cached_property
+    def loads(self) -> int:
+        """Of source pixels."""
+        return len({t.source for t in self.step.terms}) * len({t.source for t in self.columns.terms})
+
+    @property
+    def _words(self) -> int:
+        return ceil_div(self.channels * self.conv.dtype.itemsize, 4)
+
+    @functools.cached_property
+    def registers(self) -> int:
+        """ptxas's count, to within about 10."""
+        kept, entering = len(self.step.ring) - self.step.targets, self.step.targets
+        held = (self.conv.taps + kept * self.columns.targets) * self.channels * self.roles
+        loading = self.loads + self.with_gradient * entering * self.columns.targets
+        return _OTHER_REGISTERS + held + loading * (self.channels + self._words)
+
+
+@dataclasses.dataclass(frozen=True)
+class RollingPlan:
+    work: Work
+    rows: Tiling
+    images: int  # that a thread does in turn
+
+    @property
+    def parts(self) -> tuple[int, int, int]:
+        """The threads that share a channel."""
+        return self.work.columns.count, self.rows.count, ceil_div(self.work.conv.batch, self.images)
+
+    @property
+    def gradient_terms(self) -> int:
+        """That a thread adds for each tap."""
+        return self.images * self.rows.targets * self.work.columns.targets
+
+    @property
+    def needs(self) -> Needs:
+        return Needs()
+
+    def slower(self, card: Card) -> str | None:
+        conv, work = self.work.conv, self.work
+        if conv.groups < _FEW_CHANNELS and conv.taps <= _FEW_TAPS and work.with_target:
+            return f"a small window over {conv.groups} channels wastes our loads"
+        is_plain = not has_slow_gradient(conv) and conv.rows.up * conv.rows.down == 1
+        if is_plain and conv.taps <= _FEW_TAPS and conv.dtype.itemsize == 4 and work.roles == 1:
+            return card.too_close("a small float32 window")
+        return None
+
+    def target(self, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
+        return self.run(source, weights=weights, bias=bias)[0]
+
+    def partial_gradients(self, source: jax.Array, partner: jax.Array) -> jax.Array:
+        return self.run(source, partner=partner)[1]
+
+    def run(self, source: jax.Array, **arrays: jax.Array | None) -> tuple[jax.Array, jax.Array]:
+        from pallas_ops._conv.rolling import kernel
+
+        return kernel.run(self, source, **arrays)
+
+
+def _works(conv: Pass, with_target: bool, with_gradient: bool) -> Iterator[Work]:
+    widest = VECTOR_BYTES // conv.dtype.itemsize
+    tilings = dict.fromkeys(Tiling.even(conv.columns, most // conv.columns.up) for most in (1, 2, 4, 6, 8, 14))
+    turns = (1, 2, 4, 8, 16) if conv.columns.targets == 1 or conv.rows.taps == 1 else (1, 2)
+    steps = [Step(conv.rows, n) for n in turns if n == 1 or n <= conv.rows.periods]
+    for channels, columns, step in itertools.product((1, 2, 4), tilings, steps):
+        if conv.groups % channels == 0 and channels <= widest:
+            work = Work(conv, with_target, with_gradient, channels, columns, step)
+            if work.registers <= _MOST_REGISTERS:
+                yield work
+
+
+def candidates(conv: Pass, *, with_target: bool, with_gradient: bool) -> Iterator[RollingPlan]:
+    conv = conv.as_column()
+    spread = max(conv.rows.up, conv.columns.up, conv.rows.down, conv.rows.dilation if conv.rows.up > 1 else 1)
+    if not conv.is_depthwise or spread > _MOST_STRIDE:
+        return
+    strips = dict.fromkeys(Tiling(conv.rows, ceil_div(conv.rows.periods, n)) for n in _COUNTS)
+    for work in _works(conv, with_target, with_gradient):
+        plans = [RollingPlan(work, rows, 1) for rows in strips]
+        if with_gradient:
+            plans += [RollingPlan(work, plans[0].rows, n) for n in _COUNTS[1:] if n <= conv.batch]
+            plans = [plan for plan in plans if math.prod(plan.parts) <= conv.most_parts]
+            plans = [plan for plan in plans if plan.gradient_terms <= conv.longest_sum]
+        yield from plans

@@ -1,0 +1,1 @@
+"""The pooling kernels, and the loop that they share."""

@@ -1,0 +1,77 @@
+"""A seeded random comparison of every op with float64: `python -m tests.comparison --help`.
+
+An op joins `OPS` with a module that has `draw(rng, large) -> Case` and `branches(plans) -> {name: is it taken}`.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+
+import pallas_ops
+from pallas_ops._core.explain import sites_of
+from tests.adamw import draws as adamw
+from tests.comparison.case import Case
+from tests.comparison.transforms import TRANSFORMS
+from tests.conv import draws as conv
+from tests.gru import draws as gru
+from tests.pool import draws as pool
+from tests.support.accuracy import assert_close
+
+OPS = {"conv": conv, "gru": gru, "pool": pool, "adamw": adamw}
+
+
+@dataclasses.dataclass(frozen=True)
+class Draw:
+    """Everything follows from the op and the seed."""
+
+    op: str
+    seed: int
+    large: bool = False  # too large for the interpreter
+    card: str | None = None
+
+    @functools.cached_property
+    def _drawn(self) -> tuple[Case, str, str | None]:
+        rng = np.random.default_rng(self.seed)
+        transform = rng.choice(list(TRANSFORMS), p=[0.5] + [0.5 / (len(TRANSFORMS) - 1)] * (len(TRANSFORMS) - 1))
+        implementation = None if self.large and rng.random() < 0.15 else "mosaic"
+        with pallas_ops.options(card=self.card):
+            return OPS[self.op].draw(rng, self.large), transform, implementation
+
+    def __str__(self):
+        case, transform, implementation = self._drawn
+        return f"{case.text}, {transform}, {implementation=}"
+
+    def _options(self):
+        return pallas_ops.options(card=self.card, implementation=self._drawn[2])
+
+    @functools.cached_property
+    def _program(self):
+        case, transform, _ = self._drawn
+        return TRANSFORMS[transform](case)
+
+    @functools.cached_property
+    def branches(self):
+        """Which branches of the planner it takes. That needs neither a compiler nor a GPU."""
+        function, args, _ = self._program
+        with self._options():
+            plans = [d.plan for site in sites_of(function, *args) for d in site.decisions if d.plan]
+        found = self._drawn[0].branches | OPS[self.op].branches(plans) if plans else {}
+        return {f"{self.op}: {name}": bool(taken) for name, taken in found.items()}
+
+    def check(self):
+        function, args, expected = self._program
+        with self._options():
+            got = jax.jit(function)(*args)
+        for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected()), strict=True):
+            assert_close({jax.tree_util.keystr(path): a}, [b], self._drawn[0].bound(a.dtype))
+
+
+def aimed(op, seeds, counts, **settings):
+    """Of the draws with these seeds, the one whose branches have been taken least."""
+
+    def novelty(draw):
+        return sum(1 / (1 + counts[name]) ** 2 for name, taken in draw.branches.items() if taken)
+
+    return max((Draw(op, seed, **settings) for seed in seeds), key=novelty)

@@ -1,0 +1,154 @@
+"""Cards that are named, absent, unknown, or not to be trusted yet."""
+
+import dataclasses
+import functools
+import json
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_ops
+from pallas_ops._check import cases
+from pallas_ops._core import compat, devices, trial
+from pallas_ops._core.card import CARDS, H100
+from tests.conv.layers import Layer
+from tests.gru import oracle
+from tests.support import offline
+from tests.support.interpreter.instructions import INSTRUCTIONS
+from tests.support.offline import device
+from tests.support.resources import kernel_resources
+
+
+def default_path(function, *args):
+    (row,) = pallas_ops.explain(function)(*args)
+    return row
+
+
+def gru_row(hidden, batch=8, **options):
+    shapes = (batch, 50, 3 * hidden), (hidden, 3 * hidden)
+    scan = functools.partial(pallas_ops.gru_scan, **options)
+    return default_path(scan, *(jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes))
+
+
+def lowered_kernels(hidden, **options):
+    shapes = (8, 50, 3 * hidden), (hidden, 3 * hidden)
+    args = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes)
+    return offline.kernel_count(offline.lower(lambda *a: pallas_ops.gru_scan(*a, **options), *args))
+
+
+@pytest.mark.parametrize(
+    ("found", "cluster", "has_run"),
+    [
+        (device("NVIDIA H100 80GB HBM3", "9.0", 132, 227), 16, True),
+        (device("NVIDIA H100 PCIe", "9.0", 114, 227), 8, True),
+        (device("NVIDIA H20", "9.0", 78, 227), 8, False),
+        (device("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "9.0", 16, 227), 8, True),
+        (device("NVIDIA GeForce RTX 3060", "8.6", 28, 99), 1, False),
+        (device("A later card", "13.0", 300, 99), 8, False),
+    ],
+    ids=lambda value: getattr(value, "device_kind", ""),
+)
+def test_a_device_is_planned_from_its_own_limits(found, cluster, has_run, plug_in):
+    card = devices.card_of(found)
+    assert (card.multiprocessors, card.largest_cluster, card.has_run) == (found.core_count, cluster, has_run)
+    plug_in(found)
+    most = max(128, 64 * cluster)
+    assert lowered_kernels(most) == 1 and lowered_kernels(most + 1) == 0
+
+
+@pytest.mark.parametrize("found", [device("Tesla T4", "7.5", 40, 64), device("AMD Instinct MI300X", "gfx942", 304, 64)])
+def test_other_devices_take_xla(found, plug_in):
+    plug_in(found)
+    assert lowered_kernels(8) == 0 and found.device_kind in gru_row(8).reason
+    with pytest.raises(NotImplementedError, match=r"capability 8\.0 or more"):
+        gru_row(8, implementation="mosaic")
+
+
+def test_after_a_failed_trial_the_default_is_xla(plug_in):
+    plug_in(device("NVIDIA L4", "8.9", 58, 99), passes=False)
+    assert lowered_kernels(8) == 0 and "trial" in gru_row(8).reason
+    assert lowered_kernels(8, implementation="mosaic") == 1
+
+
+def test_plans_that_the_gpu_cannot_run_are_an_error(plug_in):
+    plug_in(device("NVIDIA L4", "8.9", 58, 99))
+    with pallas_ops.options(card="H100"):
+        assert lowered_kernels(64) == 1 and gru_row(256).path == "mosaic"
+        with pytest.raises(ValueError, match=r"card='H100', which NVIDIA L4 cannot run: it needs clusters of"):
+            lowered_kernels(256)
+
+
+def test_a_narrow_win_is_taken_only_on_a_card_that_has_been_timed():
+    for card, path in (("H100", "mosaic"), ("B200", "xla")):
+        with pallas_ops.options(card=card):
+            assert gru_row(640, batch=600).path == path and gru_row(640).path == "mosaic"
+
+
+@pytest.mark.parametrize("is_right", [True, False])
+def test_the_trial_runs_once_even_inside_a_trace(is_right, monkeypatch):
+    if not is_right:
+        monkeypatch.setitem(INSTRUCTIONS, "shuffle_xor", lambda block, value, mask: [value])
+    card, found = dataclasses.replace(CARDS["L4"], name=f"Test {is_right}"), []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(2):
+            jax.make_jaxpr(lambda: found.append(trial.passes(jax.devices("cpu")[0], card)))()
+    assert found == [is_right] * 2 and ["wrong values" in str(w.message) for w in caught] == [True] * (not is_right)
+
+
+@pytest.mark.gpu
+def test_the_trial_passes_on_this_gpu():
+    gpu = jax.local_devices()[0]
+    assert trial.passes(gpu, devices.card_of(gpu))
+
+
+@pytest.mark.gpu
+def test_the_default_device_is_honoured():
+    x = jax.ShapeDtypeStruct((8, 13, 13, 64), "bfloat16")
+    assert default_path(pallas_ops.adaptive_avg_pool2d, x, 7).path == "mosaic"
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert default_path(pallas_ops.adaptive_avg_pool2d, x, 7).path == "xla"
+
+
+@pytest.mark.parametrize(("batch", "dtype"), [(3, "float32"), (9, "bfloat16")])
+def test_128_units_in_one_block(batch, dtype):
+    with pallas_ops.options(card="L4"):
+        oracle.check(oracle.problem(batch, 4, 127, dtype, lengths=True, resets=True))
+
+
+def test_grouped_tiles_for_a_small_card():
+    with pallas_ops.options(card="A10"):
+        Layer((1, 9, 9, 64), groups=2).check("mosaic")
+
+
+def print_spills(card):
+    """Of the default path's kernels, for each case of `pallas_ops.check` and for the trial."""
+    programs = {case.name: (case.function, *case.types) for case in cases.CASES}
+    programs["trial"] = functools.partial(trial.launch, CARDS[card]), jax.ShapeDtypeStruct((4, 16, 16), jnp.bfloat16)
+    with compat.lowering_kernels(CARDS[card].capability):  # as on that card, for the trial
+        found = {name: [spilled for _, spilled in kernel_resources(*p, card=card)] for name, p in programs.items()}
+    print(json.dumps(found))
+
+
+@functools.cache
+def spills(card):
+    offline.gpus()
+    program = f"import tests.conftest, tests.core.test_cards as cards; cards.print_spills({card!r})"
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, cwd=Path(__file__).parents[2]
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("card", [name for name, card in CARDS.items() if card is not H100])
+def test_the_kernels_compile_with_no_more_spills_than_on_an_h100(card):
+    found, on_h100 = spills(card), spills("H100")
+    left_to_xla = {name for name, kernels in found.items() if not kernels}
+    assert left_to_xla == ({"gru, 384 units"} if CARDS[card].largest_cluster == 1 else set())
+    assert {name: own for name, own in found.items() if sum(own) > sum(on_h100[name])} == {}

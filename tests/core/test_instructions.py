@@ -1,0 +1,177 @@
+"""Each instruction's PTX against what the interpreter takes it to mean."""
+
+import functools
+import re
+import types
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jaxlib.mlir.dialects import llvm
+
+import pallas_ops
+from pallas_ops._adamw.kernels import arguments
+from pallas_ops._conv.products import add_products
+from pallas_ops._core import devices, simt
+from pallas_ops._core.card import WARPGROUP
+from pallas_ops._pool.kernels.indexing import product_digits
+from tests.conv.layers import Layer
+from tests.support import resources
+from tests.support.data import normal
+from tests.support.interpreter.instructions import INSTRUCTIONS
+from tests.support.ptx import clobbered
+
+OPERANDS, RESULTS = 16, 48  # of a thread
+HALVES = jnp.bfloat16, jnp.float16
+ULP = 2.0**-23
+
+
+def conversions(t):
+    words = [word for dtype in HALVES for word in simt.pack(t.values[:7], dtype)]
+    return words + simt.unpack(words[:4], HALVES[0]) + simt.unpack(words[4:], HALVES[1])
+
+
+def sums_from_one_start(t):
+    a, b, *rest = t.values
+    products = [(key, rest[key + k], rest[6 + k]) for k in range(3) for key in range(3)]
+    return [*add_products(dict.fromkeys(range(3), a), products).values(), *simt.fma(rest[:3], rest[3:6], [b] * 3)]
+
+
+def products(t):
+    results = []
+    for dtype in (*HALVES, jnp.float32):
+        words = simt.pack(t.values[:12], dtype)
+        results += simt.mma(t.values[12:], words[:4], words[4:6], dtype)
+    return results
+
+
+def addresses(t):
+    far = t.own.at(t.thread.index, 2**30).at(-t.thread.index, 2**29).at(-2 * t.thread.index, 2**28)
+    number = (simt.as_word(t.values[0]) >> 1).astype(jnp.int32)
+    (chosen,) = arguments.choose("probe", [*t.inputs, t.output], [t.inputs], t.thread.block)
+    simt.prefetch(t.own, t.values[1] > 0)
+    digits = product_digits(number, 1_000_003, t.thread.index, [77, 2_000_003], limit=2**62)
+    return [*simt.load(far, 2), *simt.load(chosen + t.thread.index), *digits]
+
+
+def accesses(t):
+    results = []
+    for place, count in enumerate((1, 2, 4, 8)):
+        own = t.shared.view(jnp.bfloat16).at(t.thread.index, 8) + 8 * WARPGROUP * place
+        simt.store_words(own, [np.uint32(0)] * 4)
+        simt.store(own, t.values[:count], t.values[8] > 0)
+        simt.sync_warp()
+        results += simt.load_words(own.at((t.thread.index ^ 5) - t.thread.index, 8), count, t.values[9] > 0)
+        results += simt.load_words(t.own.view(jnp.bfloat16) + 8, count, t.values[10] > 0)
+    return results
+
+
+def copies(t):
+    own = t.shared.view(jnp.float32).at(t.thread.index, 8)
+    for offset, count in ((0, 4), (4, 2), (6, 1), (7, 1)):
+        simt.copy_async(own + offset, t.own + offset, count, t.values[offset] > -0.5)
+        simt.commit_copies()
+    simt.wait_copies(3)
+    first = simt.load(own, 4)
+    simt.wait_copies(0)
+    simt.sync_block()
+    row = t.shared.view(jnp.bfloat16).at((t.thread.index * 37) & 255, 8)
+    return first + [w for n in (1, 2, 4) for flag in (False, True) for w in simt.load_matrices(row, n, transposed=flag)]
+
+
+def messages(t):
+    mailbox, own, leads = t.shared, t.shared.view(jnp.uint32).at(t.thread.index, 8) + 4, t.thread.index == 0
+    simt.init_mailbox(mailbox, leads)
+    simt.sync_cluster()
+    results = []
+    for phase, (offset, count) in enumerate(((0, 4), (4, 2), (6, 1))):
+        simt.send(1 - t.thread.rank, own + offset, simt.pack(t.values[offset:][:count], jnp.float32), mailbox)
+        simt.expect_bytes(mailbox, 4 * count * WARPGROUP, leads)
+        simt.wait_mailbox(mailbox, phase % 2)
+        results += simt.load(own + offset, count)
+        simt.sync_cluster()
+    return results
+
+
+PROGRAMS = {  # with the relative and absolute error that the ISA allows, if any
+    "conversions": (conversions, None),
+    "sums from one start": (sums_from_one_start, (ULP, 8 * ULP)),
+    "tanh": (lambda t: [simt.tanh(x * 2.0**i) for i, x in enumerate(t.values, -10)], (2.0**-11, 0)),
+    "exp2": (lambda t: [simt.exp2(x * 2.0**i) for i, x in enumerate(t.values, -12)], (3 * ULP, 0)),
+    "reciprocal": (lambda t: [simt.reciprocal(x * 9.0**i) for i, x in enumerate(t.values, -8)], (2 * ULP, 0)),
+    "sqrt": (lambda t: [simt.sqrt(abs(x) * 9.0**i) for i, x in enumerate(t.values, -8)], (3 * ULP, 0)),
+    "shuffles": (lambda t: [simt.shuffle_xor(t.values[0], mask) for mask in (1, 2, 4, 8, 16, 21)], None),
+    "products": (products, (0, 1e-5)),
+    "addresses": (addresses, None),
+    "accesses": (accesses, None),
+    "copies": (copies, None),
+    "messages": (messages, None),
+}
+
+
+def launch(name, x):
+    cluster = 1 + (name == "messages")
+
+    def body(thread, inputs, output, shared):
+        number = (cluster * thread.block + thread.rank) * WARPGROUP + thread.index
+        own = inputs[0].at(number, OPERANDS)
+        given = {"inputs": inputs, "output": output, "own": own, "values": simt.load(own, OPERANDS)}
+        words = list(map(simt.as_word, PROGRAMS[name][0](types.SimpleNamespace(thread=thread, shared=shared, **given))))
+        target = output.at(number, RESULTS)
+        simt.store_words(target, words + [np.uint32(0)] * (RESULTS - len(words)))
+
+    output = jax.ShapeDtypeStruct((2 * WARPGROUP, RESULTS), jnp.uint32)
+    options = {"blocks": 2 // cluster, "cluster": cluster, "shared_bytes": 16384}
+    return simt.launch(body, name="probe", inputs=[x, -x], outputs=output, **options)
+
+
+X = normal((2 * WARPGROUP, OPERANDS))
+
+
+def run(name, platform):
+    return np.asarray(jax.jit(functools.partial(launch, name))(jax.device_put(X, jax.devices(platform)[0])))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_gpu_agrees_with_the_interpreter(name):
+    if name == "messages" and devices.card_of(jax.devices()[0]).largest_cluster == 1:
+        pytest.skip("needs clusters")
+    got, want = run(name, "gpu"), run(name, "cpu")
+    assert want.any()
+    if errors := PROGRAMS[name][1]:
+        np.testing.assert_allclose(got.view(np.float32), want.view(np.float32), *errors)
+    else:
+        np.testing.assert_array_equal(got, want)
+
+
+def test_the_programs_use_every_instruction(monkeypatch):
+    used = set()
+    for name, meaning in INSTRUCTIONS.items():
+        monkeypatch.setitem(INSTRUCTIONS, name, lambda *a, _=(name, meaning), **kw: used.add(_[0]) or _[1](*a, **kw))
+    for name in PROGRAMS:
+        run(name, "cpu")
+    source = "".join(path.read_text() for path in Path(pallas_ops.__file__).parent.rglob("*.py"))
+    assert used == set(re.findall(r'(?:emit|_special)\(\s*"(\w+)"', source))
+
+
+@pytest.mark.lowering
+def test_no_block_overwrites_an_operand_that_it_still_needs():
+    faulty, exposed = clobbered(*resources.compiler_output(lambda x: [launch(name, x) for name in PROGRAMS], X))
+    assert exposed > 10 and faulty == []
+
+
+@pytest.mark.lowering
+@pytest.mark.parametrize("early_clobber", [True, False])
+def test_that_check_sees_a_shared_bias_overwritten(early_clobber, monkeypatch):
+    inline_asm = llvm.inline_asm
+
+    def without(result, operands, code, constraints, **flags):
+        return inline_asm(result, operands, code, constraints.replace("&", ""), **flags)
+
+    monkeypatch.setattr(llvm, "inline_asm", inline_asm if early_clobber else without)
+    layer = Layer((6 + early_clobber, 8, 8, 4), features=8)
+    faulty, exposed = clobbered(*resources.compiler_output(layer.function("mosaic"), *layer.types()[:3]))
+    assert exposed and (faulty == []) == early_clobber

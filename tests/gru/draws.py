@@ -1,0 +1,68 @@
+"""Random GRU layers, for `tests.comparison`."""
+
+from pallas_ops._core import options
+from pallas_ops._core.card import CARDS
+from pallas_ops._gru import plan
+from tests.comparison.case import Arrays, Case, pick, size
+from tests.gru import oracle
+from tests.support.accuracy import BOUNDS, DTYPES
+
+_DATA = "x", "input_gates", "initial_carry"
+
+
+def draw(rng, large):
+    hidden = pick(rng, size(rng, 128, 4), int(rng.integers(65, 129)), *[int(rng.integers(129, 1025))] * (2 * large))
+    while plan.limit(CARDS[options.current.value.card or "H100"], hidden):
+        hidden //= 2
+    batch = size(rng, min(3000, 150_000 // hidden) if large else 9)
+    steps = size(rng, min(100, 4e8 // (batch * hidden * (hidden + 200))) if large else 5, 2)
+    dtype, flags = pick(rng, *DTYPES), {name: rng.random() < 0.3 for name in ("reverse", "time_major")}
+    settings = {
+        "features": pick(rng, None, size(rng, 70, 3)),
+        "lengths": pick(rng, None, True),
+        "resets": pick(rng, None, True),
+        "without": [name for name in ("bias", "recurrent_bias", "initial_carry") if rng.random() < 0.3],
+    }
+
+    def split(args):
+        return tuple({name: x for name, x in args.items() if (name in _DATA) == own} for own in (True, False))
+
+    def arrays(seed):
+        args, masks, cotangents = oracle.problem(batch, steps, hidden, dtype, **settings, seed=seed)
+        return Arrays(*split(args), masks, cotangents)
+
+    def expected(data, weights, masks, cotangents):
+        results, grads = oracle.expected(data | weights, masks, cotangents, flags["reverse"])
+        return results, split(grads)
+
+    return Case(
+        f"{batch} sequences of {steps} steps, {hidden} units, {dtype}, {settings | flags}",
+        lambda data, weights, masks: oracle.layer(data | weights, masks, **flags),
+        arrays,
+        expected,
+        lambda _: BOUNDS[dtype],
+        {"odd width": hidden % 2, "resets beyond one word": settings["resets"] and steps > 31},
+    )
+
+
+def branches(plans):
+    def describe(plan):
+        in_memory = plan.fragments - plan.held
+        return {
+            **{dtype: plan.layer.dtype.name == dtype for dtype in DTYPES},
+            "one block": plan.cluster == 1,
+            "one block of 8 warps": plan.unit_warps == 8,
+            "cluster of up to 8": 1 < plan.cluster <= 8,
+            "cluster above 8": plan.cluster > 8,
+            "blocks of 32 units": plan.unit_warps == 2,
+            "split weights": plan.splits == 2,
+            "4 sequences a tile": plan.columns == 1,
+            "8 sequences a tile": plan.columns == 2,
+            "two tiles": plan.tiles == 2,
+            "weights in shared memory": plan.shared["weights"],
+            "weights in L2": in_memory * 16 * plan.threads > plan.shared["weights"],
+            "mapped weights": plan.layer.groups > 1,
+        }
+
+    described = list(map(describe, plans))
+    return {name: any(each[name] for each in described) for name in described[0]}

@@ -1,0 +1,52 @@
+"""Every op as a function of `X` and one weight, for the tests that all ops must pass. A new op joins `OPS`."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import pallas_ops
+from tests.support.data import normal
+
+X = normal((4, 4, 4, 4))
+
+
+def gru(x, weight, implementation=None):
+    lengths = 2 + (x[..., 0, 0] > 0)
+    return pallas_ops.gru(x, weight, weight, seq_lengths=lengths, implementation=implementation)[1]
+
+
+def conv2d(x, kernel, implementation=None):
+    return pallas_ops.conv2d(x, kernel, feature_group_count=4 // kernel.shape[2], implementation=implementation)
+
+
+def general(x, kernel, implementation=None, layout="NCHW"):
+    options = {"dimension_numbers": ("NHWC", "HWIO", layout), "feature_group_count": 2}
+    return pallas_ops.conv_general_dilated(x, kernel, (1, 1), "VALID", **options, implementation=implementation)
+
+
+def pool(x, weight, implementation=None):
+    return pallas_ops.adaptive_avg_pool2d(x * weight, 3, implementation=implementation)
+
+
+def adamw(x, weight, implementation=None):
+    tx = pallas_ops.adamw(0.1, eps_root=1.0, max_grad_norm=1.0, implementation=implementation)
+    return tx.step(x + weight, tx.init(x), x)[0]
+
+
+OPS = {
+    "gru": (gru, normal((4, 12), seed=1, scale=0.5)),
+    "depthwise": (conv2d, normal((3, 3, 1, 4), seed=1, scale=0.3)),
+    "dense": (conv2d, normal((3, 3, 4, 4), seed=1, scale=0.2)),
+    "general": (general, normal((3, 3, 2, 4), seed=1, scale=0.2)),
+    "batch second": (functools.partial(general, layout="CNHW"), normal((3, 3, 2, 4), seed=1, scale=0.2)),
+    "pool": (pool, normal((), seed=1)),
+    "adamw": (adamw, normal((), seed=1)),
+}
+LINEAR = "depthwise", "dense", "general", "pool"  # in `X`
+every_op = pytest.mark.parametrize("name", OPS)
+
+
+def gradients(function):
+    return jax.value_and_grad(lambda x, weight: jnp.sum(jnp.sin(function(x, weight))), (0, 1))
