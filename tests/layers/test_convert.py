@@ -1,8 +1,10 @@
 """Each converter against the library's own layer, with random biases."""
 
+import io
 import os
 
 import equinox as eqx
+import flax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -161,15 +163,15 @@ LSTM = {"weight_ih_l0": normal(0, 16, FEATURES), "weight_hh_l0": normal(0, 16, H
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: convert.gru_from_torch(LSTM), ValueError, r"must hold a GRU.*\(4, 16\)"),
+        (lambda: convert.gru_from_torch(LSTM), ValueError, r"must hold one GRU.*\(4, 16\)"),
         (lambda: convert.gru_from_torch(LSTM, layer=1), ValueError, r"no 'weight_ih_l1'.*\['weight_ih_l0'\]"),
         (lambda: convert.gru_from_torch(LSTM, layer=-1), ValueError, "layer must be a non-negative int"),
         (lambda: convert.gru_from_torch(object()), TypeError, "state_dict must be"),
         (lambda: convert.gru_to_torch(LSTM), ValueError, "weights must have the keys"),
-        (lambda: convert.gru_to_torch({**WEIGHTS, "bias": X}), ValueError, "must hold a GRU"),
+        (lambda: convert.gru_to_torch({**WEIGHTS, "bias": X}), ValueError, "must hold one GRU"),
         (lambda: convert.gru_from_keras([*KERAS, WEIGHTS["bias"]]), ValueError, "reset_after=False"),
         (lambda: convert.gru_from_keras([*KERAS, normal(0, 3, 12)]), ValueError, r"\[2, 3H\], but got \(3, 12\)"),
-        (lambda: convert.gru_from_keras([*(x.T for x in LSTM.values()), X[0, 0]]), ValueError, "must hold a GRU"),
+        (lambda: convert.gru_from_keras([*(x.T for x in LSTM.values()), X[0, 0]]), ValueError, "must hold one GRU"),
         (lambda: convert.gru_to_torch(object()), TypeError, "weights must be a dict"),
         (lambda: convert.gru_to_torch({**WEIGHTS, "kernel": None}), TypeError, "kernel in weights must be an array"),
         (lambda: convert.gru_from_keras([None, KERAS[1]]), TypeError, "kernel in weights must be an array"),
@@ -185,3 +187,171 @@ LSTM = {"weight_ih_l0": normal(0, 16, FEATURES), "weight_hh_l0": normal(0, 16, H
 def test_bad_input(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def keras_layer(keras, **options):
+    layer = keras.layers.GRU(HIDDEN, recurrent_initializer="zeros", **options)
+    layer.build(X.shape)
+    layer.set_weights(randomised(layer.get_weights()))
+    return layer
+
+
+@pytest.mark.parametrize("options", [{}, {"use_bias": False}, {"dtype": "bfloat16"}, {"dropout": 0.5}], ids=str)
+def test_keras_variables(keras, options):
+    layer = keras_layer(keras, **options)
+    assert_same_bits(convert.gru_from_keras(layer.weights), convert.gru_from_keras(layer.get_weights()))
+
+
+def test_keras_variables_with_a_seed_are_refused(keras):
+    with pytest.raises(ValueError, match=r"layer\.variables"):
+        convert.gru_from_keras(keras_layer(keras, dropout=0.5).variables)
+
+
+def test_keras_file(keras, tmp_path):
+    h5py, layer = pytest.importorskip("h5py"), keras_layer(keras)
+    keras.Sequential([keras.Input(X.shape[1:]), layer]).save_weights(path := tmp_path / "model.weights.h5")
+    with h5py.File(path) as file:
+        group = file["layers/gru/cell/vars"]
+        weights = convert.gru_from_keras([group[name] for name in "012"])
+        with pytest.raises(TypeError, match=r"\[kernel, recurrent_kernel, bias\], but got Group"):
+            convert.gru_from_keras(group)
+    assert_same_bits(weights, convert.gru_from_keras(layer.get_weights()))
+
+
+def test_cudnn_gru_is_named():
+    with pytest.raises(ValueError, match=r"\[6H\], as CuDNNGRU"):
+        convert.gru_from_keras([*KERAS, normal(0, 6 * HIDDEN)])
+
+
+def test_the_onnx_recipe():
+    """Against the operator's equations with linear_before_reset=1."""
+    w, r, b = normal(0, 12, FEATURES), normal(1, 12, HIDDEN), normal(2, 24)
+
+    def step(h, x):
+        (xz, xr, xh), (hz, hr, hh) = jnp.split(x @ w.T + b[None, :12], 3, 1), jnp.split(h @ r.T + b[None, 12:], 3, 1)
+        z = jax.nn.sigmoid(xz + hz)
+        return ((1 - z) * jnp.tanh(xh + jax.nn.sigmoid(xr + hr) * hh) + z * h,) * 2
+
+    assert_runs_like(convert.gru_from_keras([w.T, r.T, b.reshape(2, -1)]), scanned(step))
+
+
+def linen_params():
+    return randomised(jax.eval_shape(nn.GRUCell(HIDDEN).init, jax.random.key(0), START, X[:, 0]))["params"]
+
+
+def boxed(params):
+    return jax.tree.map(lambda x: nn.Partitioned(x, (None,) * x.ndim), params)
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        lambda params: flax.core.freeze(boxed(params)),
+        lambda params: flax.serialization.msgpack_restore(flax.serialization.to_bytes(boxed(params))),
+        lambda params: nnx.State(jax.tree.map(nnx.Param, params)),
+    ],
+    ids=["frozen", "restored", "state"],
+)
+def test_linen_containers(stored):
+    assert_same_bits(convert.gru_from_linen(stored(linen_params())), convert.gru_from_linen(linen_params()))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda p: {"params": {"rnn": p}}, r"Pass cell_params\['params'\]\['rnn'\]"),
+        (lambda p: p | {"hr": p["hn"]}, r"\['hr'\] must hold a 'kernel' and nothing else.*'bias'"),
+        (lambda p: p | {"iz": p["iz"] | {"lora_a": X}}, r"\['iz'\].*lora_a"),
+        (lambda p: p | {"iz": X}, r"\['iz'\] must hold a 'kernel' and a 'bias'"),
+        (lambda p: p | {"iz": p["hn"]}, "one shape for every gate"),
+        (lambda p: jax.eval_shape(lambda: p), "abstract array, with no values"),
+    ],
+)
+def test_linen_refusals(change, message):
+    with pytest.raises(ValueError, match=message):
+        convert.gru_from_linen(change(linen_params()))
+
+
+@pytest.mark.parametrize("box", [boxed, lambda weights: nnx.State(jax.tree.map(nnx.Param, weights))])
+def test_boxed_weights_go_to_torch(box):
+    assert_same_bits(convert.gru_to_torch(box(WEIGHTS)), convert.gru_to_torch(WEIGHTS))
+
+
+def test_float64_goes_to_torch_whole():
+    weights = {name: x.astype(np.float64) / 3 for name, x in WEIGHTS.items()}
+    assert_same_bits(convert.gru_to_torch(weights)["weight_ih_l0"], weights["kernel"].T)
+
+
+def test_gradients_reach_an_nnx_cell():
+    grads = jax.grad(lambda cell: convert.gru_from_nnx(cell)["kernel"].sum())(nnx_cell())
+    assert np.all(grads.dense_i.kernel[...] == 1)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "message"),
+    [
+        (lambda _: nnx.LoRALinear(FEATURES, 12, lora_rank=1, rngs=nnx.Rngs(0)), "dense_i.lora.lora_a"),
+        (lambda dense: nnx.WeightNorm(dense, rngs=nnx.Rngs(0)), "dense_i.layer_instance.kernel"),
+    ],
+)
+def test_nnx_cell_with_an_adapter_is_refused(wrap, message):
+    cell = nnx_cell()
+    cell.dense_i = wrap(cell.dense_i)
+    with pytest.raises(ValueError, match=message):
+        convert.gru_from_nnx(cell)
+
+
+def test_nnx_state_and_abstract_cell_are_refused():
+    with pytest.raises(TypeError, match=r"State\. Load the state into a cell"):
+        convert.gru_from_nnx(nnx.state(nnx_cell()))
+    with pytest.raises(ValueError, match=r"cell\.dense_i\.kernel is .* abstract"):
+        convert.gru_from_nnx(nnx.eval_shape(nnx_cell))
+
+
+def test_nnx_subclass_is_refused_only_if_its_call_can_use_more_weights():
+    class Learned(nnx.GRUCell):
+        def __init__(self):
+            super().__init__(FEATURES, HIDDEN, rngs=nnx.Rngs(0))
+            self.start, self.dropout = nnx.Param(START), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+
+    class Shifted(Learned):
+        def __call__(self, h, x):
+            return super().__call__(h + self.start, x)
+
+    cell = Learned()
+    assert_runs_like(convert.gru_from_nnx(cell), scanned(lambda h, x: cell(h, x)))
+    with pytest.raises(ValueError, match=r"the weights \['start'\]"):
+        convert.gru_from_nnx(Shifted())
+
+
+def test_equinox_subclass_is_refused_only_if_its_call_can_use_more_weights():
+    class Learned(eqx.nn.GRUCell):
+        start: jax.Array
+
+        def __init__(self):
+            super().__init__(FEATURES, HIDDEN, key=jax.random.key(0))
+            self.start = START[0]
+
+    class Shifted(Learned):
+        def __call__(self, x, h):
+            return super().__call__(x, h + self.start)
+
+    cell = Learned()
+    assert_runs_like(convert.gru_from_equinox(cell), scanned(lambda h, x: (jax.vmap(cell)(x, h),) * 2))
+    with pytest.raises(ValueError, match=r"the weights \['start'\]"):
+        convert.gru_from_equinox(Shifted())
+    with pytest.raises(TypeError, match="WeightNorm"):
+        convert.gru_from_equinox(eqx.nn.WeightNorm(cell, "weight_hh"))
+
+
+def test_numpy_file_of_a_state_dict():
+    def saved(state):
+        np.savez(file := io.BytesIO(), **state)
+        return np.load(io.BytesIO(file.getvalue()))
+
+    state = convert.gru_to_torch(WEIGHTS)
+    assert_same_bits(convert.gru_from_torch(saved(state)), convert.gru_from_torch(state))
+    with pytest.raises(TypeError, match=r"weight_ih_l0.*raw bytes, as bfloat16"):
+        convert.gru_from_torch(saved({key: x.astype(jnp.bfloat16) for key, x in state.items()}))
+    with pytest.raises(ValueError, match=r"first keys are \['model'\]"):
+        convert.gru_from_torch(saved({"model": state}))

@@ -1,0 +1,1 @@
+"""What the converters share, whichever cell they convert. None of the other libraries is imported."""
