@@ -1,12 +1,20 @@
 """`python -m pallas_ops.demo`."""
 
+import contextlib
+import io
 import logging
+import os
 import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_ops._demo import cli, corpus
+from pallas_ops._demo import cli, corpus, model
 from pallas_ops._demo.training import Trainer
 from tests.support import offline
 
@@ -49,10 +57,92 @@ def test_an_unusable_file_gets_one_line(contents, message, tmp_path, capsys):
     assert message in line and str(path) in line
 
 
-def test_a_bad_option_is_named(capsys):
-    with pytest.raises(SystemExit):
-        cli.main(["--steps", "0"])
-    assert "--steps: expected a whole number of at least 1" in capsys.readouterr().err
+def test_a_file_past_the_limit_is_refused(tmp_path, capsys):
+    with (path := tmp_path / "sparse.bin").open("wb") as file:
+        file.truncate(corpus.MAX_BYTES + 1)
+    assert cli.main([str(path)]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "at most 1,073,741,824 bytes" in line
+
+
+def test_an_endless_file_is_refused(monkeypatch, capsys):
+    monkeypatch.setattr(corpus, "MAX_BYTES", 3 * 2**20)
+    assert cli.main(["/dev/zero"]) == 1
+    assert "too long" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [("--steps", "0"), ("--steps", str(2**31)), ("--steps", "9" * 5000), ("--hidden", "200000"), ("--hidden", "1.5")],
+    ids=lambda text: text[:10],
+)
+def test_a_bad_option_gets_one_line(option, value, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([option, value])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"{option}: expected a whole number from 1 to" in line
+
+
+@pytest.mark.parametrize("zeros", [np.zeros, jnp.zeros], ids=["host", "device"])
+def test_running_out_of_memory_gets_one_line(zeros, monkeypatch, capsys):
+    monkeypatch.setattr(model, "init", lambda *_: zeros(2**50, np.uint8))
+    assert cli.main([]) == 1
+    assert capsys.readouterr().err == "error: out of memory with --hidden 192; try a smaller width or file\n"
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("é", "ascii"), ("\udcff", "utf-8"), ("\n", "utf-8")], ids=ascii)
+def test_a_name_that_the_terminal_cannot_show(name, encoding, tmp_path, monkeypatch):
+    def no_memory(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(model, "init", no_memory)  # Only the first line matters.
+    terminal, path = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True), tmp_path / f"a{name}.txt"
+    with contextlib.redirect_stdout(terminal), contextlib.redirect_stderr(terminal):
+        cli.main([str(path)])
+        path.write_bytes(bytes(corpus.MIN_BYTES))
+        cli.main([str(path)])
+    missing, training, _ = terminal.buffer.getvalue().splitlines()
+    assert b"a?.txt: No such file" in missing and b"a?.txt (" in training
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_full_disk_gets_one_line(capsys):
+    with open("/dev/full", "w") as full, contextlib.redirect_stdout(full):
+        assert cli.main([]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "No space left" in line
+
+
+@contextlib.contextmanager
+def running_demo(steps):
+    """The real program, once it has printed its first line and is about to compile."""
+    with subprocess.Popen(
+        [sys.executable, "-m", "pallas_ops.demo", "--hidden", "1", "--steps", str(steps)],
+        cwd=Path(__file__).parent.parent,
+        env=os.environ | {"JAX_PLATFORMS": "cpu"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+    ) as process:
+        try:
+            assert process.stdout.readline().startswith(b"Training on")
+            yield process
+        finally:
+            process.kill()
+
+
+def test_ctrl_c_ends_it_silently(request):
+    # A background job ignores Ctrl-C, and its children would inherit that.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    with running_demo(steps=10**9) as process:
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == -signal.SIGINT and b"Traceback" not in process.stderr.read()
+
+
+def test_a_closed_pipe_ends_it_silently():
+    with running_demo(steps=1) as process:
+        process.stdout.close()
+        assert process.wait(60) == -signal.SIGPIPE and b"Traceback" not in process.stderr.read()
 
 
 @pytest.mark.gpu

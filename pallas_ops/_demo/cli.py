@@ -2,24 +2,38 @@
 
 import argparse
 import contextlib
+import functools
 import logging
+import re
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NoReturn, TextIO
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
 from pallas_ops._demo import corpus, model
 from pallas_ops._demo.training import Trainer
 
 _PROMPT_BYTES, _SAMPLE_BYTES = 40, 400
+_MAX_STEPS = 10**9  # The optimizer counts in int32.
+_MAX_HIDDEN = 8192  # 200 million weights, which take over 3 GB with their gradients and moments
 
 
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number of at least 1, but got {text!r}")
-    return int(text)
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        _complain(message)
+        self.exit(2)
+
+
+def _count(text: str, most: int) -> int:
+    digits = text.lstrip("0")
+    if not digits.isdecimal() or len(digits) > len(str(most)) or not 1 <= int(digits) <= most:
+        raise argparse.ArgumentTypeError(f"expected a whole number from 1 to {most:,}, but got {text!r}")
+    return int(digits)
 
 
 @contextlib.contextmanager
@@ -38,30 +52,51 @@ def _printing_paths() -> Iterator[None]:
         logger.propagate = propagate
 
 
-def _printable(data: bytes) -> str:
-    """A model of bytes can emit broken UTF-8, control codes, and letters that the terminal's encoding lacks."""
-    text = "".join(c if c.isprintable() or c in "\n\t" else "?" for c in data.decode(errors="replace") if c != "\r")
-    encoding = sys.stdout.encoding or "utf-8"
-    return text.encode(encoding, "replace").decode(encoding)
+def _printable(text: str, stream: TextIO, keep: str = "") -> str:
+    """File names and samples can hold broken UTF-8, control codes, and letters that the terminal's encoding lacks."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return (
+        "".join(c if c.isprintable() or c in keep else "?" for c in text).encode(encoding, "replace").decode(encoding)
+    )
+
+
+def _complain(message: str) -> None:
+    print(f"error: {_printable(message, sys.stderr)}", file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m pallas_ops.demo", description="Trains a byte-level GRU language model on a file."
-    )
-    parser.add_argument("file", nargs="?", type=Path, help="any file (default: Python's help topics)")
-    parser.add_argument("--steps", type=_positive, default=400, help="training steps (default: %(default)s)")
-    parser.add_argument("--hidden", type=_positive, default=192, help="the GRU's width (default: %(default)s)")
+    parser = _Parser(prog="python -m pallas_ops.demo", description="Trains a byte-level GRU language model on a file.")
+    sizes = f"{corpus.MIN_BYTES:,} to {corpus.MAX_BYTES:,} bytes"
+    parser.add_argument("file", nargs="?", type=Path, help=f"any file of {sizes} (default: Python's help topics)")
+    for option, meaning, default, most in (
+        ("--steps", "training steps", 400, _MAX_STEPS),
+        ("--hidden", "the GRU's width", 192, _MAX_HIDDEN),
+    ):
+        described = f"{meaning}, up to {most:,} (default: {default})"
+        parser.add_argument(option, type=functools.partial(_count, most=most), default=default, help=described)
     args = parser.parse_args(argv)
+    tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which Python reports as leaked after Ctrl-C.
     try:
-        data = corpus.load(args.file)
+        _run(corpus.load(args.file), args.hidden, args.steps)
     except corpus.CorpusError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 1
+        _complain(str(error))
+    except OSError as error:  # such as a full disk behind stdout
+        _complain(str(error))
+        with contextlib.suppress(OSError):
+            sys.stdout.close()  # Otherwise Python flushes it on the way out, and fails again.
+    except (MemoryError, jax.errors.JaxRuntimeError) as error:
+        if not isinstance(error, MemoryError) and not re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error)):
+            raise
+        _complain(f"out of memory with --hidden {args.hidden}; try a smaller width or file")
+    else:
+        return 0
+    return 1
 
+
+def _run(data: corpus.Corpus, hidden: int, steps: int) -> None:
     device, sizes = jax.devices()[0], f"{len(data.train):,} bytes, {len(data.held_out):,} held out"
-    print(f"Training on {data.name} ({sizes}), on {device.device_kind}.")
-    settings = {"hidden": args.hidden, "steps": args.steps}
+    print(_printable(f"Training on {data.name} ({sizes}), on {device.device_kind}.", sys.stdout), flush=True)
+    settings = {"hidden": hidden, "steps": steps}
     with _printing_paths():
         trainer = Trainer(data, **settings, implementation=None)
     runs = {"default": trainer.train("training")}
@@ -78,5 +113,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
     prompt = data.held_out[:_PROMPT_BYTES]
     sample = model.sample(runs["default"].params, prompt, jax.random.key(0), _SAMPLE_BYTES)
-    print(f"\nSample:\n{_printable(prompt.tobytes() + np.asarray(sample).tobytes())}")
-    return 0
+    text = (prompt.tobytes() + np.asarray(sample).tobytes()).decode(errors="replace").replace("\r", "")
+    print("\nSample:\n" + _printable(text, sys.stdout, keep="\n\t"), flush=True)

@@ -1,6 +1,7 @@
 """The bytes to train on."""
 
 import dataclasses
+import io
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 WINDOW = 128  # bytes that one sequence predicts
 _HELD_OUT_SHARE = 10  # one part in this many
 MIN_BYTES = _HELD_OUT_SHARE * (WINDOW + 1)
+MAX_BYTES = 2**30
+_CHUNK_BYTES = 2**20
 
 
 class CorpusError(Exception):
@@ -29,7 +32,7 @@ def load(path: Path | None) -> Corpus:
         name, data = "Python's help topics", "\n".join(dict.fromkeys(topics.values())).encode()
     else:
         try:
-            name, data = str(path), path.read_bytes()
+            name, data = str(path), _read(path)
         except OSError as error:
             raise CorpusError(f"cannot read {path}: {error.strerror}") from error
     if len(data) < MIN_BYTES:
@@ -37,6 +40,17 @@ def load(path: Path | None) -> Corpus:
         raise CorpusError(f"{name} {size}; training needs at least {MIN_BYTES:,} bytes")
     tokens = np.frombuffer(data, np.uint8)
     return Corpus(name, *np.split(tokens, [len(tokens) - len(tokens) // _HELD_OUT_SHARE]))
+
+
+def _read(path: Path) -> bytes:
+    """A pipe or a device tells no size and may never end, so the limit also holds while reading."""
+    data, size = io.BytesIO(), path.stat().st_size
+    with path.open("rb") as file:
+        while size <= MAX_BYTES and data.write(file.read(_CHUNK_BYTES)):
+            size = data.tell()
+    if size > MAX_BYTES:
+        raise CorpusError(f"{path} is too long; training takes at most {MAX_BYTES:,} bytes")
+    return data.getvalue()
 
 
 def windows(tokens: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
