@@ -14,7 +14,7 @@ import numpy as np
 
 COPY_BYTES_PER_US = 3.023e6  # a device copy on an H100, counting reads and writes
 _SAMPLES = 5
-_SAMPLE_SECONDS = 0.012
+_SAMPLE_SECONDS = 0.006  # at least, and up to twice this
 _CALL_US = 800  # A jitted call must last several times its dispatch, which can cost over 100 µs.
 _MAX_COPIES = 16
 _NOISE_SIZE = 4_194_301  # a prime, so that repeats of the noise line up with no axis
@@ -47,8 +47,7 @@ def median_us(enqueue: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
         wait(result)
         return time.perf_counter() - start
 
-    queue_of(1)
-    extra = math.ceil(_SAMPLE_SECONDS / queue_of(1))
+    extra = repeats_adding(_SAMPLE_SECONDS, queue_of)
     return slope_us(queue_of, extra, _SAMPLES if extra > 1 else 3)
 
 

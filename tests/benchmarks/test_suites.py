@@ -4,6 +4,7 @@ import dataclasses
 import json
 import subprocess
 import sys
+import types
 
 import jax
 import jax.numpy as jnp
@@ -74,6 +75,19 @@ def test_stalls_do_not_make_a_time_negative():
 def test_a_costly_dispatch_or_a_stall_does_not_shorten_a_sample(stalled_call):
     stalls = iter([0] * stalled_call + [1])
     assert timing.repeats_adding(0.1, lambda repeats: 0.05 + 1e-3 * repeats + next(stalls, 0)) == 128
+
+
+def test_a_costly_wait_does_not_shorten_the_queue(monkeypatch):
+    queued, lengths, clock = [], [], [0.0]
+
+    def wait(_):
+        lengths.append(len(queued))
+        clock[0] += 0.05 + 1e-4 * len(queued)
+        queued.clear()
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert timing.median_us(lambda: queued.append(None), wait) == pytest.approx(100)
+    assert max(lengths) == 65
 
 
 def test_wrong_values_are_not_timed():
