@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 Row = dict[str, Any]
+
+_ELEMENT_BOUNDS = 5  # A norm alone lets a few elements of a large array be anything.
 
 
 def workloads(op: str) -> dict[str, Any]:
@@ -38,19 +40,25 @@ class Case(abc.ABC):
         return {}
 
 
+def deviations(got: jax.Array, want: jax.Array) -> jax.Array:
+    """The sums of the squares of `got - want` and of `want`, then the largest magnitude in each."""
+    got, want = got.astype(jnp.float32), want.astype(jnp.float32)
+    arrays = got - want, want
+    return jnp.stack([*(jnp.sum(x**2) for x in arrays), *(jnp.max(jnp.abs(x)) for x in arrays)])
+
+
+def checked_error(leaves: Sequence[Any], bound: float) -> float:
+    """‖got − want‖ / ‖want‖ over some leaves, from the `deviations` of each. Raises if it or an element is too far."""
+    squared_errors, squares, largest_errors, largest = np.array(jax.device_get(leaves), np.float64).T
+    error = float(np.sqrt(squared_errors.sum() / np.maximum(squares.sum(), 1e-60)))
+    if not error <= bound:
+        raise AssertionError(f"wrong values: a relative error of {error:.3g} exceeds {bound}")
+    if not (off := np.max(largest_errors / np.maximum(largest, 1e-30))) <= (limit := _ELEMENT_BOUNDS * bound):
+        raise AssertionError(f"wrong values: an element is off by {off:.3g} of its array's largest, beyond {limit:g}")
+    return error
+
+
 def compile_check(got_types: Any, want_types: Any, bound: float) -> Callable[[Any, Any], float]:
-    """Compiles a function for the largest ‖got − want‖ / ‖want‖ of any leaf, which raises if that exceeds `bound`."""
-
-    def error(a: jax.Array, b: jax.Array) -> jax.Array:
-        a, b = a.astype(jnp.float32).ravel(), b.astype(jnp.float32).ravel()
-        return jnp.linalg.norm(a - b) / jnp.maximum(jnp.linalg.norm(b), 1e-30)
-
-    errors = jax.jit(lambda got, want: jax.tree.map(error, got, want)).lower(got_types, want_types).compile()
-
-    def check(got: Any, want: Any) -> float:
-        worst = float(np.max(jax.device_get(jax.tree.leaves(errors(got, want)))))
-        if not worst <= bound:
-            raise AssertionError(f"wrong values: a relative error of {worst:.3g} exceeds {bound}")
-        return worst
-
-    return check
+    """Compiles a function for the largest `checked_error` of any leaf."""
+    compare = jax.jit(lambda got, want: jax.tree.map(deviations, got, want)).lower(got_types, want_types).compile()
+    return lambda got, want: max(checked_error([leaf], bound) for leaf in jax.tree.leaves(compare(got, want)))

@@ -15,7 +15,7 @@ from jax import lax
 
 import pallas_ops
 from benchmarks import tables, timing
-from benchmarks.case import Case, Row, workloads
+from benchmarks.case import Case, Row, checked_error, deviations, workloads
 
 _LEARNING_RATE, _WEIGHT_DECAY, _MAX_NORM = 1e-3, 1e-2, 1.0
 _PARAM_SCALE = 0.02  # small enough for a wrong step to show in the parameters
@@ -142,21 +142,16 @@ def _trees(carry: Any) -> list[list[Any]]:
     return [params, optax.tree.get(state, "mu"), optax.tree.get(state, "nu")]
 
 
-def _error_meter(types: Any) -> Callable[[Any, Any], float]:
-    """The largest relative error of the parameters, `mu` and `nu`. A program for each type compiles fastest."""
-
-    def squares(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.stack([jnp.sum((a.astype(jnp.float32) - b) ** 2), jnp.sum(b**2)])
-
+def _compile_check(types: Any, bound: float) -> Callable[[Any, Any], float]:
+    """For the largest `checked_error` of the parameters, `mu` and `nu`. A program for each type compiles fastest."""
     kinds = {(x.shape, x.dtype): x for x in jax.tree.leaves(_trees(types))}
-    programs = {kind: jax.jit(squares).lower(x, x.update(dtype=jnp.float32)).compile() for kind, x in kinds.items()}
+    programs = {kind: jax.jit(deviations).lower(x, x.update(dtype=jnp.float32)).compile() for kind, x in kinds.items()}
 
-    def largest_error(got: Any, want: Any) -> float:
-        sums = jax.tree.map(lambda a, b: programs[a.shape, a.dtype](a, b), _trees(got), _trees(want))
-        difference, size = np.sum(jax.device_get(sums), axis=1).T
-        return float(np.sqrt(np.max(difference / size)))
+    def check(got: Any, want: Any) -> float:
+        trees = jax.tree.map(lambda a, b: programs[a.shape, a.dtype](a, b), _trees(got), _trees(want))
+        return max(checked_error(leaves, bound) for leaves in trees)
 
-    return largest_error
+    return check
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,13 +166,12 @@ class AdamWCase(Case):
         peer = Loop(unfused(peer_tx), peer_tx.init, params)
         with ThreadPoolExecutor() as pool:  # XLA takes most of a minute over a loop with 600 leaves.
             list(pool.map(lambda loop: loop.compile(mode.compiler_options), (ours, peer)))
-        largest_error = _error_meter((params, jax.eval_shape(tx.init, params)))
+        check = _compile_check((params, jax.eval_shape(tx.init, params)), mode.bound)
 
         def measure() -> Row:
             grads = make_grads(1)
             got, want = ours.first_turn(grads), peer.first_turn(grads)
-            if not (error := largest_error(got, want)) <= mode.bound:
-                raise AssertionError(f"wrong values: a relative error of {error:.3g} exceeds {mode.bound}")
+            error = check(got, want)
             return {
                 "mode": self.mode,
                 "leaves": len(params),

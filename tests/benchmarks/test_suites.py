@@ -7,7 +7,7 @@ import sys
 import types
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
@@ -91,11 +91,16 @@ def test_a_costly_wait_does_not_shorten_the_queue(monkeypatch):
 
 
 def test_wrong_values_are_not_timed():
-    want = {"x": jnp.ones(4)}
+    want = {"x": np.ones(10_000, np.float32)}
     check = case.compile_check(want, want, 1e-3)
-    for wrong in (1.01, jnp.nan):
-        with pytest.raises(AssertionError, match="wrong values"):
-            check({"x": jnp.full(4, wrong, jnp.float32)}, want)
+
+    def changed(count, value):
+        return {"x": np.where(np.arange(10_000) < count, value, want["x"])}
+
+    assert check(changed(1, 1.004), want) == pytest.approx(4e-5, rel=1e-3)
+    for count, value, message in ((10_000, 1.002, "relative error"), (1, np.nan, "nan"), (1, 1.006, "an element")):
+        with pytest.raises(AssertionError, match=f"wrong values.*{message}"):
+            check(changed(count, value), want)
 
 
 @pytest.mark.parametrize("name", results.suite_names())
