@@ -36,7 +36,7 @@ class Case(abc.ABC):
         return {}
 
     def summarise(self, row: Row) -> Row:
-        """What follows from all the measurements, such as the `speedup` over the best peer, and any `target` for it."""
+        """What follows from all the measurements, such as the `speedup` over the best peer."""
         return {}
 
 

@@ -18,16 +18,9 @@ def table(rows: Sequence[Row], columns: Mapping[str, Any]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in [list(columns), ["---"] * len(columns), *cells])
 
 
+def bold_if(loses: bool, value: Any) -> str:
+    return f"**{_cell(value)}**" if loses else _cell(value)
+
+
 def speedup(row: Row) -> str:
-    """The speed-up, in bold where it misses the row's target or, if it has none, loses."""
-    text = f"{row['speedup']:.2f}×"
-    return f"**{text}**" if row["speedup"] < (row.get("target") or 1) else text
-
-
-def limited(value: float, limit: float) -> str:
-    """A figure, in bold where it is above its limit."""
-    return f"**{_cell(value)}**" if value > limit else _cell(value)
-
-
-def target(row: Row) -> str | None:
-    return f"{row['target']:g}×" if row.get("target") else None
+    return bold_if(round(row["speedup"], 2) < 1, f"{row['speedup']:.2f}×")

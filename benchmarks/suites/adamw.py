@@ -27,7 +27,7 @@ _SAMPLE_SECONDS = 0.1  # long beside the jitter of dispatching thousands of arra
 class Mode:
     title: str
     options: dict[str, Any]  # for `pallas_ops.adamw`
-    targets: dict[str, float | None]  # for the workloads that it runs
+    workloads: tuple[str, ...] = tuple(workloads("adamw"))
     fused: bool = True
     bytes_per_parameter: int = 28
     bound: float = 1e-4  # on the difference from optax, whose float32 bias correction is itself off by 1e-5
@@ -43,34 +43,31 @@ class Mode:
 
 
 MODES = {
-    "step": Mode(
-        "`tx.step`", {}, {"policy": 2, "many-small": 1.5, "resnet50": 1.15, "gpt2": 1.12, "1b": 1}, with_torch=True
-    ),
+    "step": Mode("`tx.step`", {}, with_torch=True),
     "graph": Mode(
         "The same with `--xla_gpu_graph_min_graph_size=1`, so that even a lone step is replayed as a CUDA graph",
         {},
-        {"policy": None},
+        ("policy",),
         with_torch=True,
         compiler_options={"xla_gpu_graph_min_graph_size": 1},
     ),
     "clipped": Mode(
         "`tx.step` with `max_grad_norm`, against optax with `clip_by_global_norm`",
         {"max_grad_norm": _MAX_NORM},
-        {"policy": 3, "many-small": 3, "resnet50": 2, "gpt2": 1.25, "1b": 1},
         bytes_per_parameter=32,
     ),
     "bfloat16 moments": Mode(
         "`tx.step` with both moments in bfloat16 and `stochastic_rounding`, against float32 optax",
         {"mu_dtype": "bfloat16", "nu_dtype": "bfloat16", "stochastic_rounding": True},
-        {"gpt2": 1.3, "1b": 1.3},
+        ("gpt2", "1b"),
         bytes_per_parameter=20,
         bound=2e-2,
     ),
-    "update": Mode("`tx.update` and `optax.apply_updates`", {}, dict.fromkeys(workloads("adamw"), 0.97), fused=False),
+    "update": Mode("`tx.update` and `optax.apply_updates`", {}, fused=False),
     "update kernel": Mode(
         'The same with `implementation="mosaic"`, which is why that is not the default',
         {"implementation": "mosaic"},
-        {"policy": None, "gpt2": None},
+        ("policy", "gpt2"),
         fused=False,
         bytes_per_parameter=40,
     ),
@@ -200,14 +197,13 @@ class AdamWCase(Case):
         mode = MODES[self.mode]
         return {
             "speedup": min(row["optax_us"], row.get("torch_us", math.inf)) / row["us"],
-            "target": mode.targets[self.workload],
             "gb_per_second": mode.bytes_per_parameter * row["parameters"] / row["us"] / 1e3,
         }
 
 
 def cases() -> list[Case]:
     """Those with the most leaves come first, because they take longest to compile."""
-    every = [AdamWCase(workload, "float32", name) for name, mode in MODES.items() for workload in mode.targets]
+    every = [AdamWCase(workload, "float32", name) for name, mode in MODES.items() for workload in mode.workloads]
     return sorted(every, key=lambda case: -len(shapes_of(case.workload)))
 
 
@@ -227,7 +223,6 @@ def report(rows: list[Row]) -> str:
             "optax, µs": "optax_us",
             **({"PyTorch fused, µs": "torch_us"} if mode.with_torch else {}),
             "Speed-up": tables.speedup,
-            "Target": tables.target,
             "GB/s": "gb_per_second",
             "Scratch, KiB": lambda row: row["scratch_bytes"] / 1024,
         }

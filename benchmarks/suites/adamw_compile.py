@@ -13,7 +13,6 @@ from benchmarks.case import Case, Row
 from benchmarks.suites import adamw
 
 ALONE = True  # Other processes would slow the compiler.
-LIMIT_SECONDS = 2  # more than optax
 chart = None
 
 
@@ -42,13 +41,14 @@ class Compilation(Case):
 
 def cases() -> list[Case]:
     """Every workload, and the one with the most bytes with each option that lengthens the program."""
-    plain = [Compilation(workload, "float32", "step") for workload in adamw.MODES["step"].targets]
+    plain = [Compilation(workload, "float32", "step") for workload in adamw.MODES["step"].workloads]
     return [*plain, *(Compilation("1b", "float32", mode) for mode in ("clipped", "bfloat16 moments"))]
 
 
 def report(rows: list[Row]) -> str:
     def extra(row: Row) -> str:
-        return tables.limited(row["compile_s"] - row["optax_compile_s"], LIMIT_SECONDS)
+        difference = row["compile_s"] - row["optax_compile_s"]
+        return tables.bold_if(difference > 0, difference)
 
     columns = {"Workload": "workload", "Mode": "mode", "pallas_ops, s": "compile_s", "optax, s": "optax_compile_s"}
-    return tables.table(rows, {**columns, f"Difference, s (limit {LIMIT_SECONDS})": extra})
+    return tables.table(rows, {**columns, "Difference, s": extra})

@@ -13,22 +13,6 @@ from benchmarks.case import Case, Row, compile_check, workloads
 from benchmarks.suites._conv import BOUNDS, DTYPES, Layer
 
 PASSES = ("forward", "dx", "dkernel")
-TARGETS = {  # speed-ups over the best peer, for each dtype
-    "convnext-56": (2, 12),
-    "convnext-14": (2, 12),
-    "mobilenet-s1": (1.25, 1.05),
-    "mobilenet-s2": (1.7, 1.4),
-    "efficient-k5": (1.8, 2),
-    "replk-31": (15, 7),
-    "resnext-w4": (2, 2.5),
-    "resnext-w8-s2": (1.5, 2),
-    "resnext-w16": (1.4, 2),
-    "regnet-w24": (4, 3),
-    "audio-k5": (2, 2),
-    "audio-dilated": (15, 12),
-    "conformer-k31": (3.5, 12),
-    "dense": (0.95, 0.95),
-}
 CHANNELS_FIRST = ("convnext-14", "mobilenet-s1", "resnext-w16")  # one of each kind, also run in NCHW and OIHW
 SLOW_US = 800  # A call this long hides its own dispatch, and sixteen copies of it would take seconds to time.
 
@@ -105,8 +89,7 @@ class ConvCase(Case):
     def summarise(self, row: Row) -> Row:
         ours = row["ours_forward"] + row["ours_backward"]
         peer = sum(min(row[f"xla_{name}"], row.get(f"torch_{name}", math.inf)) for name in PASSES)
-        target = TARGETS[self.workload][DTYPES.index(self.dtype)] if self.workload in TARGETS else None
-        return {"ours": ours, "floor": 3 * self.layer.floor_us(self.dtype), "speedup": peer / ours, "target": target}
+        return {"ours": ours, "floor": 3 * self.layer.floor_us(self.dtype), "speedup": peer / ours}
 
 
 def cases() -> list[Case]:
@@ -131,7 +114,6 @@ def report(rows: list[Row]) -> str:
         "Scratch / input": lambda row: f"{row['scratch_over_input']:.2f}",
         "Compile, s": "compile_s",
         "Speed-up": tables.speedup,
-        "Target": tables.target,
     }
     return (
         "Times are µs for the output + the input gradient + the kernel gradient. The speed-up is of the first column, "

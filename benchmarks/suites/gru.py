@@ -8,17 +8,6 @@ from benchmarks import tables, timing
 from benchmarks.case import Case, Row, compile_check, workloads
 from benchmarks.suites import _gru
 
-TARGETS = {  # bfloat16, float32
-    "long-h64": (2.5, 2),
-    "rl-h128": (3.5, 4),
-    "wide-h128": (4, 3),
-    "odd-h200": (4, 4),
-    "series-h256": (4, 4),
-    "speech-h512": (3, 3),
-    "lm-h768": (3, 3.5),
-    "max-h1024": (2, 3),
-}
-
 
 @dataclasses.dataclass(frozen=True)
 class Layer(Case):
@@ -57,7 +46,7 @@ class Layer(Case):
 
     def summarise(self, row: Row) -> Row:
         best = min(row[key] for key in ("scan_us", "unrolled_us", "cudnn_us") if key in row)
-        return {"speedup": best / row["ours_us"], "target": TARGETS[self.workload][self.dtype == "float32"]}
+        return {"speedup": best / row["ours_us"]}
 
 
 def cases() -> list[Case]:
@@ -75,7 +64,6 @@ def report(rows: list[Row]) -> str:
         "cuDNN": "cudnn_us",
         "cuDNN float16 LSTM": "lstm_us",
         "Speed-up": tables.speedup,
-        "Target": tables.target,
         "Peak MB": lambda row: row["ours_bytes"] / 1e6,
         "Of it, cuBLAS's": lambda row: row["workspace_bytes"] / 1e6,
         "Scan's peak MB": lambda row: row["scan_bytes"] / 1e6,

@@ -11,7 +11,6 @@ from benchmarks.case import Case, Row, workloads
 from benchmarks.suites import _gru
 
 ALONE = True  # Other processes would slow the compiler, and other suites would fill its caches.
-LIMIT_SECONDS = 10
 chart = None
 
 
@@ -30,5 +29,4 @@ def cases() -> list[Case]:
 
 
 def report(rows: list[Row]) -> str:
-    seconds = {f"Compile, s (limit {LIMIT_SECONDS})": lambda row: tables.limited(row["compile_s"], LIMIT_SECONDS)}
-    return tables.table(rows, {"Workload": "workload", "Dtype": "dtype", **seconds})
+    return tables.table(rows, {"Workload": "workload", "Dtype": "dtype", "Compile, s": "compile_s"})

@@ -31,7 +31,6 @@ def _masked(*args: jax.Array, **options: Any) -> Any:
 class Comparison(Case):
     option: str
     baseline: str
-    target: float
 
     def programs(self) -> tuple[Any, Any, Callable[..., Any], Callable[..., Any], int]:
         """Our argument types, the baseline's, our function of an `implementation`, the baseline's, and the copies."""
@@ -69,7 +68,7 @@ class Comparison(Case):
         return measure
 
     def summarise(self, row: Row) -> Row:
-        return {"baseline": self.baseline, "speedup": row["baseline_us"] / row["ours_us"], "target": self.target}
+        return {"baseline": self.baseline, "speedup": row["baseline_us"] / row["ours_us"]}
 
 
 def _forward(**options: Any) -> Callable[..., Any]:
@@ -78,13 +77,13 @@ def _forward(**options: Any) -> Callable[..., Any]:
 
 def cases() -> list[Case]:
     return [
-        *(Comparison(f"masks, {name}", "bfloat16", "masks", _PLAIN, 0.91) for name in ("rl-h128", "series-h256")),
-        Comparison("batch-major, rl-h128", "bfloat16", "batch-major", _PLAIN, 0.97),
-        Comparison(f"{_SEEDS} seeds of batch 32, rl-h128", "float32", "seeds", "the vmapped scan, unroll 8", 3),
-        Comparison("one forward step, rl-h128", "float32", "one step", "the scan", 0.97),
+        *(Comparison(f"masks, {name}", "bfloat16", "masks", _PLAIN) for name in ("rl-h128", "series-h256")),
+        Comparison("batch-major, rl-h128", "bfloat16", "batch-major", _PLAIN),
+        Comparison(f"{_SEEDS} seeds of batch 32, rl-h128", "float32", "seeds", "the vmapped scan, unroll 8"),
+        Comparison("one forward step, rl-h128", "float32", "one step", "the scan"),
     ]
 
 
 def report(rows: list[Row]) -> str:
     columns = {"Case": "workload", "Dtype": "dtype", "Ours, µs": "ours_us", "Baseline, µs": "baseline_us"}
-    return tables.table(rows, columns | {"Baseline": "baseline", "Speed-up": tables.speedup, "Target": tables.target})
+    return tables.table(rows, columns | {"Baseline": "baseline", "Speed-up": tables.speedup})

@@ -25,7 +25,6 @@ class Model:
     title: str
     sizes: dict[str, Any]
     baselines: dict[str, dict[str, Any]]  # the builder's options for each
-    target: float
 
 
 _CONVNEXT_T = {"size": 224, "widths": (96, 192, 384, 768), "depths": (3, 3, 9, 3)}
@@ -34,22 +33,19 @@ MODELS = {
         "2-layer bidirectional GRU tagger, H=256, B=64, ragged T ≤ 512",
         {"batch": 64, "time": 512, "hidden": 256},
         {"nnx.RNN": {}, "nnx.RNN, unroll 8": {"unroll": 8}},
-        target=5,
     ),
     ("ppo", "float32"): Model(
         "Recurrent PPO update, H=128, T=128, 16 seeds × 4 minibatches of 16",
         {"seeds": 16, "batch": 16, "time": 128, "hidden": 128},
         {"scanned cell": {}, "scanned cell, unroll 8": {"unroll": 8}},
-        target=3,
     ),
     ("conformer", "bfloat16"): Model(
         "6 Conformer convolution modules, k=31, width 512, B=64, T=500",
         {"batch": 64, "time": 500, "width": 512, "modules": 6},
         {"nnx.Conv": {}},
-        target=5,
     ),
-    ("convnext", "float32"): Model("ConvNeXt-T, B=64", {"batch": 64, **_CONVNEXT_T}, {"nnx.Conv": {}}, target=1.5),
-    ("convnext", "bfloat16"): Model("ConvNeXt-T, B=128", {"batch": 128, **_CONVNEXT_T}, {"nnx.Conv": {}}, target=1.1),
+    ("convnext", "float32"): Model("ConvNeXt-T, B=64", {"batch": 64, **_CONVNEXT_T}, {"nnx.Conv": {}}),
+    ("convnext", "bfloat16"): Model("ConvNeXt-T, B=128", {"batch": 128, **_CONVNEXT_T}, {"nnx.Conv": {}}),
 }
 
 
@@ -100,7 +96,7 @@ def cases() -> list[Case]:
 
 
 def comparisons(rows: list[Row]) -> list[Row]:
-    """Each baseline's row, with `ours`, the `speedup`, its `target`, and the `gap` between the loss curves."""
+    """Each baseline's row, with `ours`, the `speedup`, and the `gap` between the loss curves."""
     ours = {(row["workload"], row["dtype"]): row for row in rows if row["side"] == OURS}
     compared = []
     for row in rows:
@@ -111,7 +107,6 @@ def comparisons(rows: list[Row]) -> list[Row]:
                 "title": MODELS[key].title,
                 "ours": ours[key],
                 "speedup": row["step_us"] / ours[key]["step_us"],
-                "target": MODELS[key].target,
                 "gap": gap / (max(row["losses"]) - min(row["losses"])),
             }
             compared.append(row | derived)
@@ -128,7 +123,6 @@ def report(rows: list[Row]) -> str:
         "Baseline": "side",
         "Step, ms": both("step_us", 1e3, 2),
         "Speed-up": tables.speedup,
-        "Target": tables.target,
         "Peak memory, GB": both("peak_bytes", 1e9, 2),
         "Compile, s": both("compile_s", 1, 0),
         "Loss gap": lambda row: f"{row['gap']:.2%}",

@@ -17,22 +17,12 @@ from pallas_ops import adaptive_avg_pool2d
 
 DTYPES = ("bfloat16", "float32")
 PASSES = ("forward", "backward")
-TARGETS = {  # speed-ups over the best peer, for each dtype
-    "global": (1.3, 0.97),
-    "psp-6": (3.2, 3),
-    "vgg": (4, 2.5),
-    "tokens": (3.6, 2.8),
-    "fine": (3.6, 2.6),
-    "rgb": (3.5, 2.5),
-    "upsample": (3.4, 2.2),
-}
 NEARBY = {  # shapes that no plan was tuned for
     "psp-3": {"x": [16, 60, 60, 1024], "out": [3, 3]},
     "vgg-odd": {"x": [200, 15, 11, 520], "out": [6, 7]},
     "rgb-wide": {"x": [48, 427, 641, 3], "out": [299, 299]},
 }
 FIRST = "/first"  # ends the name of a workload's channels-first twin
-FIRST_LIMIT = 1.5  # its time over the channels-last time
 
 
 def averaging_matrix(n: int, m: int) -> np.ndarray:
@@ -122,8 +112,7 @@ class PoolCase(Case):
     def summarise(self, row: Row) -> Row:
         ours = sum(row[f"ours_{name}"] for name in PASSES)
         peer = sum(min(row[f"xla_{name}"], row.get(f"torch_{name}", math.inf)) for name in PASSES)
-        target = TARGETS[self.workload][DTYPES.index(self.dtype)] if self.workload in TARGETS else None
-        return {"ours": ours, "floor": 2 * self.floor_us, "speedup": peer / ours, "target": target}
+        return {"ours": ours, "floor": 2 * self.floor_us, "speedup": peer / ours}
 
 
 def cases() -> list[Case]:
@@ -131,7 +120,7 @@ def cases() -> list[Case]:
         PoolCase(name + FIRST * first, dtype, tuple(spec["x"]), (spec["out"][0], spec["out"][1]), first)
         for first in (False, True)
         for name, spec in (workloads("pool") | NEARBY).items()
-        for dtype in (DTYPES if name in TARGETS else DTYPES[:1])
+        for dtype in (DTYPES[:1] if name in NEARBY else DTYPES)
     ]
 
 
@@ -143,10 +132,8 @@ def report(rows: list[Row]) -> str:
         return lambda row: " + ".join(f"{row[key]:,.0f}" for key in keys) if keys[0] in row else None
 
     def against_last(row: Row) -> str | None:
-        if not (last := times.get((row["workload"].removesuffix(FIRST), row["dtype"]))):
-            return None
-        ratio = row["ours"] / last
-        return f"**{ratio:.2f}×**" if ratio > FIRST_LIMIT else f"{ratio:.2f}×"
+        last = times.get((row["workload"].removesuffix(FIRST), row["dtype"]))
+        return f"{row['ours'] / last:.2f}×" if last else None
 
     columns = {
         "Workload": "workload",
@@ -159,8 +146,8 @@ def report(rows: list[Row]) -> str:
         "Speed-up": tables.speedup,
     }
     sections = [
-        ("Channels last, forward + backward", False, {"Target": tables.target}),
-        ("Channels first, forward + backward", True, {f"Time over channels last (limit {FIRST_LIMIT}×)": against_last}),
+        ("Channels last, forward + backward", False, {}),
+        ("Channels first, forward + backward", True, {"Time over channels last": against_last}),
     ]
     return "\n\n".join(
         f"{title}:\n\n{tables.table(own, columns | extra)}"

@@ -48,21 +48,20 @@ def test_a_case_is_checked_timed_saved_and_reported(name, changes, monkeypatch, 
     assert f"{saved['speedup']:.2f}×" in suite.report([saved])
 
 
-def test_a_compile_time_is_reported_and_marked_beyond_its_limit(monkeypatch):
+def test_a_compile_time_is_reported(monkeypatch):
     monkeypatch.setattr(gru_compile, "workloads", SMALL.get)
     small = gru_compile.cases()[0]
     row = {"workload": small.workload, "dtype": small.dtype, **small.prepare()()}
     assert row["compile_s"] > 0
     assert "| 9.0 |" in gru_compile.report([row | {"compile_s": 9.0}])
-    assert "| **11.0** |" in gru_compile.report([row | {"compile_s": 11.0}])
 
 
-def test_adamws_compile_time_is_marked_when_too_far_above_optaxs(monkeypatch):
+def test_adamws_compile_time_is_marked_when_above_optaxs(monkeypatch):
     monkeypatch.setattr(adamw, "workloads", SMALL.get)
     monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Later tests would compile everything again.
     row = {"workload": "policy", **adamw_compile.cases()[0].prepare()()}
     assert row["compile_s"] > 0 and row["optax_compile_s"] > 0
-    assert "| 4.0 | 2.5 | 1.5 |" in adamw_compile.report([row | {"compile_s": 4.0, "optax_compile_s": 2.5}])
+    assert "| 4.0 | 4.5 | -0.5 |" in adamw_compile.report([row | {"compile_s": 4.0, "optax_compile_s": 4.5}])
     assert "| 4.0 | 1.5 | **2.5** |" in adamw_compile.report([row | {"compile_s": 4.0, "optax_compile_s": 1.5}])
 
 
