@@ -20,12 +20,31 @@ def workloads(op: str) -> dict[str, Any]:
     return json.loads(Path(__file__).with_name("workloads.json").read_text())[op]
 
 
+def name_of(row: Row) -> str:
+    """Rows of one name, such as the sides of a model, are compared with each other and so come from one run."""
+    return "/".join(row[key] for key in ("workload", "variant", "dtype") if key in row)
+
+
 @dataclasses.dataclass(frozen=True)
 class Case(abc.ABC):
     """One row of results. Cases are pickled to worker processes, which compile together and then measure in turn."""
 
     workload: str
     dtype: str
+
+    @property
+    def variant(self) -> str:
+        """What tells apart the rows of a suite that have the same workload and dtype."""
+        return ""
+
+    @property
+    def label(self) -> Row:
+        """The start of the case's row."""
+        return {"workload": self.workload, "dtype": self.dtype} | ({"variant": self.variant} if self.variant else {})
+
+    @property
+    def has_torch_peer(self) -> bool:
+        return type(self).measure_torch is not Case.measure_torch
 
     @abc.abstractmethod
     def prepare(self) -> Callable[[], Row]:

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import results
-from benchmarks.case import Row
+from benchmarks.case import Row, name_of
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGE = DOCS / "speed.md"
@@ -16,22 +16,44 @@ def chart_of(name: str) -> Any:
     return getattr(results.suite(name), "chart", speedup_bars)
 
 
-def section(name: str, record: Row) -> str:
-    versions = f"JAX {record['jax']}" + (f", PyTorch {record['torch']}" if "torch" in record else "")
-    source = f"`python -m benchmarks --op {name}` on one {record['card']}, {record['date']}, {versions}."
+def _run(run: Row) -> str:
+    versions = f"JAX {run['jax']}" + (f", PyTorch {run['torch']}" if "torch" in run else "")
+    return f"{run['card']}, {run['date']}, {versions}, [method {run['method']}](#method)"
+
+
+def sources(name: str, rows: list[Row]) -> str:
+    """Which rows come from which run, and which from none."""
+    runs: dict[str, dict[str, None]] = {}
+    for row in rows:
+        runs.setdefault(_run(row["run"]), {})[name_of(row)] = None
+    *smaller, largest = sorted(runs, key=lambda run: len(runs[run]))
+    named = {run: list(runs[run]) for run in smaller}
+    if missing := [own for own in results.row_names(name) if own not in map(name_of, rows)]:
+        named["Not measured yet"] = missing
+    command = f"`python -m benchmarks --op {name}` on one {largest}"
+    lines = [f"- {run}: {', '.join(f'`{own}`' for own in names)}" for run, names in named.items()]
+    return "\n".join([f"{command}, but for these rows:", "", *lines]) if lines else f"{command}."
+
+
+def section(name: str, rows: list[Row]) -> str:
     image = [f"![{name} speed-ups](charts/{name}.svg)"] if chart_of(name) else []
-    return "\n\n".join([source, *image, results.suite(name).report(record["rows"])])
+    return "\n\n".join([sources(name, rows), *image, results.suite(name).report(rows)])
 
 
-def page() -> str:
-    """The speed page with every generated section up to date."""
-    text = PAGE.read_text()
-    for name, record in results.recorded().items():
+def _filled(path: Path, sections: dict[str, str]) -> str:
+    text = path.read_text()
+    for name, content in sections.items():
         found = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", text, re.DOTALL)
         if not found:
-            raise ValueError(f"{PAGE} has no <!-- {name} --> section")
-        text = f"{text[: found.start(1)]}{section(name, record)}\n{text[found.end(1) :]}"
+            raise ValueError(f"{path} has no <!-- {name} --> section")
+        text = f"{text[: found.start(1)]}{content}\n{text[found.end(1) :]}"
     return text
+
+
+def pages() -> dict[Path, str]:
+    """The text of each page with its generated sections up to date."""
+    recorded = results.load(results.FOLDER)
+    return {PAGE: _filled(PAGE, {name: section(name, rows) for name, rows in recorded.items()})}
 
 
 def speedup_bars(rows: list[Row], figure: Any) -> None:
@@ -55,10 +77,11 @@ def write_docs() -> None:
     from matplotlib.figure import Figure
 
     matplotlib.rcParams.update({"svg.hashsalt": "pallas_ops", "svg.fonttype": "none"})
-    PAGE.write_text(page())
+    for path, text in pages().items():
+        path.write_text(text)
     (DOCS / "charts").mkdir(exist_ok=True)
-    for name, record in results.recorded().items():
+    for name, rows in results.load(results.FOLDER).items():
         if chart := chart_of(name):
             figure = Figure(layout="constrained")
-            chart(record["rows"], figure)
+            chart(rows, figure)
             figure.savefig(DOCS / "charts" / f"{name}.svg", metadata={"Date": None})

@@ -66,6 +66,7 @@ def run(cases: Sequence[Case], *, jobs: int, with_torch: bool) -> tuple[list[Row
 
     A case that failed has a `failure`. After Ctrl-C so do those that were not measured, and the rest are kept.
     """
+    with_torch = with_torch and any(case.has_torch_peer for case in cases)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     context = multiprocessing.get_context("spawn")
     taken, ready, events = context.Value("i", 0), context.Semaphore(0), context.Queue()
@@ -78,7 +79,7 @@ def run(cases: Sequence[Case], *, jobs: int, with_torch: bool) -> tuple[list[Row
     for worker in workers:
         worker.start()
 
-    rows: list[Row] = [{"workload": case.workload, "dtype": case.dtype} for case in cases]
+    rows: list[Row] = [case.label for case in cases]
     reports, setup = [0] * len(cases), {}
     progress = tqdm(total=len(cases) * (2 + with_torch), desc="compiling", mininterval=1)
 

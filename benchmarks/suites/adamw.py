@@ -155,6 +155,10 @@ def _compile_check(types: Any, bound: float) -> Callable[[Any, Any], float]:
 class AdamWCase(Case):
     mode: str
 
+    @property
+    def variant(self) -> str:
+        return self.mode
+
     def prepare(self) -> Callable[[], Row]:
         mode = MODES[self.mode]
         params, (tx, peer_tx) = param_types(self.workload), mode.optimizers()
@@ -170,7 +174,6 @@ class AdamWCase(Case):
             got, want = ours.first_turn(grads), peer.first_turn(grads)
             error = check(got, want)
             return {
-                "mode": self.mode,
                 "leaves": len(params),
                 "parameters": sum(p.size for p in params),
                 "error": error,
@@ -209,7 +212,7 @@ def cases() -> list[Case]:
 
 def _in_order(rows: list[Row], mode: str) -> list[Row]:
     return [
-        row for workload in workloads("adamw") for row in rows if (row["mode"], row["workload"]) == (mode, workload)
+        row for workload in workloads("adamw") for row in rows if (row["variant"], row["workload"]) == (mode, workload)
     ]
 
 

@@ -28,12 +28,15 @@ def _compile_seconds(step: Callable[..., Any], init: Callable[..., Any], params:
 class Compilation(Case):
     mode: str
 
+    @property
+    def variant(self) -> str:
+        return self.mode
+
     def prepare(self) -> Callable[[], Row]:
         importlib.import_module("jax.experimental.pallas.mosaic_gpu")
         jax.jit(lambda x: x + 1)(0.0)  # so that neither time includes XLA's start-up
         params, (tx, peer) = adamw.param_types(self.workload), adamw.MODES[self.mode].optimizers()
         return lambda: {
-            "mode": self.mode,
             "compile_s": _compile_seconds(tx.step, tx.init, params),
             "optax_compile_s": _compile_seconds(adamw.unfused(peer), peer.init, params),
         }
@@ -50,5 +53,5 @@ def report(rows: list[Row]) -> str:
         difference = row["compile_s"] - row["optax_compile_s"]
         return tables.bold_if(difference > 0, difference)
 
-    columns = {"Workload": "workload", "Mode": "mode", "pallas_ops, s": "compile_s", "optax, s": "optax_compile_s"}
+    columns = {"Workload": "workload", "Mode": "variant", "pallas_ops, s": "compile_s", "optax, s": "optax_compile_s"}
     return tables.table(rows, {**columns, "Difference, s": extra})

@@ -29,6 +29,10 @@ RUNS = ((64, "bfloat16"), (2, "bfloat16"), (8, "float32"))  # a batch size and a
 class SweepCase(Case):
     layer: Layer
 
+    @property
+    def variant(self) -> str:
+        return f"b{self.layer.x[0]}"
+
     def prepare(self) -> Callable[[], Row]:
         types, copies = self.layer.types(self.dtype), timing.copies_for(3 * self.layer.floor_us(self.dtype))
         ours, xla = (

@@ -1,9 +1,6 @@
 """One shrunken case of each suite, measured on this device, and the command line."""
 
 import dataclasses
-import json
-import subprocess
-import sys
 import types
 
 import jax
@@ -11,7 +8,6 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from benchmarks import __main__ as cli
 from benchmarks import case, report, results, timing
 from benchmarks.suites import adamw, adamw_compile, gru, gru_compile, gru_options
 from benchmarks.suites._conv import Layer
@@ -33,19 +29,17 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "changes"), CASES, ids=[f"{name} {c.get('option', '')}" for name, c in CASES])
-def test_a_case_is_checked_timed_saved_and_reported(name, changes, monkeypatch, tmp_path):
+def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
     suite = results.suite(name)
     small = dataclasses.replace(suite.cases()[0], dtype="float32", **changes)
     for module in (adamw, gru, gru_options):
         monkeypatch.setattr(module, "workloads", SMALL.get)
     monkeypatch.setattr(gru_options, "_SEEDS", 2)
     monkeypatch.setattr(timing, "copies_for", lambda _: 1)
-    row = {"workload": small.workload, "dtype": small.dtype, **small.prepare()()}
+    row = small.label | small.prepare()()
     row |= small.summarise(row)
     assert row["error"] < 1e-4
-
-    (saved,) = json.loads(results.save(tmp_path, name, {"card": "none"}, [row]).read_text())["rows"]
-    assert f"{saved['speedup']:.2f}×" in suite.report([saved])
+    assert f"{row['speedup']:.2f}×" in suite.report([row])
 
 
 def test_a_compile_time_is_reported(monkeypatch):
@@ -103,28 +97,15 @@ def test_wrong_values_are_not_timed():
 
 
 @pytest.mark.parametrize("name", results.suite_names())
-def test_the_recorded_results_cover_the_suite(name):
-    record, suite = results.recorded()[name], results.suite(name)
-    assert {"card", "jax", "date"} <= record.keys() and not any("failure" in row for row in record["rows"])
-    assert [(row["workload"], row["dtype"]) for row in record["rows"]] == [(c.workload, c.dtype) for c in suite.cases()]
+def test_the_recorded_results_belong_to_the_suite(name):
+    rows = results.load(results.FOLDER)[name]
+    assert set(map(case.name_of, rows)) <= set(results.row_names(name))
+    assert all({"card", "jax", "date", "method"} <= row["run"].keys() and "failure" not in row for row in rows)
     if chart := report.chart_of(name):
-        chart(record["rows"], figure := Figure())
+        chart(rows, figure := Figure())
         assert figure.axes[0].has_data()
 
 
-def test_the_speed_page_shows_the_recorded_results():
-    assert report.page() == report.PAGE.read_text(), "run `python -m benchmarks --report`"
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["--op", "pool"], "needs an NVIDIA GPU"),
-        (["--op", "pool", "--workload", "rl-h128"], "has the workload rl-h128"),
-    ],
-)
-def test_the_command_says_why_it_cannot_run(arguments, message):
-    if cli.has_gpu():
-        pytest.skip("this machine has a GPU")
-    done = subprocess.run([sys.executable, "-m", "benchmarks", *arguments], capture_output=True, text=True, check=False)
-    assert done.returncode and message in done.stderr and "Traceback" not in done.stderr
+def test_the_pages_show_the_recorded_results():
+    for path, text in report.pages().items():
+        assert text == path.read_text(), "run `python -m benchmarks --report`"

@@ -1,0 +1,108 @@
+"""The command line, with a runner that gives back the recorded rows."""
+
+import shutil
+import sys
+
+import pytest
+
+from benchmarks import __main__ as cli
+from benchmarks import report, results, runner
+from benchmarks.case import name_of
+
+RECORDED = results.load(results.FOLDER)
+
+
+@pytest.fixture
+def command(monkeypatch, tmp_path):
+    """Runs the command on a copy of the results. Its `cases` are those measured, and the side `failing` fails."""
+
+    def replay(cases, *, with_torch, **_):
+        run.cases += cases
+        rows = []
+        for case in cases:
+            own = RECORDED[type(case).__module__.split(".")[-1]]
+            row = next(row for row in reversed(own) if name_of(row) == name_of(case.label)) | {"error": 0.5}
+            side = getattr(case, "side", None)
+            rows.append(case.label | {"failure": "broken"} if side == run.failing else row | {"side": side})
+        return rows, {"card": "another card", "jax": "1"} | ({"torch": "2"} if with_torch else {})
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["benchmarks", *map(str, arguments)])
+        try:
+            return cli.main()
+        except SystemExit as stop:
+            return stop.code
+
+    run.cases, run.failing = [], "no side"
+    monkeypatch.setattr(results, "FOLDER", shutil.copytree(results.FOLDER, tmp_path / "results"))
+    monkeypatch.setattr(report, "write_docs", lambda: None)
+    monkeypatch.setattr(runner, "run", replay)
+    monkeypatch.setattr(cli, "has_gpu", lambda: True)
+    monkeypatch.setattr(cli.importlib.util, "find_spec", lambda name: True)
+    return run
+
+
+@pytest.mark.parametrize(
+    ("suite", "patterns", "names"),
+    [
+        ("conv", ["convnext-14", "dense/float32"], ["convnext-14/bfloat16", "convnext-14/float32", "dense/float32"]),
+        ("conv_sweep", ["*7x7x768*/b64"], ["convnext-t/7x7x768-k7-s1/b64/bfloat16"]),
+        ("gru_sweep", ["b4096-h10*"], ["b4096-h1000/bfloat16", "b4096-h1024/bfloat16"]),
+        ("adamw", ["gpt2/update"], ["gpt2/update/float32"]),
+    ],
+)
+def test_a_narrowed_run_measures_the_named_rows_and_records_nothing(command, suite, patterns, names):
+    assert command("--op", suite, "--workload", *patterns) == 0
+    assert [name_of(case.label) for case in command.cases] == names
+    assert results.load(results.FOLDER) == RECORDED
+
+
+def test_merged_rows_replace_their_own_and_the_page_names_them(command, tmp_path):
+    first, second, *others = RECORDED["conv_sweep"]
+    (results.FOLDER / "conv_sweep.json").unlink()
+    results.save(results.FOLDER, "conv_sweep", [second | {"stale": 1}, *others])
+    assert f"- Not measured yet: `{name_of(first)}`" in report.pages()[report.PAGE]
+
+    for row in (second, first):
+        command("--op", "conv_sweep", "--workload", name_of(row), "--output", tmp_path / "out")
+    assert command("--merge", tmp_path / "out") == 0
+    merged = results.load(results.FOLDER)["conv_sweep"]
+    assert merged[2:] == others and list(map(name_of, merged[:2])) == [name_of(first), name_of(second)]
+    assert all(row["error"] == 0.5 and "stale" not in row for row in merged[:2])
+    lines = [line for line in report.pages()[report.PAGE].splitlines() if line.startswith("- another card")]
+    assert sum(line.count("`") for line in lines) == 4 and f"`{name_of(second)}`" in lines[-1]
+
+
+def test_a_models_sides_are_saved_together_or_not_at_all(command, tmp_path):
+    command.failing = "nnx.RNN"
+    assert command("--op", "models", "--workload", "tagger", "ppo", "--output", tmp_path / "out") == 1
+    assert {row["workload"] for row in results.load(tmp_path / "out")["models"]} == {"ppo"}
+    assert command("--op", "models") == 1
+    assert results.load(results.FOLDER) == RECORDED
+
+
+def test_a_whole_suite_is_recorded(command):
+    assert command("--op", "gru_sweep") == 0
+    assert {row["run"]["card"] for row in results.load(results.FOLDER)["gru_sweep"]} == {"another card"}
+
+
+def test_rows_without_their_pytorch_peer_are_not_merged(command, tmp_path):
+    command("--op", "gru_options", "pool", "--no-torch", "--output", tmp_path / "out")
+    assert "without its PyTorch peer" in command("--merge", tmp_path / "out")
+    assert results.load(results.FOLDER) == RECORDED
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--op", "pool"], "needs an NVIDIA GPU"),
+        (["--op", "pool", "--workload", "rl-h128"], "has the workload rl-h128"),
+        (["--dtype", "int8"], "has the dtype int8"),
+        (["--merge", "nowhere"], "holds no results"),
+        (["--output", "results"], "then --merge it"),
+    ],
+)
+def test_the_command_says_why_it_cannot_run(command, arguments, message, monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(cli, "has_gpu", lambda: False)
+    monkeypatch.chdir(tmp_path)
+    assert message in f"{command(*arguments)} {capsys.readouterr().err}"
