@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 from benchmarks import report, results, runner
 from benchmarks.case import Case, name_of
@@ -26,12 +27,12 @@ def matches(case: Case, pattern: str) -> bool:
     return any(fnmatch.fnmatchcase(name, pattern) for stem in stems for name in (stem, f"{stem}/{case.dtype}"))
 
 
-def measure(chosen: list[tuple[str, Case]], folder: Path | None, jobs: int, with_torch: bool) -> bool:
+def measure(chosen: list[tuple[str, Case]], folder: Path | None, **options: Any) -> bool:
     """Runs cases, each beside its suite's name, then saves and prints the results. Returns whether all passed."""
     if not chosen:
         return True
     date = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
-    rows, setup = runner.run([case for _, case in chosen], jobs=jobs, with_torch=with_torch)
+    rows, setup = runner.run([case for _, case in chosen], **options)
     run = {"date": date, "method": results.METHOD, **setup}
     for name in dict(chosen):
         own = [row for (suite, _), row in zip(chosen, rows, strict=True) if suite == name]
@@ -94,7 +95,8 @@ def main() -> int:
     folder = args.output or (None if partial else results.FOLDER)
     together = [(name, case) for name, case in chosen if not getattr(results.suite(name), "ALONE", False)]
     alone = [pair for pair in chosen if pair not in together]
-    return int(not (measure(together, folder, args.jobs, not args.no_torch) and measure(alone, folder, 1, False)))
+    options = {"jobs": args.jobs, "with_torch": not args.no_torch}
+    return int(not (measure(together, folder, **options) and measure(alone, folder, **options, alone=True)))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,6 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from benchmarks import compiling
 
 Row = dict[str, Any]
 
@@ -48,7 +51,7 @@ class Case(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self) -> Callable[[], Row]:
-        """Compiles the JAX programs, from shapes alone. The returned function checks our values and times them all."""
+        """Compiles the JAX programs through `compiling`, and runs none. The result checks our values and times them."""
 
     def measure_torch(self) -> Row:
         """Times PyTorch, in a process of its own."""
@@ -57,6 +60,17 @@ class Case(abc.ABC):
     def summarise(self, row: Row) -> Row:
         """What follows from all the measurements, such as the `speedup` over the best peer."""
         return {}
+
+
+@dataclasses.dataclass(frozen=True)
+class AfterWarmUp:
+    """A result of `prepare` whose programs can take seconds over their first run. All processes warm up at once."""
+
+    warm_up: Callable[[], Any]
+    measure: Callable[[], Row]
+
+    def __call__(self) -> Row:
+        return self.measure()
 
 
 def deviations(got: jax.Array, want: jax.Array) -> jax.Array:
@@ -79,5 +93,5 @@ def checked_error(leaves: Sequence[Any], bound: float) -> float:
 
 def compile_check(got_types: Any, want_types: Any, bound: float) -> Callable[[Any, Any], float]:
     """Compiles a function for the largest `checked_error` of any leaf."""
-    compare = jax.jit(lambda got, want: jax.tree.map(deviations, got, want)).lower(got_types, want_types).compile()
+    compare = compiling.untuned(jax.jit(functools.partial(jax.tree.map, deviations)).lower(got_types, want_types))
     return lambda got, want: max(checked_error([leaf], bound) for leaf in jax.tree.leaves(compare(got, want)))

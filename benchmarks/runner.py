@@ -1,16 +1,18 @@
-"""Runs cases in worker processes. They all compile at once; then each has the GPU to itself in turn."""
+"""Runs cases in worker processes. They all compile, then all warm up; then each has the GPU to itself in turn."""
 
+import itertools
 import multiprocessing
 import os
 import queue
 import signal
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks.case import Case, Row
+from benchmarks.case import AfterWarmUp, Case, Row
+from benchmarks.compiling import gpu_lock
 
 INTERRUPTED = "interrupted"
 
@@ -22,59 +24,74 @@ def _attempt(action: Callable[[], Any]) -> Any:
         return {"failure": traceback.format_exc(limit=-3)}
 
 
-def _jax_worker(cases: Sequence[Case], taken: Any, ready: Any, turn: Any, events: Any) -> None:
-    import jax
-
-    prepared = {}
+def _claims(taken: Any, count: int) -> Iterator[int]:
+    """The numbers of the cases that no other worker has taken."""
     while True:
         with taken.get_lock():
             number, taken.value = taken.value, taken.value + 1
-        if number >= len(cases):
-            break
+        if number >= count:
+            return
+        yield number
+
+
+def _jax_worker(cases: Sequence[Case], numbers: Iterator[int], pause: Callable[[], None], events: Any) -> None:
+    import jax
+
+    with gpu_lock(shared=True):
+        versions = {"card": jax.devices()[0].device_kind, "jax": jax.__version__}
+    prepared = {}
+    for number in numbers:
         prepared[number] = _attempt(cases[number].prepare)
         events.put(None)
-    ready.release()
-    turn.wait()
-    versions = {"card": jax.devices()[0].device_kind, "jax": jax.__version__}
+    pause()
+    for measure in prepared.values():
+        if isinstance(measure, AfterWarmUp):
+            _attempt(measure.warm_up)  # Measuring will report a program that cannot run.
+    pause()
     for number, measure in prepared.items():
         events.put((number, _attempt(measure) if callable(measure) else measure, versions))
 
 
-def _torch_worker(cases: Sequence[Case], _taken: Any, ready: Any, turn: Any, events: Any) -> None:
+def _torch_worker(cases: Sequence[Case], _numbers: Iterator[int], pause: Callable[[], None], events: Any) -> None:
     import torch
 
-    torch.zeros(1, device="cuda")
-    ready.release()
-    turn.wait()
+    with gpu_lock(shared=True):
+        torch.zeros(1, device="cuda")
+    pause()
+    pause()  # It has nothing to warm up.
     versions = {"torch": str(torch.__version__), "cudnn": torch.backends.cudnn.version()}
     for number, case in enumerate(cases):
         events.put((number, _attempt(case.measure_torch), versions))
         torch.cuda.empty_cache()
 
 
-def _work(worker: Callable[..., None], *args: Any) -> None:
+def _work(worker: Any, cases: Sequence[Case], most: int | None, taken: Any, paused: Any, go: Any, events: Any) -> None:
+    def pause() -> None:
+        paused.release()
+        go.acquire()
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent stops its workers.
-    worker(*args)
-    events = args[-1]
+    worker(cases, itertools.islice(_claims(taken, len(cases)), most), pause, events)
     events.close()
     events.join_thread()
     os._exit(0)  # Tearing down CUDA in order takes a second, and the next worker is waiting.
 
 
-def run(cases: Sequence[Case], *, jobs: int, with_torch: bool) -> tuple[list[Row], Row]:
+def run(cases: Sequence[Case], *, jobs: int, with_torch: bool, alone: bool = False) -> tuple[list[Row], Row]:
     """Returns a row for each case, and the card and library versions.
 
+    `alone` gives each case a process of its own, so that none finds another's work in the compiler's caches.
     A case that failed has a `failure`. After Ctrl-C so do those that were not measured, and the rest are kept.
     """
     with_torch = with_torch and any(case.has_torch_peer for case in cases)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     context = multiprocessing.get_context("spawn")
-    taken, ready, events = context.Value("i", 0), context.Semaphore(0), context.Queue()
-    kinds = [_torch_worker] * with_torch + [_jax_worker] * min(jobs, len(cases))
-    turns = [context.Event() for _ in kinds]
+    taken, events = context.Value("i", 0), context.Queue()
+    kinds = [_torch_worker] * with_torch + [_jax_worker] * (len(cases) if alone else min(jobs, len(cases)))
+    gates = [(context.Semaphore(0), context.Semaphore(0)) for _ in kinds]
     workers = [
-        context.Process(target=_work, args=(kind, cases, taken, ready, turn, events), daemon=True)
-        for kind, turn in zip(kinds, turns, strict=True)
+        context.Process(target=_work, args=(kind, cases, 1 if alone else None, taken, *gate, events), daemon=True)
+        for kind, gate in zip(kinds, gates, strict=True)
     ]
     for worker in workers:
         worker.start()
@@ -95,15 +112,19 @@ def run(cases: Sequence[Case], *, jobs: int, with_torch: bool) -> tuple[list[Row
         except queue.Empty:
             return
 
+    def wait_for_all(next_stage: str) -> None:
+        for worker, (paused, _) in zip(workers, gates, strict=True):
+            while worker.is_alive() and not paused.acquire(block=False):
+                collect()
+        progress.set_description(next_stage)
+
     def take_turns() -> None:
-        waiting = 0
-        while waiting < sum(worker.is_alive() for worker in workers):
-            collect()
-            waiting += ready.acquire(block=False)
-        progress.set_description("measuring")
-        for worker, turn in zip(workers, turns, strict=True):
-            if worker.is_alive():
-                turn.set()
+        wait_for_all("warming up")
+        for _, go in gates:
+            go.release()
+        wait_for_all("measuring")
+        for worker, (_, go) in zip(workers, gates, strict=True):
+            go.release()
             while worker.is_alive():
                 collect()
 

@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from benchmarks import compiling
+
 COPY_BYTES_PER_US = 3.023e6  # a device copy on an H100, counting reads and writes
 _SAMPLES = 5
 _SAMPLE_SECONDS = 0.006  # at least, and up to twice this
@@ -76,7 +78,9 @@ def random_maker(types: Any, scales: Any = None) -> Callable[[int], Any]:
         return (noise[index] * scale).reshape(like.shape).astype(like.dtype)
 
     jitted = jax.jit(draw, static_argnums=3)
-    programs = {like: jitted.lower(_noise(), np.uint32(0), np.float32(1), like).compile() for like in set(leaves)}
+    programs = {
+        like: compiling.untuned(jitted.lower(_noise(), np.uint32(0), np.float32(1), like)) for like in set(leaves)
+    }
 
     def make(seed: int) -> Any:
         starts = np.random.default_rng(seed).integers(_NOISE_SIZE, size=len(leaves), dtype=np.uint32)
@@ -103,14 +107,13 @@ class Program:
         start = time.perf_counter()
         once = jax.jit(function)
         lowered = jax.jit(lambda sets: [once(*args) for args in sets]).lower([tuple(types)] * copies)
-        compiled = lowered.compile(None if tuned else {"xla_gpu_autotune_level": 0})
-        return cls(compiled, copies, time.perf_counter() - start)
+        compiled, waited = compiling.tuned(lowered) if tuned else (compiling.untuned(lowered), 0)
+        return cls(compiled, copies, time.perf_counter() - start - waited)
 
     def __call__(self, sets: Sequence[Sequence[Any]]) -> list[Any]:
         return self.compiled([tuple(args) for args in sets[: self.copies]])
 
     def warm_up(self, args: Sequence[Any]) -> None:
-        """A first run can take many seconds, so a case may do it while the other processes are still compiling."""
         jax.block_until_ready(self([args] * self.copies))
 
     def time_us(self, sets: Sequence[Sequence[Any]]) -> float:

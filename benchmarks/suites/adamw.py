@@ -14,7 +14,7 @@ import optax
 from jax import lax
 
 import pallas_ops
-from benchmarks import tables, timing
+from benchmarks import compiling, tables, timing
 from benchmarks.case import Case, Row, checked_error, deviations, workloads
 
 _LEARNING_RATE, _WEIGHT_DECAY, _MAX_NORM = 1e-3, 1e-2, 1.0
@@ -114,7 +114,7 @@ class Loop:
         self._make = timing.random_maker(types[1], scales)
 
     def compile(self, options: dict[str, Any] | None = None) -> None:
-        compiled: Any = self._lowered.compile(options)
+        compiled, _ = compiling.tuned(self._lowered, options)
         self.compiled, self.scratch_bytes = compiled, compiled.memory_analysis().temp_size_in_bytes
 
     def first_turn(self, grads: Any) -> Any:
@@ -142,7 +142,9 @@ def _trees(carry: Any) -> list[list[Any]]:
 def _compile_check(types: Any, bound: float) -> Callable[[Any, Any], float]:
     """For the largest `checked_error` of the parameters, `mu` and `nu`. A program for each type compiles fastest."""
     kinds = {(x.shape, x.dtype): x for x in jax.tree.leaves(_trees(types))}
-    programs = {kind: jax.jit(deviations).lower(x, x.update(dtype=jnp.float32)).compile() for kind, x in kinds.items()}
+    programs = {
+        kind: compiling.untuned(jax.jit(deviations).lower(x, x.update(dtype=jnp.float32))) for kind, x in kinds.items()
+    }
 
     def check(got: Any, want: Any) -> float:
         trees = jax.tree.map(lambda a, b: programs[a.shape, a.dtype](a, b), _trees(got), _trees(want))

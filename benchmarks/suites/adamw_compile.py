@@ -2,13 +2,12 @@
 
 import dataclasses
 import importlib
-import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from benchmarks import tables
+from benchmarks import compiling, tables
 from benchmarks.case import Case, Row
 from benchmarks.suites import adamw
 
@@ -18,10 +17,7 @@ chart = None
 
 def _compile_seconds(step: Callable[..., Any], init: Callable[..., Any], params: Any) -> float:
     state = jax.eval_shape(init, params)
-    jax.clear_caches()  # An earlier case may have traced the same kernels.
-    start = time.perf_counter()
-    jax.jit(step, donate_argnums=(1, 2)).lower(params, state, params).compile()
-    return time.perf_counter() - start
+    return compiling.timed(jax.jit(step, donate_argnums=(1, 2)), params, state, params)[1]["compile_s"]
 
 
 @dataclasses.dataclass(frozen=True)

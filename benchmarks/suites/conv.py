@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from benchmarks import tables, timing
-from benchmarks.case import Case, Row, compile_check, workloads
+from benchmarks.case import AfterWarmUp, Case, Row, compile_check, workloads
 from benchmarks.suites._conv import BOUNDS, DTYPES, Layer
 
 PASSES = ("forward", "dx", "dkernel")
@@ -34,8 +34,10 @@ class ConvCase(Case):
         results = {name: own.result_types()[0] for name, own in ours.items()}
         checks = {name: compile_check(result, result, BOUNDS[self.dtype]) for name, result in results.items()}
         make = timing.random_maker(types)
-        for own in (*ours.values(), *(several for _, several in xla.values())):
-            own.warm_up(make(0))
+
+        def warm_up() -> None:
+            for own in (*ours.values(), *(several for _, several in xla.values())):
+                own.warm_up(make(0))
 
         def measure() -> Row:
             sets = [make(seed) for seed in range(copies)]
@@ -56,7 +58,7 @@ class ConvCase(Case):
                 row[f"xla_{name}"] = once if once > SLOW_US else several.time_us(sets)
             return row
 
-        return measure
+        return AfterWarmUp(warm_up, measure)
 
     def measure_torch(self) -> Row:
         import torch

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from benchmarks import tables, timing
-from benchmarks.case import Case, Row, compile_check
+from benchmarks.case import AfterWarmUp, Case, Row, compile_check
 from benchmarks.suites._conv import BOUNDS, Layer
 
 # The input's side, its channels, the window's side and the stride. EfficientNet's first three are MobileNet's.
@@ -41,14 +41,16 @@ class SweepCase(Case):
         )
         check = compile_check(ours.result_types()[0], xla.result_types()[0], BOUNDS[self.dtype])
         make = timing.random_maker(types)
-        for program in (ours, xla):
-            program.warm_up(make(0))
+
+        def warm_up() -> None:
+            for program in (ours, xla):
+                program.warm_up(make(0))
 
         def measure() -> Row:
             sets = [make(seed) for seed in range(copies)]
             return {"error": check(ours(sets)[0], xla(sets)[0]), "ours": ours.time_us(sets), "xla": xla.time_us(sets)}
 
-        return measure
+        return AfterWarmUp(warm_up, measure)
 
     def summarise(self, row: Row) -> Row:
         return {"batch": self.layer.x[0], "speedup": row["xla"] / row["ours"]}

@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import jax
 
-from benchmarks import tables, timing
+from benchmarks import compiling, tables
 from benchmarks.case import Case, Row, workloads
 from benchmarks.suites import _gru
 
-ALONE = True  # Other processes would slow the compiler, and other suites would fill its caches.
+ALONE = True  # Other processes would slow the compiler, and other cases would fill its caches.
 chart = None
 
 
@@ -20,7 +20,7 @@ class Compilation(Case):
         jax.devices()
         importlib.import_module("jax.experimental.pallas.mosaic_gpu")
         types, _ = _gru.argument_types(workloads("gru")[self.workload], self.dtype)
-        return lambda: {"compile_s": timing.Program.compile(_gru.with_gradients(_gru.ours), types).compile_seconds}
+        return lambda: compiling.timed(jax.jit(_gru.with_gradients(_gru.ours)), *types)[1]
 
 
 def cases() -> list[Case]:

@@ -1,12 +1,12 @@
-"""The runner keeps every row that it measured."""
+"""The runner keeps the GPU for one user at a time, and keeps every row that it measured."""
 
 import dataclasses
 import os
 import signal
 import time
 
-from benchmarks import runner
-from benchmarks.case import Case
+from benchmarks import compiling, runner
+from benchmarks.case import AfterWarmUp, Case
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,30 @@ class Scripted(Case):
 
     def summarise(self, row):
         return {"speedup": 6 / row["us"]}
+
+
+@dataclasses.dataclass(frozen=True)
+class Logged(Case):
+    def prepare(self):
+        spans = {}
+
+        def work(stage):
+            start = time.time()
+            time.sleep(0.2)
+            spans[stage] = start, time.time()
+            return spans | {"process": os.getpid()}
+
+        with compiling.gpu_lock():
+            work("tune")
+        return AfterWarmUp(lambda: work("warm up"), lambda: work("measure"))
+
+
+def test_only_warm_ups_share_the_gpu_and_a_case_can_have_its_own_process(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    rows, _ = runner.run([Logged(name, "float32") for name in "ab"], jobs=1, with_torch=True, alone=True)
+    tunes, warm_ups, measures = (sorted(row[stage] for row in rows) for stage in ("tune", "warm up", "measure"))
+    times = [*tunes[0], *tunes[1], warm_ups[0][0], max(end for _, end in warm_ups), *measures[0], *measures[1]]
+    assert times == sorted(times) and rows[0]["process"] != rows[1]["process"]
 
 
 def test_a_failure_or_an_interrupt_loses_no_other_row(monkeypatch):

@@ -3,7 +3,6 @@
 import dataclasses
 import types
 
-import jax
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -35,8 +34,12 @@ def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
     for module in (adamw, gru, gru_options):
         monkeypatch.setattr(module, "workloads", SMALL.get)
     monkeypatch.setattr(gru_options, "_SEEDS", 2)
+    monkeypatch.setattr(gru_options, "_ROUNDS", 1)
     monkeypatch.setattr(timing, "copies_for", lambda _: 1)
-    row = small.label | small.prepare()()
+    measure = small.prepare()
+    if isinstance(measure, case.AfterWarmUp):
+        measure.warm_up()
+    row = small.label | measure()
     row |= small.summarise(row)
     assert row["error"] < 1e-4
     assert f"{row['speedup']:.2f}×" in suite.report([row])
@@ -52,7 +55,6 @@ def test_a_compile_time_is_reported(monkeypatch):
 
 def test_adamws_compile_time_is_marked_when_above_optaxs(monkeypatch):
     monkeypatch.setattr(adamw, "workloads", SMALL.get)
-    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Later tests would compile everything again.
     row = {"workload": "policy", **adamw_compile.cases()[0].prepare()()}
     assert row["compile_s"] > 0 and row["optax_compile_s"] > 0
     assert "| 4.0 | 4.5 | -0.5 |" in adamw_compile.report([row | {"compile_s": 4.0, "optax_compile_s": 4.5}])
