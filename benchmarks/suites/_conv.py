@@ -1,18 +1,23 @@
 """A convolution layer as the benchmarks run it: `"SAME"` padding and no bias."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from benchmarks.timing import COPY_BYTES_PER_US
 from pallas_ops import conv_general_dilated
 
 DTYPES = ("bfloat16", "float32")
 BOUNDS = {"bfloat16": 2e-2, "float32": 2e-3}
+SLICES = "slices"  # in place of an `implementation`
+_MOST_SLICES = 9
 
 # An H100's rates, for each microsecond: float32 multiply-adds, and the tensor cores' by dtype.
 _FMAS = 33.5e6
@@ -51,10 +56,35 @@ class Layer:
         rate = _FMAS if self.groups == self.x[-1] else _TENSOR_FMAS[dtype]
         return max((x + y) * jnp.dtype(dtype).itemsize / COPY_BYTES_PER_US, y * kernel / self.out / rate)
 
+    @property
+    def has_slices_peer(self) -> bool:
+        return self.groups == self.x[-1] == self.out and math.prod(self.kernel) <= _MOST_SLICES
+
+    def sum_of_slices(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        """A depthwise layer as a shifted slice of the input for each tap. XLA fuses the sum, so float32 is free."""
+        first = 2 if self.channels_first else 1
+        axes, taps = (first, first + 1), kernel.astype(jnp.float32)
+        reach = [(n - 1) * self.dilation + 1 for n in self.kernel]
+        pads = lax.padtype_to_pads(self.x[1:3], reach, (self.stride,) * 2, "SAME")
+        padded = jnp.pad(x.astype(jnp.float32), [(0, 0)] * first + pads + [(0, 0)] * (2 - first))
+
+        def term(tap: tuple[int, ...]) -> jax.Array:
+            shifted = padded
+            for axis, index, size in zip(axes, tap, self.x[1:3], strict=True):
+                start = index * self.dilation
+                stop = start + (size - 1) // self.stride * self.stride + 1
+                shifted = lax.slice_in_dim(shifted, start, stop, self.stride, axis)
+            weights = taps[:, 0, *tap] if self.channels_first else taps[*tap, 0]
+            return shifted * jnp.expand_dims(weights, (0, *axes))
+
+        return functools.reduce(jnp.add, map(term, np.ndindex(self.kernel))).astype(x.dtype)
+
     def passes(self, implementation: Any, *names: str) -> Callable[..., dict[str, jax.Array]]:
         """A function from the input, the kernel and the cotangent to those of `forward`, `dx` and `dkernel` named."""
 
         def convolve(arrays: dict[str, jax.Array]) -> jax.Array:
+            if implementation == SLICES:
+                return self.sum_of_slices(arrays["dx"], arrays["dkernel"])
             return conv_general_dilated(
                 arrays["dx"],
                 arrays["dkernel"],

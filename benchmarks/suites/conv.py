@@ -1,4 +1,4 @@
-"""Grouped and depthwise convolution, pass by pass, beside XLA and PyTorch."""
+"""Grouped and depthwise convolution, pass by pass, beside XLA, PyTorch and a sum of shifted slices."""
 
 import dataclasses
 import functools
@@ -10,9 +10,10 @@ import jax.numpy as jnp
 
 from benchmarks import tables, timing
 from benchmarks.case import AfterWarmUp, Case, Row, compile_check, workloads
-from benchmarks.suites._conv import BOUNDS, DTYPES, Layer
+from benchmarks.suites._conv import BOUNDS, DTYPES, SLICES, Layer
 
 PASSES = ("forward", "dx", "dkernel")
+PROGRAMS = {name: (name,) for name in PASSES} | {"backward": PASSES[1:]}  # the passes that each computes
 CHANNELS_FIRST = ("convnext-14", "mobilenet-s1", "resnext-w16")  # one of each kind, also run in NCHW and OIHW
 SLOW_US = 800  # A call this long hides its own dispatch, and sixteen copies of it would take seconds to time.
 
@@ -25,12 +26,12 @@ class ConvCase(Case):
         layer, types = self.layer, self.layer.types(self.dtype)
         copies = timing.copies_for(layer.floor_us(self.dtype))
 
-        def program(implementation: Any, copies: int, *names: str) -> timing.Program:
-            return timing.Program.compile(layer.passes(implementation, *names), types, copies)
+        def program(implementation: Any, name: str, copies: int = copies) -> timing.Program:
+            return timing.Program.compile(layer.passes(implementation, *PROGRAMS[name]), types, copies)
 
-        ours = {name: program(None, copies, name) for name in PASSES}
-        ours["backward"] = program(None, copies, *PASSES[1:])
-        xla = {name: (program("xla", 1, name), program("xla", copies, name)) for name in PASSES}
+        ours = {name: program(None, name) for name in PROGRAMS}
+        xla = {name: (program("xla", name, 1), program("xla", name)) for name in PASSES}
+        slices = {name: program(SLICES, name) for name in PROGRAMS if layer.has_slices_peer}
         results = {name: own.result_types()[0] for name, own in ours.items()}
         checks = {name: compile_check(result, result, BOUNDS[self.dtype]) for name, result in results.items()}
         make = timing.random_maker(types)
@@ -42,13 +43,14 @@ class ConvCase(Case):
         def measure() -> Row:
             sets = [make(seed) for seed in range(copies)]
             want = {name: single(sets)[0][name] for name, (single, _) in xla.items()}
-            errors = [
-                checks[name](own(sets)[0], {key: want[key] for key in results[name]}) for name, own in ours.items()
-            ]
+
+            def error(name: str, own: timing.Program) -> float:
+                return checks[name](own(sets)[0], {key: want[key] for key in PROGRAMS[name]})
+
             step = ours["forward"], ours["backward"]
             scratch = max(own.compiled.memory_analysis().temp_size_in_bytes for own in step)
             row: Row = {
-                "error": max(errors),
+                "error": max(error(name, own) for name, own in ours.items()),
                 "compile_s": sum(own.compile_seconds for own in step),
                 "scratch_over_input": scratch / (math.prod(layer.x) * jnp.dtype(self.dtype).itemsize),
             }
@@ -56,6 +58,9 @@ class ConvCase(Case):
             for name, (single, several) in xla.items():
                 once = single.time_us(sets)
                 row[f"xla_{name}"] = once if once > SLOW_US else several.time_us(sets)
+            for name, own in slices.items():
+                error(name, own)
+                row[f"slices_{name}"] = own.time_us(sets)
             return row
 
         return AfterWarmUp(warm_up, measure)
@@ -66,7 +71,7 @@ class ConvCase(Case):
         layer = self.layer
         if layer.channels_first:
             return {}
-        # PyTorch pads both sides alike. The output has the same size, so the work is the same.
+        # PyTorch pads both sides alike. The work is the same, but that an even window gives one output fewer.
         padding = [layer.dilation * (taps - 1) // 2 for taps in layer.kernel]
         strides, dilation = [layer.stride] * 2, [layer.dilation] * 2
 
@@ -84,13 +89,17 @@ class ConvCase(Case):
 
         # A graph has no dispatch to hide, so a few inputs, to keep each out of the L2 cache, are enough.
         count = min(4, timing.copies_for(8 * layer.floor_us(self.dtype)))
-        sets = [list(map(draw, layer.shapes(True))) for _ in range(count)]
+        inputs = [list(map(draw, layer.shapes(True)[:2])) for _ in range(count)]
+        sets = [(*arrays, draw(run("forward", *arrays, None).shape)) for arrays in inputs]
         calls = {name: [functools.partial(run, name, *arrays) for arrays in sets] for name in PASSES}
         return {f"torch_{name}": timing.torch_us(own) for name, own in calls.items()}
 
     def summarise(self, row: Row) -> Row:
+        def best(name: str) -> float:
+            return min(row.get(f"{who}_{name}", math.inf) for who in ("xla", "torch", "slices"))
+
         ours = row["ours_forward"] + row["ours_backward"]
-        peer = sum(min(row[f"xla_{name}"], row.get(f"torch_{name}", math.inf)) for name in PASSES)
+        peer = best("forward") + min(best("dx") + best("dkernel"), best("backward"))
         return {"ours": ours, "floor": 3 * self.layer.floor_us(self.dtype), "speedup": peer / ours}
 
 
@@ -112,6 +121,8 @@ def report(rows: list[Row]) -> str:
         "pallas_ops, each pass alone": times("ours"),
         "XLA": times("xla"),
         "PyTorch": times("torch"),
+        "Slices, forward + backward": times("slices", ("forward", "backward")),
+        "Slices, each pass alone": times("slices"),
         "Floor": "floor",
         "Scratch / input": lambda row: f"{row['scratch_over_input']:.2f}",
         "Compile, s": "compile_s",
@@ -119,7 +130,7 @@ def report(rows: list[Row]) -> str:
     }
     return (
         "Times are µs for the output + the input gradient + the kernel gradient. The speed-up is of the first column, "
-        "where one kernel may compute both gradients, over the faster peer at each pass. The floor is for three "
-        "separate passes on an H100. `/nchw` rows are channels first, beside XLA in the same layout.\n\n"
-        + tables.table(rows, columns)
+        "where one kernel may compute both gradients, over the fastest peer at each pass, or over the slices' own "
+        "program for both gradients where that is faster still. The floor is for three separate passes on an H100. "
+        "`/nchw` rows are channels first, beside XLA in the same layout.\n\n" + tables.table(rows, columns)
     )

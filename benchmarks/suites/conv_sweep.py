@@ -1,4 +1,4 @@
-"""Every distinct grouped layer of four image models at 224×224, forward and backward, beside XLA."""
+"""Every distinct grouped layer of four image models at 224×224, forward and backward, beside XLA and slices."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 from benchmarks import tables, timing
 from benchmarks.case import AfterWarmUp, Case, Row, compile_check
-from benchmarks.suites._conv import BOUNDS, Layer
+from benchmarks.suites._conv import BOUNDS, SLICES, Layer
 
 # The input's side, its channels, the window's side and the stride. EfficientNet's first three are MobileNet's.
 DEPTHWISE = {
@@ -35,25 +35,36 @@ class SweepCase(Case):
 
     def prepare(self) -> Callable[[], Row]:
         types, copies = self.layer.types(self.dtype), timing.copies_for(3 * self.layer.floor_us(self.dtype))
-        ours, xla = (
-            timing.Program.compile(self.layer.passes(implementation, "forward", "dx", "dkernel"), types, copies)
-            for implementation in (None, "xla")
-        )
+
+        def program(implementation: Any) -> timing.Program:
+            return timing.Program.compile(self.layer.passes(implementation, "forward", "dx", "dkernel"), types, copies)
+
+        ours, xla = program(None), program("xla")
+        slices = program(SLICES) if self.layer.has_slices_peer else None
         check = compile_check(ours.result_types()[0], xla.result_types()[0], BOUNDS[self.dtype])
         make = timing.random_maker(types)
 
         def warm_up() -> None:
-            for program in (ours, xla):
-                program.warm_up(make(0))
+            for own in (ours, xla):
+                own.warm_up(make(0))
 
         def measure() -> Row:
             sets = [make(seed) for seed in range(copies)]
-            return {"error": check(ours(sets)[0], xla(sets)[0]), "ours": ours.time_us(sets), "xla": xla.time_us(sets)}
+            want = xla(sets)[0]
+            row = {"error": check(ours(sets)[0], want), "ours": ours.time_us(sets), "xla": xla.time_us(sets)}
+            if slices:
+                check(slices(sets)[0], want)
+                row["slices"] = slices.time_us(sets)
+            return row
 
         return AfterWarmUp(warm_up, measure)
 
     def summarise(self, row: Row) -> Row:
-        return {"batch": self.layer.x[0], "speedup": row["xla"] / row["ours"]}
+        return {"batch": self.layer.x[0], "speedup": min(_peers(row)) / row["ours"]}
+
+
+def _peers(row: Row) -> list[float]:
+    return [row[key] for key in ("xla", "slices") if key in row]
 
 
 def cases() -> list[Case]:
@@ -77,10 +88,10 @@ def _label(row: Row) -> str:
 def report(rows: list[Row]) -> str:
     layers: dict[str, Row] = {}
     for row in rows:
-        cell = f"{row['ours']:,.0f} / {row['xla']:,.0f}: {tables.speedup(row)}"
+        cell = " / ".join(f"{us:,.0f}" for us in (row["ours"], *_peers(row))) + f": {tables.speedup(row)}"
         layers.setdefault(row["workload"], {"Layer": row["workload"]})[_label(row)] = cell
     columns = {heading: heading for heading in ("Layer", *map(_label, rows))}
-    heading = "µs for the output and both gradients, as pallas_ops / XLA, and the speed-up."
+    heading = "µs for the output and both gradients, as pallas_ops / XLA / the slices where timed, and the speed-up."
     return f"{heading}\n\n{tables.table(list(layers.values()), columns)}"
 
 
@@ -89,7 +100,7 @@ def chart(rows: list[Row], figure: Any) -> None:
     axes = figure.subplots()
     for label in dict.fromkeys(map(_label, rows)):
         own = [row for row in rows if _label(row) == label]
-        axes.scatter([row["xla"] for row in own], [row["speedup"] for row in own], s=14, label=label)
+        axes.scatter([min(_peers(row)) for row in own], [row["speedup"] for row in own], s=14, label=label)
     axes.axhline(1, color="black", linewidth=0.8)
-    axes.set(xscale="log", yscale="log", xlabel="XLA's time for a layer, µs", ylabel="speed-up over XLA")
+    axes.set(xscale="log", yscale="log", xlabel="the best peer's time for a layer, µs", ylabel="speed-up")
     figure.legend(loc="outside upper center", ncols=len(RUNS), frameon=False)

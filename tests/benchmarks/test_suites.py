@@ -3,19 +3,21 @@
 import dataclasses
 import types
 
+import jax
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
 from benchmarks import case, report, results, timing
-from benchmarks.suites import adamw, adamw_compile, gru, gru_compile, gru_options
-from benchmarks.suites._conv import Layer
+from benchmarks.suites import adamw, adamw_compile, conv, gru, gru_compile, gru_options
+from benchmarks.suites._conv import SLICES, Layer
+from tests.support.accuracy import assert_close
 
 SMALL = {
     "gru": {"rl-h128": {"batch": 2, "time": 9, "input": 3, "hidden": 4}},
     "adamw": {"policy": [[2, [3, 4]], [1, []]]},
 }
-LAYER = Layer((2, 5, 5, 4), 4, (3, 3), 2, 2)
+LAYER = Layer((2, 5, 5, 4), 4, (1, 2), 2, 4)
 CASES = [
     ("gru", {"workload": "rl-h128"}),
     *(("gru_options", {"workload": "rl-h128", "option": o}) for o in ("masks", "batch-major", "seeds", "one step")),
@@ -41,8 +43,26 @@ def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
         measure.warm_up()
     row = small.label | measure()
     row |= small.summarise(row)
-    assert row["error"] < 1e-4
+    assert row["error"] < 1e-4 and any(key.startswith("slices") for key in row) == name.startswith("conv")
     assert f"{row['speedup']:.2f}×" in suite.report([row])
+
+
+@pytest.mark.parametrize(
+    "layer", [Layer((2, 6, 7, 4), 4, (3, 3), 2, 4, channels_first=True), Layer((2, 1, 30, 4), 4, (1, 4), 1, 4, 3)]
+)
+def test_the_slices_are_the_convolution(layer):
+    arrays = [np.random.default_rng(0).standard_normal(t.shape, np.float32) for t in layer.types("float32")]
+    assert_close(*(jax.jit(layer.passes(way, *conv.PASSES))(*arrays) for way in (SLICES, "xla")), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("slices", "peer"),
+    [({}, 30), ({"forward": 4, "dx": 7, "dkernel": 50, "backward": 18}, 21), ({"dx": 7, "backward": 12}, 22)],
+)
+def test_the_best_convolution_peer_is_the_best_mix(slices, peer):
+    row = {"ours_forward": 1, "ours_backward": 1} | {f"xla_{name}": 10 for name in conv.PASSES}
+    row |= {f"slices_{name}": us for name, us in slices.items()}
+    assert conv.cases()[0].summarise(row)["speedup"] == peer / 2
 
 
 def test_a_compile_time_is_reported(monkeypatch):
