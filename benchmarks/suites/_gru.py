@@ -28,18 +28,23 @@ def ours(*args: jax.Array, time_major: bool = True, **options: Any) -> tuple[jax
     return pallas_ops.gru(*args[:-1], initial_carry=args[-1], time_major=time_major, **options)
 
 
-def scan(*args: jax.Array, unroll: int = 1, precision: Any = None) -> tuple[jax.Array, jax.Array]:
+def scan(
+    *args: jax.Array, unroll: int = 1, precision: Any = None, resets: jax.Array | None = None, reverse: bool = False
+) -> tuple[jax.Array, jax.Array]:
     """A `lax.scan` as it is usually written, all in one dtype, with the input projection hoisted out."""
     x, kernel, recurrent_kernel, bias, recurrent_bias, start = args
 
-    def step(h: jax.Array, gates: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def step(h: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
+        gates, reset = inputs
+        h = h if reset is None else jnp.where(reset[:, None], 0, h)
         a_r, a_z, a_n = jnp.split(gates, 3, axis=-1)
         b_r, b_z, b_n = jnp.split(jnp.dot(h, recurrent_kernel, precision=precision) + recurrent_bias[None], 3, axis=-1)
         r, z = jax.nn.sigmoid(a_r + b_r), jax.nn.sigmoid(a_z + b_z)
         h = (1 - z) * jnp.tanh(a_n + r * b_n) + z * h
         return h, h
 
-    return lax.scan(step, start, jnp.dot(x, kernel, precision=precision) + bias[None, None], unroll=unroll)
+    gates = jnp.dot(x, kernel, precision=precision) + bias[None, None]
+    return lax.scan(step, start, (gates, resets), unroll=unroll, reverse=reverse)
 
 
 def exact(*args: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,7 @@
-"""A bidirectional GRU tagger and a recurrent PPO update. `unroll` is that of the baseline's scan."""
+"""A bidirectional GRU tagger and a recurrent PPO update.
+
+The baseline is Flax's cell as written or, if `hoisted`, its weights in the layer benchmark's unrolled scan.
+"""
 
 import functools
 from typing import Any
@@ -10,32 +13,49 @@ from flax import nnx
 from jax import lax
 
 import pallas_ops
+from benchmarks.suites import _gru
 from benchmarks.suites._training import Training, cross_entropy, initialised, training
 
 _LAYERS, _WORDS, _TAGS = 2, 10_000, 17
 _OBSERVATION, _ACTIONS, _MINIBATCHES, _EPISODE_STEPS = 32, 8, 4, 50
+_UNROLL = 8
+
+
+def _hoisted(cell: Any, start: jax.Array, x: jax.Array, **options: Any) -> jax.Array:
+    """The outputs of an `nnx.GRUCell` over a time-major sequence."""
+    kernel, recurrent_kernel, bias = cell.dense_i.kernel[...], cell.dense_h.kernel[...], cell.dense_i.bias[...]
+    no_bias = jnp.zeros_like(bias)
+    return _gru.scan(x, kernel, recurrent_kernel, bias, no_bias, start, unroll=_UNROLL, **options)[1]
 
 
 class FlaxEncoder(nnx.Module):
-    def __init__(self, hidden: int, unroll: int, dtype: str, rngs: nnx.Rngs) -> None:
+    def __init__(self, hidden: int, hoisted: bool, dtype: str, rngs: nnx.Rngs) -> None:
         def rnn(layer: int) -> nnx.RNN:
             cell = nnx.GRUCell(2 * hidden if layer else hidden, hidden, dtype=dtype, rngs=rngs)
-            return nnx.RNN(cell, unroll=unroll, rngs=False)
+            return nnx.RNN(cell, rngs=False)
 
-        self.hidden = hidden
+        self.hidden, self.hoisted = hidden, hoisted
         self.layers = nnx.List([nnx.Bidirectional(rnn(layer), rnn(layer), rngs=False) for layer in range(_LAYERS)])
 
     def __call__(self, x: Any, seq_lengths: jax.Array) -> tuple[None, jax.Array]:
         start = jnp.zeros((len(x), self.hidden), x.dtype)
+        if not self.hoisted:
+            for layer in self.layers:
+                x = layer(x, initial_carry=(start, start), seq_lengths=seq_lengths)
+            return None, x
+
+        # Going backwards, a reset at each row's last word does the work of Flax's two flips of the sequence.
+        x, last = x.swapaxes(0, 1), jnp.arange(x.shape[1])[:, None] == seq_lengths[None] - 1
         for layer in self.layers:
-            x = layer(x, initial_carry=(start, start), seq_lengths=seq_lengths)
-        return None, x
+            forward = _hoisted(layer.forward_rnn.cell, start, x)
+            x = jnp.concatenate([forward, _hoisted(layer.backward_rnn.cell, start, x, resets=last, reverse=True)], -1)
+        return None, x.swapaxes(0, 1)
 
 
 class Tagger(nnx.Module):
-    def __init__(self, hidden: int, unroll: int, dtype: str, rngs: nnx.Rngs) -> None:
+    def __init__(self, hidden: int, hoisted: bool, dtype: str, rngs: nnx.Rngs) -> None:
         self.embed = nnx.Embed(_WORDS, hidden, dtype=dtype, rngs=rngs)
-        self.encoder = FlaxEncoder(hidden, unroll, dtype, rngs)
+        self.encoder = FlaxEncoder(hidden, hoisted, dtype, rngs)
         self.head = nnx.Linear(2 * hidden, _TAGS, dtype=dtype, rngs=rngs)
 
     def loss(self, batch: dict[str, jax.Array]) -> jax.Array:
@@ -55,8 +75,8 @@ def _converted(encoder: Any, dtype: str) -> nnx.Module:
     return ours
 
 
-def tagger(*, ours: bool, dtype: str, batch: int, time: int, hidden: int, unroll: int = 1) -> Training:
-    model = initialised(functools.partial(Tagger, hidden, unroll, dtype))
+def tagger(*, ours: bool, dtype: str, batch: int, time: int, hidden: int, hoisted: bool = False) -> Training:
+    model = initialised(functools.partial(Tagger, hidden, hoisted, dtype))
     if ours:
         model.encoder = _converted(model.encoder, dtype)
     rng = np.random.default_rng(1)
@@ -72,9 +92,9 @@ def tagger(*, ours: bool, dtype: str, batch: int, time: int, hidden: int, unroll
 
 
 class ActorCritic(nnx.Module):
-    def __init__(self, hidden: int, ours: bool, unroll: int, dtype: str, rngs: nnx.Rngs) -> None:
+    def __init__(self, hidden: int, ours: bool, hoisted: bool, dtype: str, rngs: nnx.Rngs) -> None:
         linear = functools.partial(nnx.Linear, dtype=dtype, rngs=rngs)
-        self.ours, self.unroll = ours, unroll
+        self.ours, self.hoisted = ours, hoisted
         self.embed = linear(_OBSERVATION, hidden)
         self.cell = nnx.GRUCell(hidden, hidden, dtype=dtype, rngs=rngs)
         self.actor = nnx.Sequential(linear(hidden, hidden), nnx.relu, linear(hidden, _ACTIONS))
@@ -84,12 +104,14 @@ class ActorCritic(nnx.Module):
         if self.ours:
             weights = pallas_ops.convert.gru_from_nnx(self.cell)
             return pallas_ops.gru(x, **weights, initial_carry=start, resets=resets, time_major=True)[1]
+        if self.hoisted:
+            return _hoisted(self.cell, start, x, resets=resets)
 
         def step(h: jax.Array, inputs: Any) -> tuple[jax.Array, jax.Array]:
             x, reset = inputs
             return self.cell(jnp.where(reset[:, None], 0, h), x)
 
-        return lax.scan(step, start, (x, resets), unroll=self.unroll)[1]
+        return lax.scan(step, start, (x, resets))[1]
 
     def loss(self, batch: dict[str, jax.Array]) -> jax.Array:
         """PPO's clipped objective, with a value loss and an entropy bonus."""
@@ -102,9 +124,9 @@ class ActorCritic(nnx.Module):
         return jnp.mean(0.25 * (values - batch["returns"]) ** 2 - gain - 0.01 * entropy)
 
 
-def ppo(*, ours: bool, dtype: str, seeds: int, batch: int, time: int, hidden: int, unroll: int = 1) -> Training:
+def ppo(*, ours: bool, dtype: str, seeds: int, batch: int, time: int, hidden: int, hoisted: bool = False) -> Training:
     """One epoch over a recorded rollout, in minibatches of `batch` environments, for every seed at once."""
-    make = functools.partial(ActorCritic, hidden, ours, unroll, dtype)
+    make = functools.partial(ActorCritic, hidden, ours, hoisted, dtype)
     options: dict[str, Any] = {"ours": ours, "learning_rate": 2.5e-4, "max_grad_norm": 0.5}
     agents = [training(initialised(make, seed), ActorCritic.loss, [], **options) for seed in range(seeds)]
 

@@ -7,15 +7,15 @@ autotuning. `comparisons` puts the sides together.
 import dataclasses
 import itertools
 import math
-import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from benchmarks import tables, timing
+from benchmarks import compiling, tables, timing
 from benchmarks.case import Case, Row
 
+ALONE = True  # for the compile times
 OURS = "pallas_ops"
 CURVE_STEPS = 20
 
@@ -27,17 +27,18 @@ class Model:
     baselines: dict[str, dict[str, Any]]  # the builder's options for each
 
 
+_HOISTED = {"hoisted scan, unroll 8": {"hoisted": True}}
 _CONVNEXT_T = {"size": 224, "widths": (96, 192, 384, 768), "depths": (3, 3, 9, 3)}
 MODELS = {
     ("tagger", "float32"): Model(
         "2-layer bidirectional GRU tagger, H=256, B=64, ragged T ≤ 512",
         {"batch": 64, "time": 512, "hidden": 256},
-        {"nnx.RNN": {}, "nnx.RNN, unroll 8": {"unroll": 8}},
+        {"nnx.RNN": {}, **_HOISTED},
     ),
     ("ppo", "float32"): Model(
         "Recurrent PPO update, H=128, T=128, 16 seeds × 4 minibatches of 16",
         {"seeds": 16, "batch": 16, "time": 128, "hidden": 128},
-        {"scanned cell": {}, "scanned cell, unroll 8": {"unroll": 8}},
+        {"scanned cell": {}, **_HOISTED},
     ),
     ("conformer", "bfloat16"): Model(
         "6 Conformer convolution modules, k=31, width 512, B=64, T=500",
@@ -64,12 +65,13 @@ class Side(Case):
 
     def prepare(self, **sizes: Any) -> Callable[[], Row]:
         training = self.build(**sizes)
-        start = time.perf_counter()
-        step: Any = jax.jit(training.step, donate_argnums=0).lower(training.state, training.batches[0]).compile()
-        compile_s, memory = time.perf_counter() - start, step.memory_analysis()
-        held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
 
         def measure() -> Row:
+            jax.jit(lambda x: x + 1)(0.0)  # so that the time does not include XLA's start-up
+            jitted = jax.jit(training.step, donate_argnums=0)
+            step, seconds = compiling.timed(jitted, training.state, training.batches[0])
+            memory = step.memory_analysis()
+            held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
             state, batches = jax.block_until_ready(jax.device_put((training.state, training.batches)))
             stream, losses = itertools.cycle(batches), []
 
@@ -86,7 +88,7 @@ class Side(Case):
             if not (all(map(math.isfinite, curve)) and curve[-1] < curve[0]):
                 raise AssertionError(f"{self.side} does not train: its losses are {curve}")
             peak = held + memory.temp_size_in_bytes
-            return {"side": self.side, "step_us": step_us, "peak_bytes": peak, "compile_s": compile_s, "losses": curve}
+            return {"side": self.side, "step_us": step_us, "peak_bytes": peak, **seconds, "losses": curve}
 
         return measure
 
@@ -115,7 +117,7 @@ def comparisons(rows: list[Row]) -> list[Row]:
 
 def report(rows: list[Row]) -> str:
     def both(key: str, unit: float, digits: int) -> Callable[[Row], str]:
-        return lambda row: " → ".join(f"{side[key] / unit:.{digits}f}" for side in (row, row["ours"]))
+        return lambda row: " → ".join(f"{side[key] / unit:.{digits}f}" for side in (row, row["ours"]) if key in side)
 
     columns = {
         "Model": "title",
@@ -124,7 +126,8 @@ def report(rows: list[Row]) -> str:
         "Step, ms": both("step_us", 1e3, 2),
         "Speed-up": tables.speedup,
         "Peak memory, GB": both("peak_bytes", 1e9, 2),
-        "Compile, s": both("compile_s", 1, 0),
+        "Compile, s": both("compile_s", 1, 1),
+        "Of it, tracing and lowering": both("lower_s", 1, 1),
         "Loss gap": lambda row: f"{row['gap']:.2%}",
     }
     return (

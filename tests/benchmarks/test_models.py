@@ -1,11 +1,11 @@
-"""The whole-model benchmark, shrunken: both sides of each model train alike."""
+"""The whole-model benchmark, shrunken: all sides of each model train alike."""
 
 import functools
 
 import pytest
 from matplotlib.figure import Figure
 
-from benchmarks.suites import models
+from benchmarks.suites import _recurrent_models, models
 
 SMALL = {
     ("tagger", "float32"): {"batch": 3, "time": 9, "hidden": 8},
@@ -17,19 +17,20 @@ SMALL = {
 
 @functools.cache
 def measured(key):
-    sides = (next(iter(models.MODELS[key].baselines)), models.OURS)
+    sides = (*models.MODELS[key].baselines, models.OURS)
     return [{"workload": key[0], "dtype": key[1], **models.Side(*key, side).prepare(**SMALL[key])()} for side in sides]
 
 
 @pytest.mark.parametrize("key", SMALL, ids="-".join)
-def test_both_sides_have_the_same_loss_curve(key):
-    (row,) = models.comparisons(measured(key))
-    assert len(row["losses"]) == models.CURVE_STEPS
-    assert row["gap"] < (1e-3 if key[1] == "float32" else 2e-2)
+def test_all_sides_have_the_same_loss_curve(key, monkeypatch):
+    monkeypatch.setattr(_recurrent_models, "_UNROLL", 1)
+    rows = models.comparisons(measured(key))
+    assert [len(row["losses"]) for row in rows] == [models.CURVE_STEPS] * len(models.MODELS[key].baselines)
+    assert max(row["gap"] for row in rows) < (1e-3 if key[1] == "float32" else 2e-2)
 
 
 def test_the_report_and_chart_show_both_sides():
     rows, figure = measured(("tagger", "float32")), Figure()
-    assert f"{rows[0]['step_us'] / 1e3:.2f} → {rows[1]['step_us'] / 1e3:.2f}" in models.report(rows)
+    assert f"{rows[0]['step_us'] / 1e3:.2f} → {rows[-1]['step_us'] / 1e3:.2f}" in models.report(rows)
     models.chart(rows, figure)
     assert [list(line.get_ydata()) for line in figure.axes[1].lines] == [row["losses"] for row in rows]
