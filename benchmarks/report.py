@@ -1,14 +1,16 @@
-"""Writes the recorded results into the docs: a table between each suite's markers, and a chart."""
+"""Writes the recorded results into the docs: a table and a chart for each suite, and the README's headline figures."""
 
 import re
+import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks import results
+from benchmarks import results, tables
 from benchmarks.case import Row, name_of
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGE = DOCS / "speed.md"
+README = DOCS.parent / "README.md"
 
 
 def chart_of(name: str) -> Any:
@@ -40,6 +42,35 @@ def section(name: str, rows: list[Row]) -> str:
     return "\n\n".join([sources(name, rows), *image, results.suite(name).report(rows)])
 
 
+def headline(recorded: dict[str, list[Row]]) -> str:
+    def speedups(name: str) -> list[float]:
+        rows = [row for row in recorded[name] if row["workload"] != "dense"]  # which is not grouped, and runs on XLA
+        return [row["speedup"] for row in rows if name != "adamw" or row["variant"] == "step"]
+
+    def span(key: str) -> str:
+        values = [row[key] for row in recorded["gru_sweep"]]
+        return f"{min(values):,} to {max(values):,}"
+
+    def figures(row: Row) -> str:
+        ends = min(row["speedups"]), max(row["speedups"]), statistics.geometric_mean(row["speedups"])
+        return "{} to {}, geometric mean {}".format(*(f"{x:.{0 if x >= 9.95 else 1}f}×" for x in ends))
+
+    models: dict[str, list[float]] = {}
+    for row in results.suite("models").comparisons(recorded["models"]):
+        models.setdefault(name_of(row), []).append(row["speedup"])
+    best = "The best of XLA and PyTorch"
+    lines = [
+        ("`gru`, typical layers", best, speedups("gru")),
+        (f"`gru`, batches of {span('batch')}, {span('hidden')} units", "An unrolled `lax.scan`", speedups("gru_sweep")),
+        ("`conv2d`, depthwise and grouped", best, speedups("conv")),
+        ("`adaptive_avg_pool2d`", best, speedups("pool")),
+        ("`adamw`, as `tx.step`", "The best of optax and PyTorch", speedups("adamw")),
+        (f"Training steps of {len(models)} whole models", "Flax and optax", list(map(min, models.values()))),
+    ]
+    rows = [{"what": what, "peer": peer, "speedups": own} for what, peer, own in lines]
+    return tables.table(rows, {"On an H100, gradients included": "what", "Against": "peer", "Speed-up": figures})
+
+
 def _filled(path: Path, sections: dict[str, str]) -> str:
     text = path.read_text()
     for name, content in sections.items():
@@ -53,7 +84,8 @@ def _filled(path: Path, sections: dict[str, str]) -> str:
 def pages() -> dict[Path, str]:
     """The text of each page with its generated sections up to date."""
     recorded = results.load(results.FOLDER)
-    return {PAGE: _filled(PAGE, {name: section(name, rows) for name, rows in recorded.items()})}
+    sections = {name: section(name, rows) for name, rows in recorded.items()}
+    return {PAGE: _filled(PAGE, sections), README: _filled(README, {"headline": headline(recorded)})}
 
 
 def speedup_bars(rows: list[Row], figure: Any) -> None:

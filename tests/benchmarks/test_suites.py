@@ -131,3 +131,13 @@ def test_the_recorded_results_belong_to_the_suite(name):
 def test_the_pages_show_the_recorded_results():
     for path, text in report.pages().items():
         assert text == path.read_text(), "run `python -m benchmarks --report`"
+
+
+def test_the_readme_shows_the_slowest_large_batch_and_each_models_best_baseline():
+    recorded = results.load(results.FOLDER)
+    next(row for row in recorded["gru_sweep"] if row["batch"] == 4096)["speedup"] = 0.3
+    *_, baseline, ours = (row for row in recorded["models"] if row["workload"] == "tagger")
+    baseline["step_us"] = 0.2 * ours["step_us"]
+    lines = report.headline(recorded).splitlines()
+    assert any("`gru`" in line and "| 0.3× to " in line for line in lines) and "| 0.2× to " in lines[-1]
+    assert report.README in report.pages()
