@@ -35,7 +35,7 @@ class FlaxEncoder(nnx.Module):
             return nnx.RNN(cell, rngs=False)
 
         self.hidden, self.hoisted = hidden, hoisted
-        self.layers = nnx.List([nnx.Bidirectional(rnn(layer), rnn(layer), rngs=False) for layer in range(_LAYERS)])
+        self.layers: Any = nnx.List([nnx.Bidirectional(rnn(layer), rnn(layer), rngs=False) for layer in range(_LAYERS)])
 
     def __call__(self, x: Any, seq_lengths: jax.Array) -> tuple[None, jax.Array]:
         start = jnp.zeros((len(x), self.hidden), x.dtype)
