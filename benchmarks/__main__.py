@@ -1,6 +1,7 @@
 """The benchmark's command line."""
 
 import argparse
+import dataclasses
 import datetime
 import fnmatch
 import importlib.util
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report, results, runner
-from benchmarks.case import Case, name_of
+from benchmarks.case import CONTENDERS, Case, name_of, planning_for
 
 
 def has_gpu() -> bool:
@@ -33,7 +34,9 @@ def measure(chosen: list[tuple[str, Case]], folder: Path | None, **options: Any)
         return True
     date = datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")
     rows, setup = runner.run([case for _, case in chosen], **options)
-    run = {"date": date, "method": results.METHOD, **setup}
+    left_out = [peer for peer in ("xla", "slices") if peer not in chosen[0][1].contenders]
+    unusual = {key: value for key, value in (("planned_for", options["card"]), ("left_out", left_out)) if value}
+    run = {"date": date, "method": results.METHOD, **setup, **unusual}
     for name in dict(chosen):
         own = [row for (suite, _), row in zip(chosen, rows, strict=True) if suite == name]
         failures = {name_of(row): row["failure"] for row in own if "failure" in row}
@@ -42,7 +45,10 @@ def measure(chosen: list[tuple[str, Case]], folder: Path | None, **options: Any)
         if passed := [row | {"run": run} for row in own if name_of(row) not in failures]:
             if folder and not (folder == results.FOLDER and failures):
                 print(f"Wrote {results.save(folder, name, passed)}")
-            print(results.suite(name).report(passed), end="\n\n")
+            if "xla" not in left_out:
+                print(results.suite(name).report(passed), end="\n\n")
+            if unusual:
+                print(report.beside_recorded(name, passed), end="\n\n")
     return not any("failure" in row for row in rows)
 
 
@@ -55,6 +61,10 @@ def main() -> int:
     parser.add_argument("--dtype", nargs="+", help="only these dtypes")
     parser.add_argument("--jobs", type=int, default=min(16, os.cpu_count() or 1), help="processes that compile")
     parser.add_argument("--no-torch", action="store_true", help="leave out the PyTorch peers")
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS, help="time only these; ours is always timed"
+    )
+    parser.add_argument("--card", metavar="NAME", help="run the plans of another card, such as A100; never recorded")
     parser.add_argument(
         "--output", type=Path, help="folder to add the results to (default: benchmarks/results, for a full suite only)"
     )
@@ -74,13 +84,21 @@ def main() -> int:
     if args.output and args.output.resolve() == results.FOLDER.resolve():
         parser.error("--output cannot be benchmarks/results: name another folder, then --merge it")
 
+    try:
+        planning_for(args.card)
+    except ValueError as error:
+        parser.error(str(error))
+
+    contenders = tuple(who for who in CONTENDERS if who in ("ours", *args.contenders))
+    with_torch = "torch" in contenders and not args.no_torch
     chosen = [
-        (name, case)
+        (name, dataclasses.replace(case, contenders=contenders))
         for name in args.op or results.suite_names()
         for case in results.suite(name).cases()
         if any(matches(case, pattern) for pattern in args.workload or ["*"])
         and case.dtype in (args.dtype or [case.dtype])
     ]
+    chosen = [(name, case) for name, case in chosen if case.is_wanted]
     for pattern in args.workload or ():
         if not any(matches(case, pattern) for _, case in chosen):
             parser.error(f"no chosen case has the workload {pattern}")
@@ -88,14 +106,14 @@ def main() -> int:
         parser.error(f"no chosen case has the dtype {', '.join(sorted(missing))}")
     if not has_gpu():
         sys.exit("The benchmark needs an NVIDIA GPU, and this machine has none. Recorded results are in docs/speed.md.")
-    if not args.no_torch and any(case.has_torch_peer for _, case in chosen) and not importlib.util.find_spec("torch"):
+    if with_torch and any(case.has_torch_peer for _, case in chosen) and not importlib.util.find_spec("torch"):
         sys.exit('The PyTorch peers need `pip install ".[benchmark]"`. Or pass --no-torch.')
 
-    partial = args.workload or args.dtype or args.no_torch
+    partial = args.workload or args.dtype or args.no_torch or args.card or contenders != CONTENDERS
     folder = args.output or (None if partial else results.FOLDER)
     together = [(name, case) for name, case in chosen if not getattr(results.suite(name), "ALONE", False)]
     alone = [pair for pair in chosen if pair not in together]
-    options = {"jobs": args.jobs, "with_torch": not args.no_torch}
+    options = {"jobs": args.jobs, "with_torch": with_torch, "card": args.card}
     return int(not (measure(together, folder, **options) and measure(alone, folder, **options, alone=True)))
 
 

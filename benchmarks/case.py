@@ -1,9 +1,11 @@
 """What a suite gives the runner."""
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import json
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,9 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import pallas_ops
 from benchmarks import compiling
 
 Row = dict[str, Any]
+CONTENDERS = ("ours", "xla", "slices", "torch")  # "xla" is any baseline in JAX but the slices.
 
 _ELEMENT_BOUNDS = 5  # A norm alone lets a few elements of a large array be anything.
 
@@ -28,12 +32,33 @@ def name_of(row: Row) -> str:
     return "/".join(row[key] for key in ("workload", "variant", "dtype") if key in row)
 
 
+def planning_for(card: Any) -> contextlib.AbstractContextManager[None]:
+    """Calls that are traced inside take the plans of another card, if one is named."""
+    return contextlib.nullcontext() if card is None else pallas_ops.options(card=card)
+
+
+def speedup_over(peer: float, ours: float) -> Row:
+    """A peer that was not timed has an infinite time, and gives no speed-up."""
+    return {"speedup": peer / ours} if peer < math.inf else {}
+
+
 @dataclasses.dataclass(frozen=True)
 class Case(abc.ABC):
     """One row of results. Cases are pickled to worker processes, which compile together and then measure in turn."""
 
     workload: str
     dtype: str
+    contenders: tuple[str, ...] = dataclasses.field(default=CONTENDERS, kw_only=True)  # those to time
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether the case times any of its `contenders`."""
+        return True
+
+    @property
+    def times_xla(self) -> bool:
+        """If not, XLA is still what our values are checked against, and need not autotune."""
+        return "xla" in self.contenders
 
     @property
     def variant(self) -> str:

@@ -42,6 +42,24 @@ def section(name: str, rows: list[Row]) -> str:
     return "\n\n".join([sources(name, rows), *image, results.suite(name).report(rows)])
 
 
+def beside_recorded(name: str, rows: list[Row]) -> str:
+    """Our times beside the recorded ones, which needs no peer."""
+
+    def ours(rows: list[Row]) -> dict[str, Row]:
+        return {name_of(row): row for row in rows if row.get("side", "pallas_ops") == "pallas_ops"}
+
+    key = next(key for key in ("ours_us", "ours", "us", "step_us", "compile_s") if key in rows[0])
+    recorded = {own: row[key] for own, row in ours(results.load(results.FOLDER).get(name, [])).items()}
+    columns = {
+        name: name_of,
+        f"Ours, {'s' if key == 'compile_s' else 'µs'}": key,
+        "Recorded": lambda row: recorded.get(name_of(row)),
+        "Over recorded": lambda row: f"{row[key] / then:.2f}" if (then := recorded.get(name_of(row))) else None,
+        "Speed-up": lambda row: tables.speedup(row) if "speedup" in row else None,
+    }
+    return tables.table(list(ours(rows).values()), columns)
+
+
 def headline(recorded: dict[str, list[Row]]) -> str:
     def speedups(name: str) -> list[float]:
         rows = [row for row in recorded[name] if row["workload"] != "dense"]  # which is not grouped, and runs on XLA

@@ -61,6 +61,10 @@ def merge(source: Path) -> list[Path]:
         for row in rows:
             if name_of(row) not in cases:
                 raise ValueError(f"{name} has no row {name_of(row)}")
+            if card := row["run"].get("planned_for"):
+                raise ValueError(f"{name} {name_of(row)} was measured with --card {card}")
+            if left_out := row["run"].get("left_out"):
+                raise ValueError(f"{name} {name_of(row)} was measured without {' or '.join(left_out)}")
             if cases[name_of(row)].has_torch_peer and "torch" not in row["run"]:
                 raise ValueError(f"{name} {name_of(row)} was measured without its PyTorch peer")
     return [save(FOLDER, name, rows) for name, rows in found.items()]

@@ -1,5 +1,6 @@
 """Runs cases in worker processes. They all compile, then all warm up; then each has the GPU to itself in turn."""
 
+import functools
 import itertools
 import multiprocessing
 import os
@@ -11,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from benchmarks.case import AfterWarmUp, Case, Row
+from benchmarks.case import AfterWarmUp, Case, Row, planning_for
 from benchmarks.compiling import gpu_lock
 
 INTERRUPTED = "interrupted"
@@ -52,6 +53,11 @@ def _jax_worker(cases: Sequence[Case], numbers: Iterator[int], pause: Callable[[
         events.put((number, _attempt(measure) if callable(measure) else measure, versions))
 
 
+def _planned_worker(card: str | None, *args: Any) -> None:
+    with planning_for(card):  # Some cases trace while they measure.
+        _jax_worker(*args)
+
+
 def _torch_worker(cases: Sequence[Case], _numbers: Iterator[int], pause: Callable[[], None], events: Any) -> None:
     import torch
 
@@ -77,17 +83,21 @@ def _work(worker: Any, cases: Sequence[Case], most: int | None, taken: Any, paus
     os._exit(0)  # Tearing down CUDA in order takes a second, and the next worker is waiting.
 
 
-def run(cases: Sequence[Case], *, jobs: int, with_torch: bool, alone: bool = False) -> tuple[list[Row], Row]:
+def run(
+    cases: Sequence[Case], *, jobs: int, with_torch: bool, alone: bool = False, card: str | None = None
+) -> tuple[list[Row], Row]:
     """Returns a row for each case, and the card and library versions.
 
     `alone` gives each case a process of its own, so that none finds another's work in the compiler's caches.
+    `card` is another card to plan for.
     A case that failed has a `failure`. After Ctrl-C so do those that were not measured, and the rest are kept.
     """
     with_torch = with_torch and any(case.has_torch_peer for case in cases)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     context = multiprocessing.get_context("spawn")
     taken, events = context.Value("i", 0), context.Queue()
-    kinds = [_torch_worker] * with_torch + [_jax_worker] * (len(cases) if alone else min(jobs, len(cases)))
+    jax_worker: Any = functools.partial(_planned_worker, card)
+    kinds = [_torch_worker] * with_torch + [jax_worker] * (len(cases) if alone else min(jobs, len(cases)))
     gates = [(context.Semaphore(0), context.Semaphore(0)) for _ in kinds]
     workers = [
         context.Process(target=_work, args=(kind, cases, 1 if alone else None, taken, *gate, events), daemon=True)

@@ -15,7 +15,7 @@ from jax import lax
 
 import pallas_ops
 from benchmarks import compiling, tables, timing
-from benchmarks.case import Case, Row, checked_error, deviations, workloads
+from benchmarks.case import Case, Row, checked_error, deviations, speedup_over, workloads
 
 _LEARNING_RATE, _WEIGHT_DECAY, _MAX_NORM = 1e-3, 1e-2, 1.0
 _PARAM_SCALE = 0.02  # small enough for a wrong step to show in the parameters
@@ -113,8 +113,8 @@ class Loop:
         scales = ([_PARAM_SCALE] * len(params), jax.tree.map(lambda _: 0.0, types[1][1]))
         self._make = timing.random_maker(types[1], scales)
 
-    def compile(self, options: dict[str, Any] | None = None) -> None:
-        compiled, _ = compiling.tuned(self._lowered, options)
+    def compile(self, options: dict[str, Any] | None, tuned: bool) -> None:
+        compiled = compiling.tuned(self._lowered, options)[0] if tuned else compiling.untuned(self._lowered)
         self.compiled, self.scratch_bytes = compiled, compiled.memory_analysis().temp_size_in_bytes
 
     def first_turn(self, grads: Any) -> Any:
@@ -168,7 +168,9 @@ class AdamWCase(Case):
         ours = Loop(tx.step if mode.fused else unfused(tx), tx.init, params)
         peer = Loop(unfused(peer_tx), peer_tx.init, params)
         with ThreadPoolExecutor() as pool:  # XLA takes most of a minute over a loop with 600 leaves.
-            list(pool.map(lambda loop: loop.compile(mode.compiler_options), (ours, peer)))
+            list(
+                pool.map(lambda loop: loop.compile(mode.compiler_options, loop is ours or self.times_xla), (ours, peer))
+            )
         check = _compile_check((params, jax.eval_shape(tx.init, params)), mode.bound)
 
         def measure() -> Row:
@@ -180,7 +182,7 @@ class AdamWCase(Case):
                 "parameters": sum(p.size for p in params),
                 "error": error,
                 "us": ours.time_us(grads, got),
-                "optax_us": peer.time_us(grads, want),
+                **({"optax_us": peer.time_us(grads, want)} if self.times_xla else {}),
                 "scratch_bytes": ours.scratch_bytes,
             }
 
@@ -201,7 +203,7 @@ class AdamWCase(Case):
     def summarise(self, row: Row) -> Row:
         mode = MODES[self.mode]
         return {
-            "speedup": min(row["optax_us"], row.get("torch_us", math.inf)) / row["us"],
+            **speedup_over(min(row.get(key, math.inf) for key in ("optax_us", "torch_us")), row["us"]),
             "gb_per_second": mode.bytes_per_parameter * row["parameters"] / row["us"] / 1e3,
         }
 

@@ -34,7 +34,7 @@ class Compilation(Case):
         params, (tx, peer) = adamw.param_types(self.workload), adamw.MODES[self.mode].optimizers()
         return lambda: {
             "compile_s": _compile_seconds(tx.step, tx.init, params),
-            "optax_compile_s": _compile_seconds(adamw.unfused(peer), peer.init, params),
+            **({"optax_compile_s": _compile_seconds(adamw.unfused(peer), peer.init, params)} if self.times_xla else {}),
         }
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from benchmarks import tables, timing
-from benchmarks.case import AfterWarmUp, Case, Row, compile_check, workloads
+from benchmarks.case import AfterWarmUp, Case, Row, compile_check, speedup_over, workloads
 from benchmarks.suites._conv import BOUNDS, DTYPES, SLICES, Layer
 
 PASSES = ("forward", "dx", "dkernel")
@@ -26,23 +26,26 @@ class ConvCase(Case):
         layer, types = self.layer, self.layer.types(self.dtype)
         copies = timing.copies_for(layer.floor_us(self.dtype))
 
-        def program(implementation: Any, name: str, copies: int = copies) -> timing.Program:
-            return timing.Program.compile(layer.passes(implementation, *PROGRAMS[name]), types, copies)
+        def program(implementation: Any, name: str, copies: int = copies, tuned: bool = True) -> timing.Program:
+            return timing.Program.compile(layer.passes(implementation, *PROGRAMS[name]), types, copies, tuned=tuned)
 
         ours = {name: program(None, name) for name in PROGRAMS}
-        xla = {name: (program("xla", name, 1), program("xla", name)) for name in PASSES}
-        slices = {name: program(SLICES, name) for name in PROGRAMS if layer.has_slices_peer}
+        singles = {name: program("xla", name, 1, self.times_xla) for name in PASSES}
+        xla = {name: program("xla", name) for name in PASSES if self.times_xla}
+        slices = {
+            name: program(SLICES, name) for name in PROGRAMS if layer.has_slices_peer and SLICES in self.contenders
+        }
         results = {name: own.result_types()[0] for name, own in ours.items()}
         checks = {name: compile_check(result, result, BOUNDS[self.dtype]) for name, result in results.items()}
         make = timing.random_maker(types)
 
         def warm_up() -> None:
-            for own in (*ours.values(), *(several for _, several in xla.values())):
+            for own in (*ours.values(), *(xla or singles).values()):
                 own.warm_up(make(0))
 
         def measure() -> Row:
             sets = [make(seed) for seed in range(copies)]
-            want = {name: single(sets)[0][name] for name, (single, _) in xla.items()}
+            want = {name: single(sets)[0][name] for name, single in singles.items()}
 
             def error(name: str, own: timing.Program) -> float:
                 return checks[name](own(sets)[0], {key: want[key] for key in PROGRAMS[name]})
@@ -55,8 +58,8 @@ class ConvCase(Case):
                 "scratch_over_input": scratch / (math.prod(layer.x) * jnp.dtype(self.dtype).itemsize),
             }
             row.update({f"ours_{name}": own.time_us(sets) for name, own in ours.items()})
-            for name, (single, several) in xla.items():
-                once = single.time_us(sets)
+            for name, several in xla.items():
+                once = singles[name].time_us(sets)
                 row[f"xla_{name}"] = once if once > SLOW_US else several.time_us(sets)
             for name, own in slices.items():
                 error(name, own)
@@ -90,7 +93,7 @@ class ConvCase(Case):
         # A graph has no dispatch to hide, so a few inputs, to keep each out of the L2 cache, are enough.
         count = min(4, timing.copies_for(8 * layer.floor_us(self.dtype)))
         inputs = [list(map(draw, layer.shapes(True)[:2])) for _ in range(count)]
-        sets = [(*arrays, draw(run("forward", *arrays, None).shape)) for arrays in inputs]
+        sets = [(x, kernel, draw(run("forward", x, kernel, None).shape)) for x, kernel in inputs]
         calls = {name: [functools.partial(run, name, *arrays) for arrays in sets] for name in PASSES}
         return {f"torch_{name}": timing.torch_us(own) for name, own in calls.items()}
 
@@ -100,7 +103,7 @@ class ConvCase(Case):
 
         ours = row["ours_forward"] + row["ours_backward"]
         peer = best("forward") + min(best("dx") + best("dkernel"), best("backward"))
-        return {"ours": ours, "floor": 3 * self.layer.floor_us(self.dtype), "speedup": peer / ours}
+        return {"ours": ours, "floor": 3 * self.layer.floor_us(self.dtype), **speedup_over(peer, ours)}
 
 
 def cases() -> list[Case]:

@@ -1,11 +1,12 @@
 """Every distinct grouped layer of four image models at 224×224, forward and backward, beside XLA and slices."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 from benchmarks import tables, timing
-from benchmarks.case import AfterWarmUp, Case, Row, compile_check
+from benchmarks.case import AfterWarmUp, Case, Row, compile_check, speedup_over
 from benchmarks.suites._conv import BOUNDS, SLICES, Layer
 
 # The input's side, its channels, the window's side and the stride. EfficientNet's first three are MobileNet's.
@@ -36,11 +37,12 @@ class SweepCase(Case):
     def prepare(self) -> Callable[[], Row]:
         types, copies = self.layer.types(self.dtype), timing.copies_for(3 * self.layer.floor_us(self.dtype))
 
-        def program(implementation: Any) -> timing.Program:
-            return timing.Program.compile(self.layer.passes(implementation, "forward", "dx", "dkernel"), types, copies)
+        def program(implementation: Any, copies: int = copies, tuned: bool = True) -> timing.Program:
+            passes = self.layer.passes(implementation, "forward", "dx", "dkernel")
+            return timing.Program.compile(passes, types, copies, tuned=tuned)
 
-        ours, xla = program(None), program("xla")
-        slices = program(SLICES) if self.layer.has_slices_peer else None
+        ours, xla = program(None), program("xla") if self.times_xla else program("xla", 1, tuned=False)
+        slices = program(SLICES) if self.layer.has_slices_peer and SLICES in self.contenders else None
         check = compile_check(ours.result_types()[0], xla.result_types()[0], BOUNDS[self.dtype])
         make = timing.random_maker(types)
 
@@ -51,7 +53,9 @@ class SweepCase(Case):
         def measure() -> Row:
             sets = [make(seed) for seed in range(copies)]
             want = xla(sets)[0]
-            row = {"error": check(ours(sets)[0], want), "ours": ours.time_us(sets), "xla": xla.time_us(sets)}
+            row = {"error": check(ours(sets)[0], want), "ours": ours.time_us(sets)}
+            if self.times_xla:
+                row["xla"] = xla.time_us(sets)
             if slices:
                 check(slices(sets)[0], want)
                 row["slices"] = slices.time_us(sets)
@@ -60,7 +64,7 @@ class SweepCase(Case):
         return AfterWarmUp(warm_up, measure)
 
     def summarise(self, row: Row) -> Row:
-        return {"batch": self.layer.x[0], "speedup": min(_peers(row)) / row["ours"]}
+        return {"batch": self.layer.x[0], **speedup_over(min(_peers(row), default=math.inf), row["ours"])}
 
 
 def _peers(row: Row) -> list[float]:

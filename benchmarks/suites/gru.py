@@ -1,11 +1,12 @@
 """A whole GRU layer, forward and backward, beside `lax.scan` and cuDNN."""
 
 import dataclasses
+import math
 import statistics
 from collections.abc import Callable
 
 from benchmarks import tables, timing
-from benchmarks.case import Case, Row, compile_check, workloads
+from benchmarks.case import Case, Row, compile_check, speedup_over, workloads
 from benchmarks.suites import _gru
 
 
@@ -17,7 +18,10 @@ class Layer(Case):
         make, copies = timing.random_maker(types, scales), _gru.copies(shape)
         single = timing.Program.compile(_gru.with_gradients(_gru.ours), types)
         ours = single if copies == 1 else timing.Program.compile(_gru.with_gradients(_gru.ours), types, copies)
-        scan, unrolled = (timing.Program.compile(_gru.with_gradients(_gru.scan, unroll=n), types) for n in (1, 8))
+        unrolls = {"scan_us": 1, "unrolled_us": 8} if self.times_xla else {}
+        scans = {
+            key: timing.Program.compile(_gru.with_gradients(_gru.scan, unroll=n), types) for key, n in unrolls.items()
+        }
         exact = timing.Program.compile(_gru.with_gradients(_gru.exact), types, tuned=False)
         check = compile_check(single.result_types(), exact.result_types(), _gru.BOUNDS[self.dtype])
 
@@ -26,11 +30,10 @@ class Layer(Case):
             return {
                 "error": check(single(sets), exact(sets)),
                 "ours_us": ours.time_us(sets),
-                "scan_us": scan.time_us(sets),
-                "unrolled_us": unrolled.time_us(sets),
+                **{key: scan.time_us(sets) for key, scan in scans.items()},
                 "ours_bytes": single.peak_bytes(),
                 "workspace_bytes": single.workspace_bytes(),
-                "scan_bytes": scan.peak_bytes(),
+                **({"scan_bytes": scans["scan_us"].peak_bytes()} if scans else {}),
             }
 
         return measure
@@ -45,8 +48,8 @@ class Layer(Case):
         }
 
     def summarise(self, row: Row) -> Row:
-        best = min(row[key] for key in ("scan_us", "unrolled_us", "cudnn_us") if key in row)
-        return {"speedup": best / row["ours_us"]}
+        best = min(row.get(key, math.inf) for key in ("scan_us", "unrolled_us", "cudnn_us"))
+        return speedup_over(best, row["ours_us"])
 
 
 def cases() -> list[Case]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import tables, timing
-from benchmarks.case import Case, Row, compile_check, workloads
+from benchmarks.case import Case, Row, compile_check, speedup_over, workloads
 from benchmarks.suites import _gru
 
 _SEEDS = 16
@@ -53,13 +54,15 @@ class Comparison(Case):
         own, other, layer, baseline_layer, copies = self.programs()
         makers = [timing.random_maker(*types) for types in (own, other)]
         ours = timing.Program.compile(layer(), own[0], copies)
-        baseline = timing.Program.compile(baseline_layer, other[0], copies)
+        baseline = timing.Program.compile(baseline_layer, other[0], copies) if self.times_xla else None
         reference = timing.Program.compile(layer(implementation="xla"), own[0], tuned=False)
         check = compile_check(ours.result_types()[0], reference.result_types()[0], _gru.BOUNDS[self.dtype])
 
         def measure() -> Row:
             sets, baseline_sets = ([make(seed) for seed in range(copies)] for make in makers)
             error = check(ours(sets)[0], reference(sets)[0])
+            if baseline is None:
+                return {"error": error, "ours_us": ours.time_us(sets)}
             ours_us, baseline_us = np.median(
                 [(ours.time_us(sets), baseline.time_us(baseline_sets)) for _ in range(_ROUNDS)], axis=0
             )
@@ -68,7 +71,7 @@ class Comparison(Case):
         return measure
 
     def summarise(self, row: Row) -> Row:
-        return {"baseline": self.baseline, "speedup": row["baseline_us"] / row["ours_us"]}
+        return {"baseline": self.baseline, **speedup_over(row.get("baseline_us", math.inf), row["ours_us"])}
 
 
 def _forward(**options: Any) -> Callable[..., Any]:

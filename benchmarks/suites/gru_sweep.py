@@ -1,13 +1,14 @@
 """The GRU's default path beside the unrolled scan, over batch sizes and widths."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from benchmarks import tables, timing
-from benchmarks.case import Case, Row, compile_check
+from benchmarks.case import Case, Row, compile_check, speedup_over
 from benchmarks.suites import _gru
 
 BATCHES = (1, 32, 512, 4096)
@@ -26,7 +27,7 @@ class Point(Case):
         types, scales = _gru.argument_types(shape, self.dtype)
         make = timing.random_maker(types, scales)
         ours = timing.Program.compile(_gru.with_gradients(_gru.ours), types)
-        scan = timing.Program.compile(_gru.with_gradients(_gru.scan, unroll=8), types)
+        scan = timing.Program.compile(_gru.with_gradients(_gru.scan, unroll=8), types) if self.times_xla else None
         exact = timing.Program.compile(_gru.with_gradients(_gru.exact), types, tuned=False)
         check = compile_check(ours.result_types(), exact.result_types(), _gru.BOUNDS[self.dtype])
         path = "kernels" if "mosaic_gpu" in ours.compiled.as_text() else "XLA"
@@ -34,12 +35,13 @@ class Point(Case):
         def measure() -> Row:
             sets = [make(0)]
             error = check(ours(sets), exact(sets))
-            return {**shape, "path": path, "error": error, "ours_us": ours.time_us(sets), "scan_us": scan.time_us(sets)}
+            row = {**shape, "path": path, "error": error, "ours_us": ours.time_us(sets)}
+            return row | ({"scan_us": scan.time_us(sets)} if scan else {})
 
         return measure
 
     def summarise(self, row: Row) -> Row:
-        return {"speedup": row["scan_us"] / row["ours_us"]}
+        return speedup_over(row.get("scan_us", math.inf), row["ours_us"])
 
 
 def cases() -> list[Case]:

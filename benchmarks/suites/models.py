@@ -54,6 +54,10 @@ MODELS = {
 class Side(Case):
     side: str
 
+    @property
+    def is_wanted(self) -> bool:
+        return self.side == OURS or self.times_xla
+
     def build(self, **sizes: Any) -> Any:
         """The `Training`, at the model's sizes but for those given."""
         from benchmarks.suites import _convolutional_models, _recurrent_models  # Only this suite needs Flax.

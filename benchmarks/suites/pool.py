@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import tables, timing
-from benchmarks.case import Case, Row, compile_check, workloads
+from benchmarks.case import Case, Row, compile_check, speedup_over, workloads
 from pallas_ops import adaptive_avg_pool2d
 
 DTYPES = ("bfloat16", "float32")
@@ -60,19 +60,22 @@ class PoolCase(Case):
         x, y = (jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes(self.channels_first))
         copies = timing.copies_for(self.floor_us)
 
-        def compile_passes(pool: Callable[..., jax.Array], copies: int) -> list[timing.Program]:
+        def compile_passes(pool: Callable[..., jax.Array], timed: bool) -> list[timing.Program]:
             def forward(x: jax.Array) -> jax.Array:
                 return pool(x, self.size, channels_first=self.channels_first)
 
             def backward(cotangent: jax.Array) -> jax.Array:
                 return jax.vjp(forward, jnp.zeros(x.shape, x.dtype))[1](cotangent)[0]
 
-            return [timing.Program.compile(forward, [x], copies), timing.Program.compile(backward, [y], copies)]
+            passes = (forward, x), (backward, y)
+            return [timing.Program.compile(f, [arg], copies if timed else 1, tuned=timed) for f, arg in passes]
 
         # Starting the backend and importing Pallas are paid once in a process, and are no workload's compile time.
         jax.devices()
         importlib.import_module("jax.experimental.pallas.mosaic_gpu")
-        programs = {"ours": compile_passes(adaptive_avg_pool2d, copies), "xla": compile_passes(matrix_pool, copies)}
+        pools: dict[str, Any] = {"ours": adaptive_avg_pool2d, "xla": matrix_pool}
+        programs = {who: compile_passes(pool, who in self.contenders) for who, pool in pools.items()}
+        timed = [who for who in programs if who in self.contenders]
         make = timing.random_maker([x, y])
         # The peer's float32 products are TF32, so this is a check of the windows. The tests check rounding.
         checks = [compile_check(result, result, 2e-3 if self.dtype == "float32" else 2e-2) for result in (y, x)]
@@ -84,7 +87,7 @@ class PoolCase(Case):
                 sets = [[pair[number]] for pair in arrays]
                 results = [passes[number](sets)[0] for passes in programs.values()]
                 row["error"] = max(row["error"], checks[number](*results))
-                row.update({f"{who}_{name}": passes[number].time_us(sets) for who, passes in programs.items()})
+                row.update({f"{who}_{name}": programs[who][number].time_us(sets) for who in timed})
             return row
 
         return measure
@@ -111,8 +114,8 @@ class PoolCase(Case):
 
     def summarise(self, row: Row) -> Row:
         ours = sum(row[f"ours_{name}"] for name in PASSES)
-        peer = sum(min(row[f"xla_{name}"], row.get(f"torch_{name}", math.inf)) for name in PASSES)
-        return {"ours": ours, "floor": 2 * self.floor_us, "speedup": peer / ours}
+        peer = sum(min(row.get(f"{who}_{name}", math.inf) for who in ("xla", "torch")) for name in PASSES)
+        return {"ours": ours, "floor": 2 * self.floor_us, **speedup_over(peer, ours)}
 
 
 def cases() -> list[Case]:

@@ -1,10 +1,14 @@
 """The command line, with a runner that gives back the recorded rows."""
 
+import contextlib
 import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
+import pallas_ops
 from benchmarks import __main__ as cli
 from benchmarks import report, results, runner
 from benchmarks.case import name_of
@@ -16,14 +20,17 @@ RECORDED = results.load(results.FOLDER)
 def command(monkeypatch, tmp_path):
     """Runs the command on a copy of the results. Its `cases` are those measured, and the side `failing` fails."""
 
-    def replay(cases, *, with_torch, **_):
+    def replay(cases, *, with_torch, card, **_):
         run.cases += cases
+        run.with_torch, run.card = with_torch, card
         rows = []
         for case in cases:
             own = RECORDED[type(case).__module__.split(".")[-1]]
             row = next(row for row in reversed(own) if name_of(row) == name_of(case.label)) | {"error": 0.5}
             side = getattr(case, "side", None)
-            rows.append(case.label | {"failure": "broken"} if side == run.failing else row | {"side": side})
+            rows.append(
+                case.label | {"failure": "broken"} if side == run.failing else row | ({"side": side} if side else {})
+            )
         return rows, {"card": "another card", "jax": "1"} | ({"torch": "2"} if with_torch else {})
 
     def run(*arguments):
@@ -90,6 +97,45 @@ def test_rows_without_their_pytorch_peer_are_not_merged(command, tmp_path):
     command("--op", "gru_options", "pool", "--no-torch", "--output", tmp_path / "out")
     assert "without its PyTorch peer" in command("--merge", tmp_path / "out")
     assert results.load(results.FOLDER) == RECORDED
+
+
+@pytest.mark.parametrize("suite", results.suite_names())
+def test_ours_alone_is_shown_beside_the_recorded_times(command, suite, capsys, monkeypatch):
+    measured = [case for case in results.suite(suite).cases() if name_of(case.label) in map(name_of, RECORDED[suite])]
+    monkeypatch.setattr(results.suite(suite), "cases", lambda: measured)
+    assert command("--op", suite, "--contenders", "ours") == 0
+    assert not command.with_torch and {case.contenders for case in command.cases} == {("ours",)}
+    assert capsys.readouterr().out.count("| 1.00 |") == len(command.cases) == len(set(map(name_of, RECORDED[suite])))
+    assert results.load(results.FOLDER) == RECORDED
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(["--card", "A100"], "with --card A100"), (["--contenders", "xla"], "without slices")]
+)
+def test_another_cards_plans_or_fewer_contenders_are_never_recorded(command, flags, message, monkeypatch, tmp_path):
+    monkeypatch.setattr(pallas_ops, "options", lambda card: contextlib.nullcontext(), raising=False)
+    assert (
+        command("--op", "gru_sweep", *flags) == command("--op", "gru_sweep", *flags, "--output", tmp_path / "out") == 0
+    )
+    assert command.card == ("A100" if "--card" in flags else None)
+    assert message in command("--merge", tmp_path / "out")
+    assert results.load(results.FOLDER) == RECORDED
+
+
+def test_an_unknown_card_is_refused_before_any_work(command, monkeypatch, capsys):
+    def options(card):
+        raise ValueError(f"no card {card}")
+
+    monkeypatch.setattr(pallas_ops, "options", options, raising=False)
+    assert command("--card", "Z1") == 2 and "no card Z1" in capsys.readouterr().err and not command.cases
+
+
+def test_choosing_cases_imports_no_other_framework():
+    script = (
+        "import sys; from benchmarks.__main__ import results; list(map(results.row_names, results.suite_names())); "
+        "assert not {'torch', 'flax', 'matplotlib'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=Path(cli.__file__).parent.parent)
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,13 @@
 
 import dataclasses
 import os
+import queue
 import signal
 import time
 
+import jax
+
+import pallas_ops
 from benchmarks import compiling, runner
 from benchmarks.case import AfterWarmUp, Case
 
@@ -49,6 +53,19 @@ def test_only_warm_ups_share_the_gpu_and_a_case_can_have_its_own_process(monkeyp
     tunes, warm_ups, measures = (sorted(row[stage] for row in rows) for stage in ("tune", "warm up", "measure"))
     times = [*tunes[0], *tunes[1], warm_ups[0][0], max(end for _, end in warm_ups), *measures[0], *measures[1]]
     assert times == sorted(times) and rows[0]["process"] != rows[1]["process"]
+
+
+def test_a_worker_compiles_and_measures_inside_the_cards_options(monkeypatch):
+    current, events = jax.make_user_context(None), queue.SimpleQueue()
+
+    class Planned(Case):
+        def prepare(self):
+            compiled = current.value
+            return lambda: {"cards": (compiled, current.value)}
+
+    monkeypatch.setattr(pallas_ops, "options", lambda card: current(card), raising=False)
+    runner._planned_worker("A100", [Planned("any", "float32")], iter([0]), lambda: None, events)
+    assert events.get() is None and events.get()[1] == {"cards": ("A100", "A100")} and current.value is None
 
 
 def test_a_failure_or_an_interrupt_loses_no_other_row(monkeypatch):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from benchmarks import case, report, results, timing
+from benchmarks import case, compiling, report, results, timing
 from benchmarks.suites import adamw, adamw_compile, conv, gru, gru_compile, gru_options
 from benchmarks.suites._conv import SLICES, Layer
 from tests.support.accuracy import assert_close
@@ -29,10 +29,8 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "changes"), CASES, ids=[f"{name} {c.get('option', '')}" for name, c in CASES])
-def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
-    suite = results.suite(name)
-    small = dataclasses.replace(suite.cases()[0], dtype="float32", **changes)
+def measured(name, changes, monkeypatch):
+    small = dataclasses.replace(results.suite(name).cases()[0], dtype="float32", **changes)
     for module in (adamw, gru, gru_options):
         monkeypatch.setattr(module, "workloads", SMALL.get)
     monkeypatch.setattr(gru_options, "_SEEDS", 2)
@@ -42,9 +40,24 @@ def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
     if isinstance(measure, case.AfterWarmUp):
         measure.warm_up()
     row = small.label | measure()
-    row |= small.summarise(row)
+    return row | small.summarise(row)
+
+
+@pytest.mark.parametrize(("name", "changes"), CASES, ids=[f"{name} {c.get('option', '')}" for name, c in CASES])
+def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
+    row = measured(name, changes, monkeypatch)
     assert row["error"] < 1e-4 and any(key.startswith("slices") for key in row) == name.startswith("conv")
-    assert f"{row['speedup']:.2f}×" in suite.report([row])
+    assert f"{row['speedup']:.2f}×" in results.suite(name).report([row])
+
+
+@pytest.mark.parametrize(("name", "changes"), dict(CASES).items(), ids=dict(CASES))
+def test_ours_alone_is_still_checked_and_no_peer_is_tuned(name, changes, monkeypatch):
+    tuned = []
+    monkeypatch.setattr(compiling, "tuned", lambda lowered, *_: (tuned.append(lowered) or lowered.compile(), 0))
+    row = measured(name, changes | {"contenders": ("ours",)}, monkeypatch)
+    assert row["error"] < 1e-4 and "speedup" not in row and len(tuned) == {"conv": 4, "pool": 2}.get(name, 1)
+    assert not any(key.startswith(("xla", "slices", "scan", "unrolled", "optax", "baseline_")) for key in row)
+    assert case.name_of(row) in report.beside_recorded(name, [row])
 
 
 @pytest.mark.parametrize(
