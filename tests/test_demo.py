@@ -40,7 +40,7 @@ def test_the_shortest_file_of_any_bytes_trains_and_prints_cleanly(tmp_path, caps
 def test_each_path_is_printed_once_though_the_root_logger_has_a_handler(capsys, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler()])
     assert cli.main(["--steps", "1", "--hidden", "1"]) == 0
-    assert "".join(capsys.readouterr()).count("adamw's step runs on") == 1
+    assert "".join(capsys.readouterr()).count("adamw.step (update) runs on") == 1
 
 
 @pytest.mark.parametrize(
