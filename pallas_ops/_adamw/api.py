@@ -13,7 +13,7 @@ import optax
 from pallas_ops._adamw import hyperparameters, plan, trees
 from pallas_ops._adamw.rule import Hyper, Leaf, Variant
 from pallas_ops._adamw.step import step
-from pallas_ops._core import checks
+from pallas_ops._core import checks, meshes
 from pallas_ops._core.options import Implementation, check_implementation
 from pallas_ops._core.request import Request
 
@@ -98,7 +98,7 @@ class _Optimizer:
 
     def _request(self, leaves: list[Leaf], applies: bool) -> Request:
         request = Request.of("adamw.step" if applies else "adamw.update", self.implementation, jax.tree.leaves(leaves))
-        sizes = [leaf.param.size for leaf in leaves if not checks.shape_limit(leaf.param.shape)]
+        sizes = [meshes.least_shard(leaf.mu) for leaf in leaves if not checks.shape_limit(leaf.param.shape)]
         with_norm = self.max_grad_norm is not None or self.skip_nonfinite
         return request.slower(plan.slower(request.card, sizes, with_norm=with_norm))
 

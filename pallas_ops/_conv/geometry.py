@@ -71,6 +71,11 @@ class Axis:
         return sorted(found)
 
 
+def _step(distance: int) -> int:
+    """Between two tiles, as an int32. No axis is so long that it has a second tile further away."""
+    return min(distance, 2**31 - 1)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiling:
     """An axis cut into tiles that all have the same terms. Tile `t` is in phase `t % axis.phases`."""
@@ -112,11 +117,11 @@ class Tiling:
 
     def first_target(self, number: Any, phase: Any) -> Any:
         """Where the tile with this number in its phase starts."""
-        return number * (self.targets * self.axis.pitch) + phase
+        return number * _step(self.targets * self.axis.pitch) + phase
 
     def first_source(self, number: Any, phase: Any) -> Any:
         axis = self.axis
-        return number * (self.periods * axis.down * axis.pitch) + phase * axis.down + -axis.pad // axis.up
+        return number * _step(self.periods * axis.down * axis.pitch) + phase * axis.down + -axis.pad // axis.up
 
     @functools.cached_property
     def terms(self) -> tuple[Term, ...]:

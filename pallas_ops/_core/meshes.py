@@ -36,6 +36,12 @@ def entries(array: Any) -> tuple[Names, ...]:
     return tuple(() if e is None else e if isinstance(e, tuple) else (e,) for e in spec)
 
 
+def least_shard(array: jax.Array) -> int:
+    """The elements that a device holds, if Auto axes split the array as far as they can."""
+    mesh = jax.typeof(array).sharding.mesh
+    return array.size // size_of(mesh, (*mesh.auto_axes, *(name for names in entries(array) for name in names)))
+
+
 def choose(mesh: Any, labels: Sequence[Labels], leaders: Sequence[tuple[Labels, Any]]) -> Split:
     """Splits each label as the first of `leaders` that splits it does, if no array then uses a mesh axis twice."""
     neighbours: dict[Label | None, set[Label | None]] = {}

@@ -58,7 +58,7 @@ class Draw:
         with self._options():
             plans = [d.plan for site in sites_of(function, *args) for d in site.decisions if d.plan]
         found = self._drawn[0].branches | OPS[self.op].branches(plans) if plans else {}
-        return {f"{self.op}: {name}": bool(taken) for name, taken in found.items()}
+        return {f"{self.op}: {name}": int(bool(taken)) for name, taken in found.items()}
 
     def check(self):
         function, args, expected = self._program

@@ -5,16 +5,18 @@ import itertools
 import multiprocessing
 import queue
 import time
+import warnings
 
 import jax
 
 import tests.conftest  # noqa: F401
 from tests.comparison import aimed
 
-_CANDIDATES = 4  # for each case that runs
+_CANDIDATES = 8  # for each case that runs
 
 
 def _work(worker, args, messages):
+    warnings.filterwarnings("ignore", ".*nu_dtype")
     counts, seeds = collections.Counter(), itertools.count((args.seed * 1000 + worker) * 100_000)
     settings = {"large": jax.default_backend() == "gpu", "card": args.card}
     for op in itertools.islice(itertools.cycle(args.ops), worker, None):

@@ -30,9 +30,12 @@ def _layer(rng, large):
     image = size(rng, 70 if large else 7, 2), size(rng, 70 if large else 9, 2)
     if rng.random() < 0.2:
         image, window = (1, size(rng, 3000 if large else 30, 4)), (1, window[1])
+    batch = size(rng, 100 if large else 3)
+    if large and rng.random() < 0.1:
+        batch, image = size(rng, 1000, 100), (size(rng, 8, 3),) * 2
     strides, dilation = (tuple(pick(rng, *[1] * odds, 2, 2, size(rng, 6)) for _ in range(2)) for odds in (5, 10))
     explicit = tuple(tuple(int(rng.integers(n + 1)) for _ in range(2)) for n in window)
-    x = size(rng, 100 if large else 3), *image, groups * width
+    x = batch, *image, groups * width
     padding, precision = pick(rng, "SAME", "SAME", "VALID", explicit), pick(rng, None, None, None, "highest")
     return Layer(x, window, groups, groups * outputs, strides, padding, dilation, precision)
 
@@ -42,7 +45,7 @@ def draw(rng, large):
         layer = _layer(rng, large)
         x, kernel, _, y = map(math.prod, layer.shapes)
         products = y * kernel // layer.features
-        if min(x, kernel, y) >= 8 and max(x, y) <= 3e6 and products <= (4e7 if large else 1e5):
+        if min(x, kernel, y) >= 8 and max(x, y) <= 3e6 and products <= (6e7 if large else 1e5):
             break
     dtype, layout = pick(rng, *DTYPES), pick(rng, *[None] * 4, "NHWC", "NCHW")
     has_bias = layout is None and layer.features >= 4 and rng.random() < 0.7

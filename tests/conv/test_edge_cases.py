@@ -87,7 +87,8 @@ def test_huge_strides_and_dilations(length, stride, dilation, implementation):
     start = time.process_time()
     jax.jit(layer.passes(implementation)).lower(*layer.types())
     assert time.process_time() - start < 10
-    if length < 100 or jax.default_backend() == "gpu":
+    beyond_cudnn, is_slow = stride > 2**31 and implementation == "xla", length > 100
+    if not (beyond_cudnn if jax.default_backend() == "gpu" else is_slow):
         layer.check(implementation)
 
 

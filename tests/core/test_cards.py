@@ -152,3 +152,11 @@ def test_the_kernels_compile_with_no_more_spills_than_on_an_h100(card):
     left_to_xla = {name for name, kernels in found.items() if not kernels}
     assert left_to_xla == ({"gru, 384 units"} if CARDS[card].largest_cluster == 1 else set())
     assert {name: own for name, own in found.items() if sum(own) > sum(on_h100[name])} == {}
+
+
+@pytest.mark.parametrize(("spec", "path"), [(jax.P(), "xla"), (jax.P("d"), "mosaic")])
+def test_a_narrow_win_is_judged_on_the_shard(spec, path):
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
+    tx, x = pallas_ops.adamw(0.1), jax.ShapeDtypeStruct((2**20,), "float32", sharding=jax.NamedSharding(mesh, spec))
+    with pallas_ops.options(card="A100"):
+        assert default_path(lambda x: tx.step(x, tx.init(x), x), x).path == path

@@ -96,8 +96,7 @@ def test_pmap_keeps_the_kernels(name):
 
 def exported(function, shape, **options):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
-    checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
-    return jax.export.export(jax.jit(function), disabled_checks=checks, **options)(x)
+    return jax.export.export(jax.jit(function), **options)(x)
 
 
 @every_op

@@ -90,7 +90,9 @@ class Staging:
         if plan.pixels < plan.runs * RUN:
             number = jnp.minimum(number, plan.pixels - 1)
         row, column = simt.divide(number, plan.columns.periods)
-        return row * (conv.rows.down * buffer.row_pitch) + column * (conv.columns.down * buffer.pitch)
+        # A stride beyond the buffer, which may not fit in an int32, has a tile of one pixel.
+        down, across = min(conv.rows.down, buffer.rows), min(conv.columns.down, buffer.columns)
+        return row * (down * buffer.row_pitch) + column * (across * buffer.pitch)
 
     def _locator(self, turn: Scalar, array: Pointer, buffer: Buffer, *, is_source: bool) -> Callable[..., Any]:
         """A function from a place in this turn's tile to its address in `array`, and whether it is inside."""

@@ -128,7 +128,8 @@ class Tangent(_Derivative):
 
         def one_example(*arrays: jax.Array) -> Arrays:
             moved = self.by_argument(arrays[count:], None)
-            return forward.op.linearized(*forward.tree.unflatten(arrays[:start]), arrays[start:count], moved)
+            data, weights = forward.tree.unflatten(arrays[:start])
+            return forward.op.linearized(data, weights, arrays[start:count], moved)
 
         return call.over_loops(one_example, *operands) if forward.residuals else self.reference(call, *operands)
 
