@@ -158,5 +158,5 @@ def test_the_kernels_compile_with_no_more_spills_than_on_an_h100(card):
 def test_a_narrow_win_is_judged_on_the_shard(spec, path):
     mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu"))
     tx, x = pallas_ops.adamw(0.1), jax.ShapeDtypeStruct((2**20,), "float32", sharding=jax.NamedSharding(mesh, spec))
-    with pallas_ops.options(card="A100"):
+    with pallas_ops.options(card="A100"), jax.set_mesh(mesh):
         assert default_path(lambda x: tx.step(x, tx.init(x), x), x).path == path
