@@ -9,8 +9,8 @@ from pallas_ops._conv.api import conv2d
 from pallas_ops._conv.lax_api import conv_general_dilated
 from pallas_ops._core.explain import explain
 from pallas_ops._core.options import options
-from pallas_ops._gru.api import gru, gru_scan
 from pallas_ops._pool.api import adaptive_avg_pool2d
+from pallas_ops._rnn.api import gru, gru_scan, lstm, lstm_scan
 
 __version__ = "0.2.0"
 
@@ -23,6 +23,8 @@ __all__ = [
     "explain",
     "gru",
     "gru_scan",
+    "lstm",
+    "lstm_scan",
     "options",
 ]
 

@@ -59,7 +59,7 @@ class GRU(nn.Module):
         deterministic: bool | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the carry `[num_layers * directions, ..., H]` and the outputs `[..., T, directions * H]`."""
-        names = (field.name for field in dataclasses.fields(stack.Stack) if field.name != "in_features")
+        names = (field.name for field in dataclasses.fields(stack.Stack) if field.name not in ("cell", "in_features"))
         layers = stack.Stack(in_features=stack.features(x), **{name: getattr(self, name) for name in names})
 
         def weights(direction: str) -> list[dict[str, Any]]:

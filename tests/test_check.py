@@ -12,8 +12,8 @@ from pallas_ops._core import devices
 from tests.support.interpreter.instructions import INSTRUCTIONS
 
 SMALL = [
-    cases.gru(2, 4, 8, "bfloat16"),
-    cases.gru(1, 1, 1100, "float32"),
+    cases.recurrent("gru", 2, 4, 8, "bfloat16"),
+    cases.recurrent("gru", 1, 1, 1100, "float32"),
     cases.conv("depthwise", (2, 4, 4, 4), (3, 3, 1, 4), "float32"),
     cases.pool((2, 5, 5, 8), 3, "float32"),
     cases.adamw(2, 10),

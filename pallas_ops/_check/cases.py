@@ -38,12 +38,13 @@ def _with_gradients(function: Callable[..., jax.Array]) -> Callable[..., Any]:
     return run
 
 
-def gru(batch: int, steps: int, hidden: int, dtype: str) -> Case:
+def recurrent(cell: str, batch: int, steps: int, hidden: int, dtype: str) -> Case:
     def layer(x: jax.Array, kernel: jax.Array, recurrent_kernel: jax.Array, bias: jax.Array) -> jax.Array:
-        return pallas_ops.gru(x, kernel * hidden**-0.5, recurrent_kernel * hidden**-0.5, bias)[1]
+        return getattr(pallas_ops, cell)(x, kernel * hidden**-0.5, recurrent_kernel * hidden**-0.5, bias)[1]
 
-    shapes = [(batch, steps, hidden), (hidden, 3 * hidden), (hidden, 3 * hidden), (3 * hidden,)]
-    return Case(f"gru, {hidden} units", _with_gradients(layer), shapes, dtype, _BOUNDS[dtype])
+    gates = (3 if cell == "gru" else 4) * hidden
+    shapes = [(batch, steps, hidden), (hidden, gates), (hidden, gates), (gates,)]
+    return Case(f"{cell}, {hidden} units", _with_gradients(layer), shapes, dtype, _BOUNDS[dtype])
 
 
 def conv(name: str, x: tuple[int, ...], kernel: tuple[int, ...], dtype: str, strides: int = 1) -> Case:
@@ -67,9 +68,9 @@ def adamw(leaves: int, size: int) -> Case:
 
 
 CASES = [
-    gru(32, 256, 64, "float32"),
-    gru(64, 128, 128, "bfloat16"),
-    gru(32, 128, 384, "bfloat16"),
+    recurrent("gru", 32, 256, 64, "float32"),
+    recurrent("lstm", 64, 128, 128, "bfloat16"),
+    recurrent("gru", 32, 128, 384, "bfloat16"),
     conv("depthwise 7x7", (64, 56, 56, 96), (7, 7, 1, 96), "bfloat16"),
     conv("depthwise 3x3, stride 2", (64, 56, 56, 144), (3, 3, 1, 144), "float32", strides=2),
     conv("groups of 8", (128, 28, 28, 256), (3, 3, 8, 256), "bfloat16"),

@@ -19,6 +19,7 @@ class Needs(NamedTuple):
 
     shared_bytes: int = 0  # for each block
     cluster: int = 1
+    together: int = 1  # blocks that wait for each other, and so must all be running
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +45,11 @@ class Card:
         if self.capability < (9, 0) or self.multiprocessors < 16:
             return 1
         return 16 if self.capability[0] in (9, 10) and self.multiprocessors > 120 else 8
+
+    @property
+    def largest_team(self) -> int:
+        """Of blocks that wait for each other. Two programs may each have started part of one, and one must finish."""
+        return max(1, self.multiprocessors // 2)
 
     @property
     def size(self) -> float:
@@ -72,6 +78,8 @@ class Card:
             return f"{needs.shared_bytes:,} bytes of shared memory a block, and it has {self.shared_bytes:,}"
         if needs.cluster > self.largest_cluster:
             return f"clusters of {needs.cluster} blocks, and its largest has {self.largest_cluster}"
+        if needs.together > self.largest_team:
+            return f"{2 * needs.together} multiprocessors, and it has {self.multiprocessors}"
         return None
 
 

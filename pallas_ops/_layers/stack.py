@@ -1,4 +1,4 @@
-"""A stacked, bidirectional GRU, apart from how a library holds its weights."""
+"""A stacked, bidirectional recurrent layer, apart from how a library holds its weights."""
 
 import dataclasses
 import numbers
@@ -9,16 +9,19 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_ops import gru
 from pallas_ops._core import checks, masks, options
+from pallas_ops._rnn import api, arguments, reference
+from pallas_ops._rnn.cell import Cell
+from pallas_ops._rnn.gru import Gru
 
-Weights = Mapping[str, Any]  # `gru`'s four weight arguments
+Weights = Mapping[str, Any]  # the four weight arguments of `gru` and `lstm`
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stack:
-    """The checked settings of a GRU layer. Calling it runs the layer on given weights."""
+    """The checked settings of a layer. Calling it runs the layer on given weights."""
 
+    cell: Cell = Gru()  # noqa: RUF009
     in_features: int
     hidden_features: int
     num_layers: int
@@ -55,10 +58,10 @@ class Stack:
 
     def shapes(self, layer: int) -> dict[str, tuple[int, ...] | None]:
         """The shapes of one direction's weights, with None for absent biases."""
-        hidden = self.hidden_features
+        hidden, gates = self.hidden_features, self.cell.gates
         inputs = self.directions * hidden if layer else self.in_features
-        bias = (3 * hidden,) if self.use_bias else None
-        kernels = {"kernel": (inputs, 3 * hidden), "recurrent_kernel": (hidden, 3 * hidden)}
+        bias = (gates * hidden,) if self.use_bias else None
+        kernels = {"kernel": (inputs, gates * hidden), "recurrent_kernel": (hidden, gates * hidden)}
         return {**kernels, "bias": bias, "recurrent_bias": bias}
 
     def __call__(
@@ -67,56 +70,49 @@ class Stack:
         backward: Sequence[Weights],
         dropout: Callable[[jax.Array, int], jax.Array],
         x: ArrayLike,
-        initial_carry: ArrayLike | None,
+        initial_carry: Any,
         seq_lengths: ArrayLike | None,
         resets: ArrayLike | None,
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[Any, jax.Array]:
         """`forward` and `backward` have an entry a layer. `dropout(x, layer)` acts on the input of `layer`."""
         x = checks.float_array("x", x)
         if features(x) != self.in_features:
             raise ValueError(f"x must have in_features={self.in_features} features, but has shape {x.shape}.")
-        starts = self._starts(initial_carry, x)
-        carries: list[jax.Array] = []
+        starts, carries = iter(self._starts(initial_carry, x)), []
 
-        def run(x: jax.Array, weights: Weights, resets: ArrayLike | None, reverse: bool) -> jax.Array:
+        def call(x: jax.Array, weights: Weights, resets: ArrayLike | None, reverse: bool) -> Any:
             if self.dtype is not None:
                 x, weights = jax.tree.map(lambda array: array.astype(self.dtype), (x, dict(weights)))
-            carry, outputs = gru(
-                x,
-                **weights,
-                initial_carry=starts[len(carries)],
-                seq_lengths=seq_lengths,
-                resets=resets,
-                reverse=reverse,
-                time_major=self.time_major,
-                precision=self.precision,
-                implementation=self.implementation,
-            )
-            carries.append(carry)
-            return outputs
+            own = reference.Weights(**{"bias": None, "recurrent_bias": None, **weights})
+            own = own._replace(kernel=checks.float_array("kernel", own.kernel))
+            return reference.Sequences(x, next(starts), seq_lengths, resets), own, reverse
 
         for layer in range(self.num_layers):
             if layer and self.drops:
                 x = dropout(x, layer)
-            outputs = [run(x, forward[layer], resets, reverse=False)]  # First, because it checks the arguments.
+            calls = [call(x, forward[layer], resets, reverse=False)]
             if self.bidirectional:
+                arguments.checked(self.cell, calls[0][0], calls[0][1], self.time_major)  # before masks are combined
                 ends = None if resets is None else _segment_ends(resets, seq_lengths, self.time_major)
-                outputs.append(run(x, backward[layer], ends, reverse=True))
-            x = jnp.concatenate(outputs, axis=-1)
-        return jnp.stack(carries), x
+                calls.append(call(x, backward[layer], ends, reverse=True))
+            results = api.directions(self.cell, calls, self.time_major, self.precision, self.implementation)
+            carries += [carry for carry, _ in results]
+            x = jnp.concatenate([outputs for _, outputs in results], axis=-1)
+        stacked = tuple(map(jnp.stack, zip(*carries, strict=True)))
+        return stacked if self.cell.states > 1 else stacked[0], x
 
-    def _starts(self, initial_carry: ArrayLike | None, x: jax.Array) -> Sequence[jax.Array | None]:
+    def _starts(self, initial_carry: Any, x: jax.Array) -> Sequence[Any]:
         count = self.num_layers * self.directions
         if initial_carry is None:
             return [None] * count
-        carry = checks.float_array("initial_carry", initial_carry)
         shape = (count, *(x.shape[1:-1] if self.time_major else x.shape[:-2]), self.hidden_features)
-        if carry.shape != shape:
-            raise ValueError(
-                f"initial_carry must have shape [num_layers * directions, ..., H], which is {shape} for x of shape "
-                f"{x.shape}, but got {carry.shape}."
-            )
-        return jnp.unstack(carry)
+        for state in (states := arguments.states(self.cell, initial_carry)):
+            if state.shape != shape:
+                raise ValueError(
+                    f"initial_carry must have shape [num_layers * directions, ..., H], which is {shape} for x of "
+                    f"shape {x.shape}, but got {state.shape}."
+                )
+        return list(zip(*map(jnp.unstack, states), strict=True)) if self.cell.states > 1 else jnp.unstack(states[0])
 
 
 def dropped(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ An op joins `OPS` with a module that has `draw(rng, large) -> Case` and `branche
 
 import dataclasses
 import functools
+import types
 
 import jax
 import numpy as np
@@ -15,11 +16,16 @@ from tests.adamw import draws as adamw
 from tests.comparison.case import Case
 from tests.comparison.transforms import TRANSFORMS
 from tests.conv import draws as conv
-from tests.gru import draws as gru
 from tests.pool import draws as pool
+from tests.rnn import draws as rnn
 from tests.support.accuracy import assert_close
 
-OPS = {"conv": conv, "gru": gru, "pool": pool, "adamw": adamw}
+
+def _recurrent(cell):
+    return types.SimpleNamespace(draw=functools.partial(rnn.draw, cell=cell), branches=rnn.branches)
+
+
+OPS = {"conv": conv, "gru": _recurrent("gru"), "lstm": _recurrent("lstm"), "pool": pool, "adamw": adamw}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,16 +11,16 @@ import pytest
 from jax import P, lax
 
 import pallas_ops
-from pallas_ops._gru.op import Gru
+from pallas_ops._rnn.op import Rnn
 from tests.adamw import common
-from tests.gru import oracle
+from tests.rnn import oracle
 from tests.support import interpreter, offline
 from tests.support.accuracy import BOUNDS, assert_close, assert_same_bits
 from tests.support.data import normal
 from tests.support.ops import OPS, X, gradients
 
 EXPLICIT, AUTO = jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto
-each_layer = pytest.mark.parametrize("name", ["gru", "depthwise", "pool"])
+each_layer = pytest.mark.parametrize("name", ["lstm", "depthwise", "pool"])
 LAYOUTS = {  # the mesh's axis types, and how the batch is split
     "data parallel": ((AUTO,), P("a")),
     "first axis": ((AUTO, AUTO), P("a")),
@@ -97,20 +97,21 @@ def test_a_sharded_time_or_image_axis_takes_xla(name, axis):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kernel", ["forward", "backward"])
-def test_either_path_reads_what_the_other_saved(dtype, kernel, monkeypatch):
+@oracle.each_cell
+def test_either_path_reads_what_the_other_saved(cell, dtype, kernel, monkeypatch):
     """Each pass is decided on its own shardings, so the two may differ."""
-    plan = Gru.plan
+    plan = Rnn.plan
 
     def one_kernel(*args, **kwargs):
         (part,) = plan(*args, **kwargs)
         return [part if part.name == kernel else part._replace(plan=None, slower="this test says so")]
 
-    monkeypatch.setattr(Gru, "plan", one_kernel)
+    monkeypatch.setattr(Rnn, "plan", one_kernel)
     interpreter.launches.clear()
-    case = oracle.problem(3, 5 + (kernel == "forward"), 21, dtype, lengths=True, resets=True)
+    case = oracle.problem(3, 5 + (kernel == "forward"), 21, dtype, lengths=True, resets=True, cell=cell)
     with jax.default_device(jax.devices("cpu")[0]):
         oracle.check(case, reverse=True, time_major=True)
-    assert interpreter.launches == [f"gru_{kernel}"]
+    assert interpreter.launches == [f"{cell}_{kernel}"]
 
 
 SHAPES = {"rows": (8, 6), "columns": (3, 8), "whole": (5,)}

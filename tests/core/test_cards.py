@@ -17,7 +17,7 @@ from pallas_ops._check import cases
 from pallas_ops._core import compat, devices, trial
 from pallas_ops._core.card import CARDS, H100
 from tests.conv.layers import Layer
-from tests.gru import oracle
+from tests.rnn import oracle
 from tests.support import offline
 from tests.support.interpreter.instructions import INSTRUCTIONS
 from tests.support.offline import device
@@ -57,7 +57,7 @@ def test_a_device_is_planned_from_its_own_limits(found, cluster, has_run, plug_i
     card = devices.card_of(found)
     assert (card.multiprocessors, card.largest_cluster, card.has_run) == (found.core_count, cluster, has_run)
     plug_in(found)
-    most = max(128, 64 * cluster)
+    most = min(1024, 128 * max(cluster // 2, found.core_count // 4))
     assert lowered_kernels(most) == 1 and lowered_kernels(most + 1) == 0
 
 
@@ -150,7 +150,7 @@ def spills(card):
 def test_the_kernels_compile_with_no_more_spills_than_on_an_h100(card):
     found, on_h100 = spills(card), spills("H100")
     left_to_xla = {name for name, kernels in found.items() if not kernels}
-    assert left_to_xla == ({"gru, 384 units"} if CARDS[card].largest_cluster == 1 else set())
+    assert left_to_xla == set()
     assert {name: own for name, own in found.items() if sum(own) > sum(on_h100[name])} == {}
 
 

@@ -60,7 +60,7 @@ TRANSFORMS = {
     "compile-time evaluation": _at_compile_time,
 }
 OF_LINEAR_OPS = {"linear_transpose": _transposed, "gmres": _solved}
-KERNEL_OPS = "gru", "depthwise", "general", "pool", "adamw"
+KERNEL_OPS = "gru", "lstm", "depthwise", "general", "pool", "adamw"
 
 
 @pytest.fixture(autouse=True)

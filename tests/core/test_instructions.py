@@ -50,7 +50,7 @@ def products(t):
 def addresses(t):
     far = t.own.at(t.thread.index, 2**30).at(-t.thread.index, 2**29).at(-2 * t.thread.index, 2**28)
     number = (simt.as_word(t.values[0]) >> 1).astype(jnp.int32)
-    (chosen,) = arguments.choose("probe", [*t.inputs, t.output], [t.inputs], t.thread.block)
+    (chosen,) = arguments.choose("probe", [*t.inputs, t.output, t.zeros], [t.inputs], t.thread.block)
     simt.prefetch(t.own, t.values[1] > 0)
     digits = product_digits(number, 1_000_003, t.thread.index, [77, 2_000_003], limit=2**62)
     return [*simt.load(far, 2), *simt.load(chosen + t.thread.index), *digits]
@@ -95,6 +95,21 @@ def messages(t):
     return results
 
 
+def posts(t):
+    """Two blocks swap words through the start of an array of zeros, and count themselves at its end."""
+    own, other = (t.zeros.at(block * WARPGROUP + t.thread.index, 8) for block in (t.thread.block, 1 - t.thread.block))
+    simt.post(own, t.values[:4], np.uint32(1))
+    for offset in (4, 6):
+        simt.post(own + offset, t.values[offset:][:2], np.uint32(1))
+    ticket = simt.take_ticket(t.zeros.at(t.thread.block) + 16 * WARPGROUP, t.thread.index == 0)
+    later = simt.take_ticket(t.zeros.at(t.thread.block) + 16 * WARPGROUP, t.thread.index == 0)
+    return [
+        ticket,
+        later,
+        *jax.tree.leaves([simt.poll(other, *shape, np.uint32(1)) for shape in (([0], 4), ([4, 6], 2))]),
+    ]
+
+
 PROGRAMS = {  # with the relative and absolute error that the ISA allows, if any
     "conversions": (conversions, None),
     "sums from one start": (sums_from_one_start, (ULP, 8 * ULP)),
@@ -108,23 +123,25 @@ PROGRAMS = {  # with the relative and absolute error that the ISA allows, if any
     "accesses": (accesses, None),
     "copies": (copies, None),
     "messages": (messages, None),
+    "posts": (posts, None),
 }
 
 
 def launch(name, x):
     cluster = 1 + (name == "messages")
 
-    def body(thread, inputs, output, shared):
+    def body(thread, inputs, outputs, shared):
+        output, zeros = outputs
         number = (cluster * thread.block + thread.rank) * WARPGROUP + thread.index
         own = inputs[0].at(number, OPERANDS)
-        given = {"inputs": inputs, "output": output, "own": own, "values": simt.load(own, OPERANDS)}
+        given = {"inputs": inputs, "output": output, "zeros": zeros, "own": own, "values": simt.load(own, OPERANDS)}
         words = list(map(simt.as_word, PROGRAMS[name][0](types.SimpleNamespace(thread=thread, shared=shared, **given))))
         target = output.at(number, RESULTS)
         simt.store_words(target, words + [np.uint32(0)] * (RESULTS - len(words)))
 
     output = jax.ShapeDtypeStruct((2 * WARPGROUP, RESULTS), jnp.uint32)
     options = {"blocks": 2 // cluster, "cluster": cluster, "shared_bytes": 16384}
-    return simt.launch(body, name="probe", inputs=[x, -x], outputs=output, **options)
+    return simt.launch(body, name="probe", inputs=[x, -x], outputs=[output, jnp.zeros(17 * WARPGROUP)], **options)[0]
 
 
 X = normal((2 * WARPGROUP, OPERANDS))

@@ -17,6 +17,11 @@ def gru(x, weight, implementation=None):
     return pallas_ops.gru(x, weight, weight, seq_lengths=lengths, implementation=implementation)[1]
 
 
+def lstm(x, weight, implementation=None):
+    (c, _), outputs = pallas_ops.lstm(x, weight, weight, resets=x[..., 0] > 1, implementation=implementation)
+    return outputs + c[..., None, :]
+
+
 def conv2d(x, kernel, implementation=None):
     return pallas_ops.conv2d(x, kernel, feature_group_count=4 // kernel.shape[2], implementation=implementation)
 
@@ -37,6 +42,7 @@ def adamw(x, weight, implementation=None):
 
 OPS = {
     "gru": (gru, normal((4, 12), seed=1, scale=0.5)),
+    "lstm": (lstm, normal((4, 16), seed=1, scale=0.5)),
     "depthwise": (conv2d, normal((3, 3, 1, 4), seed=1, scale=0.3)),
     "dense": (conv2d, normal((3, 3, 4, 4), seed=1, scale=0.2)),
     "general": (general, normal((3, 3, 2, 4), seed=1, scale=0.2)),

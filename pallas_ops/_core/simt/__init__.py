@@ -42,6 +42,7 @@ from pallas_ops._core.simt.memory import (
     sync_warp,
     wait_copies,
 )
+from pallas_ops._core.simt.messages import poll, post, take_ticket
 from pallas_ops._core.simt.pointer import Pointer
 from pallas_ops._core.simt.ptx import Scalar, emit
 from pallas_ops._core.simt.sums import Sums, across_lanes
@@ -71,6 +72,8 @@ __all__ = [
     "load_words",
     "mma",
     "pack",
+    "poll",
+    "post",
     "prefetch",
     "reciprocal",
     "send",
@@ -81,6 +84,7 @@ __all__ = [
     "sync_block",
     "sync_cluster",
     "sync_warp",
+    "take_ticket",
     "tanh",
     "unpack",
     "wait_copies",

@@ -1,4 +1,4 @@
-"""Evaluates a kernel's jaxpr for all threads of a block at once, and schedules the blocks of a cluster."""
+"""Evaluates a kernel's jaxpr for all threads of a block at once, and schedules the blocks."""
 
 import functools
 import inspect
@@ -9,7 +9,7 @@ import numpy as np
 from jax._src import source_info_util
 from jax.extend.core import Literal
 
-from pallas_ops._core.card import WARP, WARPGROUP
+from pallas_ops._core.card import H100, WARP, WARPGROUP
 from pallas_ops._core.simt.pointer import AddressOf
 from tests.support.interpreter.block import ARRAY_SPACING, Block
 from tests.support.interpreter.instructions import INSTRUCTIONS
@@ -87,11 +87,19 @@ def _instruction(block, eqn, operands):
         results = INSTRUCTIONS[function.name](block, *operands, **dict(function.options))
         if inspect.isgenerator(results):
             yield True
-            yield from (False for _ in results)
-            return []
+            results = yield from _waiting(results)
     except KernelError as error:
         raise KernelError(f"{error}\n  in block {block.number}, {_kernel_line(eqn)}") from None
     return results or []
+
+
+def _waiting(instruction):
+    while True:
+        try:
+            next(instruction)
+        except StopIteration as end:
+            return end.value
+        yield False
 
 
 def _kernel_line(eqn):
@@ -149,10 +157,13 @@ CONTROL_FLOW = {
 }
 
 
-def _run_cluster(jaxpr, refs, blocks):
-    """Runs each block until it has to wait, so that blocks drift as far apart as their barriers allow."""
-    running = {block: _evaluate(block, jaxpr, refs) for block in blocks}
-    while running:
+def _schedule(jaxpr, refs, clusters):
+    """Runs each block until it has to wait, so that blocks drift as far apart as their barriers allow.
+
+    Another cluster starts only when all that have started are waiting, as on a card that is nearly full.
+    """
+    running = {}
+    while True:
         progressed = False
         for block, steps in list(running.items()):
             for went_on in steps:
@@ -163,7 +174,12 @@ def _run_cluster(jaxpr, refs, blocks):
                 block.finished = progressed = True
                 del running[block]
         if not progressed:
-            raise KernelError("deadlock: every block of a cluster is waiting")
+            blocks = next(clusters, None) if len(running) < H100.largest_team else None
+            if blocks is None and running:
+                raise KernelError("deadlock: every block that can run is waiting")
+            if blocks is None:
+                return
+            running |= {block: _evaluate(block, jaxpr, refs) for block in blocks}
 
 
 def run_grid(jaxpr, mesh, inputs, output_types, aliases):
@@ -177,13 +193,16 @@ def run_grid(jaxpr, mesh, inputs, output_types, aliases):
     shared_bytes = scope.params["jaxpr"].invars[-1].aval.size
     size, count = mesh.num_threads * WARPGROUP, math.prod(mesh.cluster)
 
-    with np.errstate(all="ignore"):
-        for number, position in enumerate(np.ndindex(*mesh.grid)):
+    def clusters():
+        for number, position in reversed(list(enumerate(np.ndindex(*mesh.grid)))):  # A GPU promises no order.
             blocks, clocks = [], np.eye(count * size // WARP, dtype=np.int32)
             make = functools.partial(Block, size=size, cluster=blocks, clocks=clocks, arrays=arrays)
             for rank in range(count):
                 axes = dict(zip(mesh.grid_names, position, strict=True), rank=rank)
                 blocks.append(make(number * count + rank, axes, rank=rank))
                 blocks[-1].allocate(shared_bytes)
-            _run_cluster(jaxpr, refs, blocks)
+            yield blocks
+
+    with np.errstate(all="ignore"):
+        _schedule(jaxpr, refs, clusters())
     return [array.array() for array in arrays[len(inputs) :]]

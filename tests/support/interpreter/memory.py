@@ -17,7 +17,7 @@ class KernelError(Exception):
     pass
 
 
-def _cells(addresses, size, limit, what):
+def cells_of(addresses, size, limit, what):
     if (addresses % size).any():
         raise KernelError(f"misaligned {size}-byte access to {what}")
     if addresses.size and (addresses.min() < 0 or addresses.max() + size > limit):
@@ -40,6 +40,7 @@ class GlobalArray:
         self.data = np.full(self.size // 2, POISON, np.uint16)
         if contents is not None:
             self.data[:] = np.ascontiguousarray(contents).reshape(-1).view(np.uint16)
+        self.posts, self.polls = None, {}  # for each word: how often it was posted to, and each block has polled it
         if writable:  # the block, thread and barrier count of the last write and of the reads since
             self.writer, self.reader = np.full((2, 3, len(self.data)), NOBODY, np.int32)
 
@@ -52,7 +53,7 @@ class GlobalArray:
         return (other_block != NOBODY) & ~ordered
 
     def read(self, block, threads, addresses, size):
-        cells = _cells(addresses, size, self.size, self.what)
+        cells = cells_of(addresses, size, self.size, self.what)
         if self.writable:
             if self._unordered(self.writer, cells, block, threads).any():
                 raise KernelError(f"race: read of {self.what} after another thread's write")
@@ -65,7 +66,7 @@ class GlobalArray:
     def write(self, block, threads, addresses, values):
         if not self.writable:
             raise KernelError(f"write to {self.what}, which is an input")
-        cells = _cells(addresses, 2 * values.shape[1], self.size, self.what)
+        cells = cells_of(addresses, 2 * values.shape[1], self.size, self.what)
         if any(self._unordered(record, cells, block, threads).any() for record in (self.writer, self.reader)):
             raise KernelError(f"race: write to {self.what} after another thread's access")
         _overwrite(self.data, cells, values, self.what)
@@ -88,7 +89,7 @@ class SharedMemory:
         self.reader, self.read_at = np.zeros((2, cells, len(own_warps)), np.int32)
 
     def cells(self, addresses, size):
-        return _cells(addresses - SHARED_BASE, size, self.size, "shared memory")
+        return cells_of(addresses - SHARED_BASE, size, self.size, "shared memory")
 
     def _unordered(self, threads, other_threads, other_warps, times):
         warps = threads // WARP

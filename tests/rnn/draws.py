@@ -1,16 +1,16 @@
-"""Random GRU layers, for `tests.comparison`."""
+"""Random recurrent layers, for `tests.comparison`."""
 
 from pallas_ops._core import options
 from pallas_ops._core.card import CARDS
-from pallas_ops._gru import plan
+from pallas_ops._rnn import plan
 from tests.comparison.case import Arrays, Case, pick, size
-from tests.gru import oracle
+from tests.rnn import oracle
 from tests.support.accuracy import BOUNDS, DTYPES
 
 _DATA = "x", "input_gates", "initial_carry"
 
 
-def draw(rng, large):
+def draw(rng, large, cell):
     hidden = pick(rng, size(rng, 128, 4), int(rng.integers(65, 129)), *[int(rng.integers(129, 1025))] * (2 * large))
     while plan.limit(CARDS[options.current.value.card or "H100"], hidden):
         hidden //= 2
@@ -18,6 +18,7 @@ def draw(rng, large):
     steps = size(rng, min(100, 4e8 // (batch * hidden * (hidden + 200))) if large else 5, 2)
     dtype, flags = pick(rng, *DTYPES), {name: rng.random() < 0.3 for name in ("reverse", "time_major")}
     settings = {
+        "cell": cell,
         "features": pick(rng, None, size(rng, 70, 3)),
         "lengths": pick(rng, None, True),
         "resets": pick(rng, None, True),
@@ -47,20 +48,22 @@ def draw(rng, large):
 
 def branches(plans):
     def describe(plan):
-        in_memory = plan.fragments - plan.held
         return {
             **{dtype: plan.layer.dtype.name == dtype for dtype in DTYPES},
-            "one block": plan.cluster == 1,
+            "one block": plan.team == 1,
             "one block of 8 warps": plan.unit_warps == 8,
-            "cluster of up to 8": 1 < plan.cluster <= 8,
-            "cluster above 8": plan.cluster > 8,
+            "cluster of up to 8": 1 < plan.needs.cluster <= 8,
+            "cluster above 8": plan.needs.cluster > 8,
+            "exchange through L2": plan.through_l2,
+            "teams in turns": plan.teams * plan.team > plan.card.multiprocessors,
+            "four splits": plan.splits == 4,
             "blocks of 32 units": plan.unit_warps == 2,
-            "split weights": plan.splits == 2,
+            "two splits": plan.splits == 2,
             "4 sequences a tile": plan.columns == 1,
             "8 sequences a tile": plan.columns == 2,
             "two tiles": plan.tiles == 2,
             "weights in shared memory": plan.shared["weights"],
-            "weights in L2": in_memory * 16 * plan.threads > plan.shared["weights"],
+            "weights in L2": plan.cached,
             "mapped weights": plan.layer.groups > 1,
         }
 

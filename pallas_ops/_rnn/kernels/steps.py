@@ -13,8 +13,9 @@ from jax import lax
 
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
-from pallas_ops._gru.cells import Cells
-from pallas_ops._gru.plan import Layer
+from pallas_ops._rnn.kernels.ownership import Owner
+from pallas_ops._rnn.reference import Sequences
+from pallas_ops._rnn.tiling import Layer, Plan
 
 _STEPS_PER_WORD = 31
 THIS_STEP, NEXT_STEP = 1, 2
@@ -24,14 +25,18 @@ def _word_count(layer: Layer) -> int:
     return ceil_div(layer.steps, _STEPS_PER_WORD)
 
 
-def reset_words(layer: Layer, resets: Any, lengths: Any, *, descending: bool) -> jax.Array | None:
+def reset_words(plan: Plan, data: Sequences, reverse: Any) -> jax.Array | None:
     """Packs `[groups, batch, steps]` flags into `[words, groups, batch]`, in the order of processing."""
+    layer, resets, lengths = plan.layer, data.resets, data.lengths
     if resets is None:
         return None
     if lengths is not None:
         resets &= jnp.arange(layer.steps, dtype=jnp.int32)[None, None] < lengths[..., None]
     words = _word_count(layer)
-    flags = jnp.flip(resets, 2) if descending else resets
+    if reverse is None:
+        flags = jnp.flip(resets, 2) if layer.reverse != plan.backward else resets
+    else:
+        flags = jnp.where(reverse[:, None, None] != int(plan.backward), jnp.flip(resets, 2), resets)
     flags = jnp.pad(flags, [(0, 0), (0, 0), (0, words * _STEPS_PER_WORD + 1 - layer.steps)])
     steps = jnp.arange(words)[:, None] * _STEPS_PER_WORD + jnp.arange(32)[None]
     bits = flags.at[..., steps].get(mode="promise_in_bounds").astype(jnp.int32)
@@ -39,19 +44,19 @@ def reset_words(layer: Layer, resets: Any, lengths: Any, *, descending: bool) ->
 
 
 def run_steps(
-    cells: Cells, words: Pointer | None, start: Callable[[Any], Any], step: Callable[[Scalar, Any, Any], Any]
+    owner: Owner, words: Pointer | None, start: Callable[[Any], Any], step: Callable[[Scalar, Any, Any], Any]
 ) -> Any:
     """Runs `carried = start(resets)`, then `carried = step(number, resets, carried)` for every step.
 
     `resets` is None, or for each sequence a word with the bits `THIS_STEP` and `NEXT_STEP`.
     """
-    layer = cells.plan.layer
+    layer = owner.plan.layer
     if words is None:
         return lax.fori_loop(0, layer.steps, lambda number, carried: step(number, None, carried), start(None))
     count = _word_count(layer)
 
     def load(word: Scalar) -> list[Scalar]:
-        return [bits for (bits,) in cells.load(words.at(word, layer.groups * layer.batch), width=1)]
+        return [bits for (bits,) in owner.load(words.at(word, layer.groups * layer.batch), width=1)]
 
     def one_step(number: Scalar, state: Any) -> Any:
         resets, carried = state

@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 import pallas_ops
 from pallas_ops._core.card import CARDS, H100, WARPGROUP
-from pallas_ops._gru import plan
+from pallas_ops._rnn import plan
+from pallas_ops._rnn.gru import Gru
+from pallas_ops._rnn.lstm import Lstm
 from tests.support import offline
 from tests.support.resources import kernel_resources
 
@@ -68,7 +70,13 @@ def test_the_widest_layer_fits_in_registers():
 
 @hypothesis.settings(max_examples=700)
 @hypothesis.given(
-    st.sampled_from([*CARDS.values(), dataclasses.replace(H100, multiprocessors=78)]),
+    st.sampled_from(
+        [
+            *CARDS.values(),
+            dataclasses.replace(H100, multiprocessors=78),
+            dataclasses.replace(CARDS["L4"], multiprocessors=10),
+        ]
+    ),
     st.integers(1, 40),
     st.integers(1, 5000),
     st.integers(1, 512),
@@ -77,9 +85,9 @@ def test_the_widest_layer_fits_in_registers():
 def test_every_plan_can_launch(card, groups, batch, half_hidden, dtype):
     while plan.limit(card, 2 * half_hidden):
         half_hidden //= 2
-    layer = plan.Layer(groups, batch, 100, 2 * half_hidden, jnp.dtype(dtype))
+    layer = plan.Layer((Gru, Lstm)[batch % 2](), groups, batch, 100, 2 * half_hidden, jnp.dtype(dtype))
     for backward in (False, True):
         chosen = plan.make_plan(card, layer, backward=backward)
         assert chosen.padded_hidden >= layer.hidden
-        assert not card.lacks(chosen.needs) and chosen.cluster % chosen.splits == 0
-        assert chosen.threads % WARPGROUP == 0 and chosen.fragments % 6 == 0
+        assert not card.lacks(chosen.needs) and chosen.team % chosen.splits == 0
+        assert chosen.threads % WARPGROUP == 0 and chosen.fragments % (2 * layer.cell.gates) == 0

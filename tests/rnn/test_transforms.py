@@ -9,7 +9,7 @@ import pytest
 from jax import P, lax
 
 import pallas_ops
-from tests.gru import oracle
+from tests.rnn import oracle
 from tests.support import interpreter, offline
 from tests.support.accuracy import BOUNDS, assert_close
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import pallas_ops
-from tests.gru import oracle
+from tests.rnn import oracle
 from tests.support.accuracy import BOUNDS, assert_close, assert_same_bits
 
 pytestmark = pytest.mark.parametrize("implementation", ["mosaic", "xla"])

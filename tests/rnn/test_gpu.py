@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_ops
-from tests.gru import oracle
+from tests.rnn import oracle
 from tests.support.accuracy import BOUNDS, DTYPES, assert_close, assert_same_bits
 
 pytestmark = pytest.mark.gpu

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
-from pallas_ops._gru.plan import FRAGMENT_BYTES, Plan
+from pallas_ops._rnn.tiling import Plan
 
 SCALED_EXPONENT = 14  # float32 values are scaled so that the largest is in [2^14, 2^15), the top of float16's range.
 
@@ -27,24 +27,24 @@ def arrange(plan: Plan, recurrent_kernel: jax.Array) -> tuple[jax.Array, jax.Arr
     Forward, a warp's fragments are ordered by 16 input units and then by gate. Backward, they are ordered by the
     block that the result is for, then by 16 of its own block's units, then by gate.
     """
-    layer, unscale = plan.layer, None
+    layer, gates, unscale = plan.layer, plan.layer.cell.gates, None
     if layer.scaled:
         scale = scale_for(jnp.abs(recurrent_kernel).max((1, 2)))
         recurrent_kernel, unscale = recurrent_kernel * scale[:, None, None], inverse(scale)
     extra = plan.padded_hidden - layer.hidden
-    by_gate = recurrent_kernel.astype(layer.operand_dtype).reshape(layer.groups, layer.hidden, 3, layer.hidden)
+    by_gate = recurrent_kernel.astype(layer.operand_dtype).reshape(layer.groups, layer.hidden, gates, layer.hidden)
     padded = jnp.pad(by_gate, [(0, 0), (0, extra), (0, 0), (0, extra)])
     # A fragment's rows are (r, i) and its columns (h, c, e); `simt.mma` wants (h, i, e) in lane (r, c).
     rows, columns = (8, 2), (2, 4, 2)
     shape: tuple[int, ...]
     if plan.backward:
-        shape = (plan.splits, -1, plan.unit_warps, *rows, 3, plan.cluster, plan.unit_warps, *columns)
+        shape = (plan.splits, -1, plan.unit_warps, *rows, gates, plan.team, plan.unit_warps, *columns)
         order = "gspuriwbkhce->gbpkwsurchie"
     else:
-        shape = (plan.splits, -1, *columns, 3, plan.cluster, plan.unit_warps, *rows)
+        shape = (plan.splits, -1, *columns, gates, plan.team, plan.unit_warps, *rows)
         order = "gskhcewburi->gbkwsurchie"
     arranged = jnp.einsum(order, padded.reshape(layer.groups, *shape))
-    return arranged.reshape(layer.groups, plan.cluster, plan.fragments, plan.threads, 8), unscale
+    return arranged.reshape(layer.groups, plan.team, plan.fragments, plan.threads, 8), unscale
 
 
 def _spread(items: list[int], count: int) -> list[int]:
@@ -60,10 +60,10 @@ class Fragments:
 
     def __init__(self, plan: Plan, thread: simt.Thread, group: Scalar, arranged: Pointer, shared: Pointer) -> None:
         stride, every = plan.threads * 8, list(range(plan.fragments))
-        first = arranged.at(group * plan.cluster + thread.rank, plan.fragments * stride).at(thread.index, 8)
+        first = arranged.at(group * plan.team + thread.rank, plan.fragments * stride).at(thread.index, 8)
         self.sources = [first + number * stride for number in every]
         loaded = _spread(every, max(0, plan.fragments - plan.held))
-        cached = _spread(loaded, len(loaded) - plan.shared["weights"] // (FRAGMENT_BYTES * plan.threads))
+        cached = _spread(loaded, plan.cached)
         own = shared.view(arranged.dtype).at(thread.index, 8)
         for place, number in enumerate(number for number in loaded if number not in cached):
             simt.copy_async(own + place * stride, self.sources[number], 8)

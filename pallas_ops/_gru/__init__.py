@@ -1,1 +1,0 @@
-"""The whole-sequence GRU."""

@@ -1,0 +1,1 @@
+"""Whole-sequence recurrent layers: one engine, and a file for each cell."""

@@ -1,0 +1,194 @@
+"""`gru`, `lstm` and their scans."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from pallas_ops._core import binding, checks
+from pallas_ops._core.options import Implementation
+from pallas_ops._core.precision import resolve_precision
+from pallas_ops._core.request import Request
+from pallas_ops._rnn import arguments
+from pallas_ops._rnn.cell import Cell
+from pallas_ops._rnn.gru import Gru
+from pallas_ops._rnn.lstm import Lstm
+from pallas_ops._rnn.op import Rnn
+from pallas_ops._rnn.reference import Recurrence, Sequences, Weights
+
+
+def gru(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    recurrent_kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    recurrent_bias: ArrayLike | None = None,
+    *,
+    initial_carry: ArrayLike | None = None,
+    seq_lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    precision: Any = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Runs a GRU layer over whole sequences.
+
+    With the gates in the order r, z, n, each step computes::
+
+        a = x[t] @ kernel + bias    b = h @ recurrent_kernel + recurrent_bias
+        r = sigmoid(a_r + b_r)      z = sigmoid(a_z + b_z)      n = tanh(a_n + r * b_n)
+        h = (1 - z) * n + z * h
+
+    Args:
+      x: `[..., T, I]` with any number of batch axes, or `[T, ..., I]` if `time_major`.
+      kernel: `[I, 3H]`.
+      recurrent_kernel: `[H, 3H]`.
+      bias: `[3H]`.
+      recurrent_bias: `[3H]`.
+      initial_carry: `[..., H]`; zeros by default.
+      seq_lengths: `[...]` integers, clamped to 0..T. Past its length a row outputs zeros and holds its state.
+      resets: Shaped as `x` without its last axis. Where non-zero, the state is zeroed before that step.
+      reverse: Runs each row from its last valid step down to step 0. Outputs stay in input order.
+      time_major: Whether time is the first axis of `x`, `resets` and the outputs.
+      precision: Of the matrix products, as in `jax.numpy.dot`.
+      implementation: `"mosaic"` for the kernels, `"xla"` for plain JAX, or None for the faster.
+
+    Returns:
+      The final state `[..., H]`, and the outputs, shaped as `x` with H features.
+    """
+    weights = Weights(checks.float_array("kernel", kernel), recurrent_kernel, bias, recurrent_bias)
+    data = Sequences(x, initial_carry, seq_lengths, resets)
+    return _run(Gru(), data, weights, reverse, time_major, precision, implementation)
+
+
+def gru_scan(
+    input_gates: ArrayLike,
+    recurrent_kernel: ArrayLike,
+    recurrent_bias: ArrayLike | None = None,
+    *,
+    initial_carry: ArrayLike | None = None,
+    seq_lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    precision: Any = None,
+    implementation: Implementation = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The recurrence of `gru` alone, on `input_gates = x @ kernel + bias` of shape `[..., T, 3H]`.
+
+    The other arguments and the results are those of `gru`.
+    """
+    weights = Weights(None, recurrent_kernel, None, recurrent_bias)
+    data = Sequences(input_gates, initial_carry, seq_lengths, resets)
+    return _run(Gru(), data, weights, reverse, time_major, precision, implementation)
+
+
+def lstm(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    recurrent_kernel: ArrayLike,
+    bias: ArrayLike | None = None,
+    recurrent_bias: ArrayLike | None = None,
+    *,
+    initial_carry: tuple[ArrayLike, ArrayLike] | None = None,
+    seq_lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    precision: Any = None,
+    implementation: Implementation = None,
+) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    """Runs an LSTM layer over whole sequences.
+
+    With the gates in the order i, f, g, o, and nothing added to the forget gate, each step computes::
+
+        i, f, g, o = split(x[t] @ kernel + bias + h @ recurrent_kernel + recurrent_bias)
+        c = sigmoid(f) * c + sigmoid(i) * tanh(g)
+        h = sigmoid(o) * tanh(c)
+
+    Args:
+      x: `[..., T, I]` with any number of batch axes, or `[T, ..., I]` if `time_major`.
+      kernel: `[I, 4H]`.
+      recurrent_kernel: `[H, 4H]`.
+      bias: `[4H]`.
+      recurrent_bias: `[4H]`.
+      initial_carry: The pair `(c, h)`, each `[..., H]`; zeros by default. A reset zeroes both.
+
+    The other arguments are those of `gru`.
+
+    Returns:
+      The final `(c, h)`, and the outputs, shaped as `x` with H features.
+    """
+    weights = Weights(checks.float_array("kernel", kernel), recurrent_kernel, bias, recurrent_bias)
+    data = Sequences(x, initial_carry, seq_lengths, resets)
+    return _run(Lstm(), data, weights, reverse, time_major, precision, implementation)
+
+
+def lstm_scan(
+    input_gates: ArrayLike,
+    recurrent_kernel: ArrayLike,
+    recurrent_bias: ArrayLike | None = None,
+    *,
+    initial_carry: tuple[ArrayLike, ArrayLike] | None = None,
+    seq_lengths: ArrayLike | None = None,
+    resets: ArrayLike | None = None,
+    reverse: bool = False,
+    time_major: bool = False,
+    precision: Any = None,
+    implementation: Implementation = None,
+) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
+    """The recurrence of `lstm` alone, on `input_gates = x @ kernel + bias` of shape `[..., T, 4H]`.
+
+    The other arguments and the results are those of `lstm`.
+    """
+    weights = Weights(None, recurrent_kernel, None, recurrent_bias)
+    data = Sequences(input_gates, initial_carry, seq_lengths, resets)
+    return _run(Lstm(), data, weights, reverse, time_major, precision, implementation)
+
+
+def _run(cell: Cell, data: Sequences, weights: Weights, reverse: bool, *settings: Any) -> Any:
+    ((carry, outputs),) = directions(cell, [(data, weights, checks.flag("reverse", reverse))], *settings)
+    return carry if cell.states > 1 else carry[0], outputs
+
+
+def directions(
+    cell: Cell,
+    calls: Sequence[tuple[Sequences, Weights, bool]],
+    time_major: bool,
+    precision: Any,
+    implementation: Implementation,
+) -> list[tuple[tuple[jax.Array, ...], jax.Array]]:
+    """The states and outputs of each `(data, weights, reverse)`. Calls of the same types share their launches."""
+    time_major, precision = checks.flag("time_major", time_major), resolve_precision(precision)
+    *inputs, carry_dtypes = zip(*(arguments.checked(cell, *call[:2], time_major) for call in calls), strict=True)
+    pairs, ops = (
+        list(zip(*inputs, strict=True)),
+        [Rnn(Recurrence(cell, call[2], precision), time_major) for call in calls],
+    )
+    name, batch_ndim = cell.name + "_scan" * (calls[0][1].kernel is None), pairs[0][0].x.ndim - 2
+
+    def together() -> Any:
+        if len(calls) == 1 or any(
+            jax.tree.map(jax.typeof, pair) != jax.tree.map(jax.typeof, pairs[0]) for pair in pairs
+        ):
+            return None
+        request = Request.of(name, implementation, jax.tree.leaves(pairs))
+        if binding.screen(request, ops[0], *pairs[0], batch_ndim=batch_ndim).reason:
+            return None
+        op = dataclasses.replace(ops[0], recurrence=Recurrence(cell, False, precision))
+        data, weights = jax.tree.map(lambda *arrays: jnp.stack(arrays), *pairs)
+        weights = weights._replace(reverse=jnp.array([call[2] for call in calls], jnp.int32))
+        stacked = jax.vmap(lambda *pair: binding.apply(request, op, *pair, batch_ndim=batch_ndim))(data, weights)
+        return zip(*map(jnp.unstack, stacked), strict=True)
+
+    results = together() or [
+        binding.run(name, implementation, op, *pair, batch_ndim=batch_ndim) for op, pair in zip(ops, pairs, strict=True)
+    ]
+    return [
+        (tuple(map(jnp.astype, carry, dtypes)), jnp.moveaxis(outputs, -2, 0) if time_major else outputs)
+        for (*carry, outputs), dtypes in zip(results, carry_dtypes, strict=True)
+    ]

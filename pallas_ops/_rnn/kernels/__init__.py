@@ -1,0 +1,1 @@
+"""The engine: the two kernels, and the parts that they share."""

@@ -1,0 +1,135 @@
+"""A recurrent layer as the binding sees it: the recurrence kernels, with the large matrix products around them."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_ops._core import binding
+from pallas_ops._core.card import Card
+from pallas_ops._core.precision import allows_tf32
+from pallas_ops._rnn import plan
+from pallas_ops._rnn.reference import Recurrence, Sequences, Weights
+from pallas_ops._rnn.tiling import Layer, interleaved_count
+
+
+@dataclasses.dataclass(frozen=True)
+class Rnn(binding.Op):
+    """Arrays come and go batch-major. With `time_major` the kernels see them transposed back, which XLA cancels.
+
+    Its residuals are the `h` that each step started from, and the cell's arrays of slopes.
+    """
+
+    recurrence: Recurrence
+    time_major: bool
+
+    def reference(self, data: Sequences, weights: Weights, *, save: bool = False) -> Sequence[jax.Array]:
+        results, cell = self.recurrence.run(data, weights, save=save), self.recurrence.cell
+        if not save:
+            return results
+        saved = map(_pad, results[cell.states + 1 :])
+        arrays = [jnp.concatenate([*itertools.islice(saved, count)], -1) for count in (1, *cell.saved)]
+        residuals = [jnp.take(x, _interleaving(x, arrays[0].shape[-1]), -1, mode="clip") for x in arrays]
+        return [*results[: cell.states + 1], *residuals]
+
+    def linearized(self, data: Sequences, weights: Weights, residuals: Any, moved: Any) -> Sequence[jax.Array]:
+        hidden, even = len(weights.recurrent_kernel), residuals[0].shape[-1]
+        arrays = [jnp.take(x, np.argsort(_interleaving(x, even)), -1, mode="clip") for x in residuals]
+        kept = [x[:, start : start + hidden] for x in arrays for start in range(0, x.shape[-1], even)]
+        return self.recurrence.linearized(data, weights, kept, *moved)
+
+    def channels(self, data: Sequences, weights: Weights) -> Any:
+        features = binding.Channels(-1, 1)
+        return Sequences(features, features, binding.WHOLE, binding.WHOLE), binding.WHOLE, features
+
+    def limit(self, card: Card, data: Sequences, weights: Weights) -> str | None:
+        if not allows_tf32(precision := self.recurrence.precision, data.x.dtype):
+            return f"the kernels' float32 products have TF32's precision, which does not meet precision={precision}"
+        return plan.limit(card, weights.recurrent_kernel.shape[1])
+
+    def slower(self, card: Card, data: Sequences, weights: Weights) -> str | None:
+        return plan.slower(card, self._layer(data, weights))
+
+    def plan(self, card: Card, data: Sequences, weights: Weights, wanted: Any) -> list[binding.Part]:
+        chosen = plan.make_plan(card, self._layer(data, weights), backward=bool(wanted))
+        return [binding.Part("backward" if wanted else "forward", chosen)]
+
+    def forward(self, plans: Any, data: Sequences, weights: Weights, *, save: bool) -> list[jax.Array]:
+        from pallas_ops._rnn.kernels.forward import forward
+
+        hidden, padded = weights.recurrent_kernel.shape[1], self._padded(weights)
+        x, gates = self._stored(data.x), self.recurrence.cell.gates
+        x = _pad(x, gates) if padded.kernel is None else self._einsum("gabi,gij->gabj", x, padded.kernel)
+        data = data._replace(x=x, initial_carry=jax.tree.map(_pad, data.initial_carry))
+        carry, outputs, saved = forward(plans[0], data, padded, save=save)
+        return [*(state[..., :hidden] for state in carry), *map(self._stored, (outputs[..., :hidden], *saved))]
+
+    def backward(self, plans: Any, data: Any, weights: Weights, residuals: Any, cotangents: Any, wanted: Any) -> Any:
+        """Writes out every product. XLA drops those that are not wanted."""
+        from pallas_ops._rnn.kernels.backward import backward
+
+        cell, hidden, padded = self.recurrence.cell, weights.recurrent_kernel.shape[1], self._padded(weights)
+        previous, *slopes = map(self._stored, residuals)
+        d_carry, d_outputs = list(map(_pad, cotangents[:-1])), _pad(self._stored(cotangents[-1]))
+        grads = backward(plans[0], data, padded, slopes, d_carry, d_outputs)
+
+        def unpadded(array: jax.Array) -> jax.Array:
+            by_gate = array.reshape(*array.shape[:-1], cell.gates, _even(hidden))
+            return by_gate[..., :hidden].reshape(*array.shape[:-1], cell.gates * hidden)
+
+        d_kernel = None
+        if weights.kernel is None:
+            d_x = unpadded(grads.inputs)
+        else:
+            x = self._stored(data.x)
+            if data.lengths is not None:  # Zero gradients do not cancel a NaN in the padding.
+                valid = jnp.arange(data.x.shape[2], dtype=jnp.int32)[None, None] < data.lengths[..., None]
+                x = jnp.where(self._stored(valid)[..., None], x, 0)
+            d_x = self._einsum("gabj,gij->gabi", grads.inputs, padded.kernel)
+            d_kernel = self._einsum("gabi,gabj->gij", x, grads.inputs)
+        d_recurrent = self._einsum("gabi,gabj->gij", previous, grads.inputs)
+        if cell.apart:  # Part of that product is wasted, which is cheaper than a copy of the gradients without it.
+            joined = d_recurrent[..., : (cell.gates - cell.apart) * _even(hidden)]
+            d_recurrent = jnp.concatenate([joined, self._einsum("gabi,gabj->gij", previous, grads.apart)], -1)
+        d_weights = Weights(d_kernel, d_recurrent[:, :hidden], grads.bias, grads.recurrent_bias)
+        d_start = data.initial_carry and tuple(state[..., :hidden] for state in grads.initial_carry)
+        return Sequences(self._stored(d_x), d_start, None, None), jax.tree.map(unpadded, d_weights)
+
+    def _layer(self, data: Sequences, weights: Weights) -> Layer:
+        (groups, batch, steps, _), hidden = data.x.shape, _even(weights.recurrent_kernel.shape[1])
+        cell, reverse = self.recurrence.cell, self.recurrence.reverse
+        return Layer(cell, groups, batch, steps, hidden, data.x.dtype, self.time_major, reverse)
+
+    def _stored(self, array: Any) -> Any:
+        """Converts between `[group, batch, time, ...]` and the order in which the user's arrays lie in memory."""
+        return jnp.swapaxes(array, 1, 2) if self.time_major else array
+
+    def _einsum(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.einsum(subscripts, a, b, precision=self.recurrence.precision)
+
+    def _padded(self, weights: Weights) -> Weights:
+        padded = jax.tree.map(lambda weight: _pad(weight, self.recurrence.cell.gates), weights._replace(reverse=None))
+        return padded._replace(recurrent_kernel=_pad(padded.recurrent_kernel.mT).mT, reverse=weights.reverse)
+
+
+def _interleaving(array: jax.Array, hidden: int) -> np.ndarray:
+    """The order of a residual's features: a pair of units' values in vectors, and each vector's pairs together."""
+    count = interleaved_count(array.shape[-1] // hidden, array.dtype)
+    return np.arange(array.shape[-1]).reshape(-1, count // 2, hidden // 2, 2).swapaxes(1, 2).ravel()
+
+
+def _even(hidden: int) -> int:
+    """A thread moves two neighbouring units at a time, so an odd layer gets one more unit, which stays zero."""
+    return hidden + hidden % 2
+
+
+def _pad(array: jax.Array, gates: int = 1) -> jax.Array:
+    """Pads each of the `gates` parts of the last axis to an even size."""
+    if (hidden := array.shape[-1] // gates) % 2 == 0:
+        return array
+    parts = array.reshape(*array.shape[:-1], gates, hidden)
+    return jnp.pad(parts, [(0, 0)] * array.ndim + [(0, 1)]).reshape(*array.shape[:-1], gates * (hidden + 1))

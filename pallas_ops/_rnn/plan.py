@@ -1,0 +1,87 @@
+"""Chooses a recurrent layer's tiling, and says where the kernels cannot run or XLA is faster."""
+
+import dataclasses
+import functools
+
+from pallas_ops._core.card import Card
+from pallas_ops._core.integers import ceil_div
+from pallas_ops._rnn.tiling import WARP_UNITS, Layer, Plan
+
+_MOST_HIDDEN = 1024
+_ONE_BLOCK = 128  # the most units whose weights one block holds in registers
+_MIN_STEPS = 4  # Arranging and loading the weights takes as long as two or three of XLA's steps.
+_MOST_CLUSTER_FRAGMENTS = 80  # Reading more from shared memory takes longer than a larger team's exchange through L2.
+
+
+def limit(card: Card, hidden: int) -> str | None:
+    """Why the kernels cannot take this layer, if they cannot. Two blocks serve 128 units."""
+    most = min(_MOST_HIDDEN, _ONE_BLOCK * max(1, card.largest_cluster // 2, card.largest_team // 2))
+    return f"the kernels take at most {most} hidden units on {card.name}, not {hidden}" if hidden > most else None
+
+
+def slower(card: Card, layer: Layer) -> str | None:
+    """Why XLA is faster at this size, if it is."""
+    batch, steps, hidden = layer.batch, layer.steps, layer.hidden
+    if steps < _MIN_STEPS:
+        return f"loading the weights on chip pays from {_MIN_STEPS} steps, and there are {steps}"
+    if make_plan(card, layer, backward=True).cached and 2 * layer.cell.gates * hidden**2 > card.l2_bytes // 2:
+        return f"the weights of {hidden} units do not fit on the chip of {card.name}"
+    if layer.scaled:
+        is_large = hidden > 896 and batch >= 2048
+    else:
+        # Above 512 units only seven clusters run at once. Up to 768 they keep pace if their last blocks are full.
+        is_large = batch * hidden > 700_000 and (hidden > 768 or (hidden > 512 and -hidden % 128 >= 64))
+    if is_large:
+        return f"XLA's large matrix products are faster for {batch} sequences of {hidden} units"
+    return card.too_close(f"a batch of {batch} at {hidden} units") if hidden > 512 and batch >= 512 else None
+
+
+def shaped(
+    card: Card,
+    layer: Layer,
+    backward: bool,
+    through_l2: bool,
+    unit_warps: int,
+    splits: int,
+    columns: int,
+    tiles: int = 1,
+) -> Plan:
+    team = splits * ceil_div(layer.hidden, WARP_UNITS * unit_warps * splits)
+    # Loads are requested about a microsecond ahead, and a wider layer's steps are longer.
+    stages = 8 if layer.hidden <= 128 and columns == 1 else 4 if layer.hidden <= 512 and tiles == 1 else 2
+    # Of a thread's 255 registers a fragment takes 4, and each sequence about 40 for its units and addresses.
+    held = 32 if tiles > 1 else 40 if splits == 1 else 48 if columns == 1 and not backward else 44
+    held -= 4 * (layer.cell.states - 1) * (tiles if splits > 1 else columns) + 6 * through_l2
+    # More accumulators pay where one warp has a scheduler to itself, or waits for its weights with registers to spare.
+    alone, waits = unit_warps * splits == 4, backward and columns == 1
+    chains = 2 if alone or waits else 1
+    stages = 2 if through_l2 else stages
+    plan = Plan(card, layer, backward, team, through_l2, unit_warps, splits, columns, tiles, stages, held, chains)
+    while plan.stages > 2 and plan.needs.shared_bytes > card.shared_bytes:
+        plan = dataclasses.replace(plan, stages=plan.stages // 2)
+    return plan
+
+
+def _runs_at_once(plan: Plan) -> bool:
+    card = plan.card
+    return plan.teams <= (card.multiprocessors // plan.team if plan.through_l2 else card.resident_clusters(plan.team))
+
+
+@functools.lru_cache(maxsize=256)
+def make_plan(card: Card, layer: Layer, *, backward: bool) -> Plan:
+    """A step is as slow as its busiest block, so the work is spread as thinly as lets every team run at once."""
+    hidden = layer.hidden
+    cluster, l2 = (functools.partial(shaped, card, layer, backward, through_l2) for through_l2 in (False, True))
+    # Up to 128 units, a warp's weights are too few to be worth splitting. Clusters of 32 units cover at most 512.
+    narrow = (8, 1) if 64 < hidden <= _ONE_BLOCK and card.largest_cluster == 1 else (4, 1)
+    blocks = [narrow] if hidden <= _ONE_BLOCK else [(2, 2), (4, 2)] if hidden <= 512 else [(4, 2)]
+    near = [cluster(*block, columns) for block in blocks for columns in (1, 2)]
+    far = [l2(*block, columns) for block in ((2, 4), (4, 2)) for columns in (1, 2)]
+    # Where teams take turns, what counts is to keep a multiprocessor busy while a state is on its way: with a
+    # second block if its registers allow one, or else with more sequences if the weights leave room for them.
+    tiles = 2 if l2(4, 2, 2).fragments <= 72 else 1
+    near_turns, far_turns = cluster(*narrow, 2) if hidden <= 256 else cluster(4, 2, 2, tiles), l2(4, 2, 2, tiles)
+
+    first = far[:2] if near[0].fragments > _MOST_CLUSTER_FRAGMENTS else []
+    choices = [*filter(_runs_at_once, first + near), near_turns, near[-1], *filter(_runs_at_once, far), far_turns]
+    return next(plan for plan in (*choices, *reversed(far)) if not card.lacks(plan.needs))

@@ -1,0 +1,234 @@
+"""Values and gradients against the float64 oracle, for each kind of plan."""
+
+import dataclasses
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+
+from pallas_ops._rnn import api, plan
+from pallas_ops._rnn.gru import Gru
+from pallas_ops._rnn.kernels import exchange
+from pallas_ops._rnn.lstm import Lstm
+from pallas_ops._rnn.reference import Sequences, Weights
+from tests.rnn import oracle
+from tests.support import offline
+from tests.support.accuracy import BOUNDS, DTYPES, EXACT_FLOAT32, assert_close, assert_same_bits
+
+
+@pytest.mark.parametrize(("cell", "dtype"), [("gru", "bfloat16"), ("lstm", "float16")])
+def test_the_xla_path_as_a_gpu_runs_it_in_16_bits(cell, dtype, monkeypatch):
+    """With no input projection, because a CPU's long 16-bit sums are too coarse for its gradient."""
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    case = oracle.problem(6, 3, 22, dtype, features=None, lengths=True, resets=True, cell=cell)
+    assert "optimization_barrier" in oracle.actual.lower(*case, implementation="xla", reverse=True).as_text()
+    oracle.check(case, "xla", reverse=True)
+
+    def curvature(args):
+        def loss(args):
+            return jnp.sum(oracle.layer(args, case[1], implementation="xla")[1].astype(jnp.float32) ** 2)
+
+        return jax.jvp(jax.grad(loss), (args,), (args,))[1]
+
+    wide = jax.tree.map(lambda x: x.astype(np.float32), case[0])
+    assert_close(jax.jit(curvature)(case[0]), jax.jit(curvature)(wide), BOUNDS[dtype])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("implementation", ["mosaic", "xla"])
+@oracle.each_cell
+def test_every_option_at_once(cell, dtype, implementation):
+    case = oracle.problem(5, 11, 70, dtype, lengths=True, resets=True, cell=cell)
+    results, grads = oracle.check(case, implementation, reverse=True, time_major=True)
+    assert {y.dtype.name for y in jax.tree.leaves((results, grads))} == {dtype}
+
+
+@pytest.mark.parametrize(
+    ("cell", "hidden", "dtype"),
+    [("lstm", 200, "bfloat16"), ("gru", 257, "float32"), ("gru", 640, "float16"), ("lstm", 1024, "float32")],
+)
+def test_wide_layers(cell, hidden, dtype):
+    oracle.check(oracle.problem(3, 2, hidden, dtype, features=None, lengths=[2, 1, 2], cell=cell))
+
+
+@pytest.mark.parametrize(
+    ("cell", "dtype", "shape"),
+    [
+        ("gru", "float32", (2, 4, 1)),
+        ("lstm", "bfloat16", (2, 4, 2)),
+        ("gru", "float16", (4, 2, 2, 2)),
+        ("lstm", "float32", (4, 2, 1)),
+    ],
+)
+def test_teams_that_meet_in_l2(monkeypatch, cell, dtype, shape):
+    """Enough steps for each buffer's tag to come round again."""
+    monkeypatch.setattr(
+        plan, "make_plan", lambda card, layer, backward: plan.shaped(card, layer, backward, True, *shape)
+    )
+    oracle.check(oracle.problem(9, 6, 90, dtype, lengths=True, resets=True, cell=cell))
+
+
+def test_the_interpreter_sees_a_stale_message(monkeypatch):
+    monkeypatch.setattr(
+        plan, "make_plan", lambda card, layer, backward: plan.shaped(card, layer, backward, True, 2, 4, 1)
+    )
+    monkeypatch.setattr(exchange, "_tag", lambda round: np.uint32(1))
+    with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="a message was stale"):
+        oracle.check(oracle.problem(1, 4, 11))
+
+
+@pytest.mark.parametrize(
+    ("hidden", "dtype", "changes"),
+    [
+        (64, "float32", {"columns": 2}),
+        (128, "bfloat16", {"columns": 2, "team": 2, "unit_warps": 4, "splits": 1, "held": 20}),
+        (100, "float32", {"columns": 2, "team": 2, "unit_warps": 4, "splits": 2, "tiles": 2, "stages": 2}),
+    ],
+)
+@oracle.each_cell
+def test_plans_of_large_batches(monkeypatch, cell, hidden, dtype, changes):
+    usual = plan.make_plan
+    monkeypatch.setattr(plan, "make_plan", lambda *args, **kw: dataclasses.replace(usual(*args, **kw), **changes))
+    oracle.check(oracle.problem(19, 5, hidden, dtype, lengths=True, resets=True, cell=cell))
+
+
+@hypothesis.settings(max_examples=8)
+@hypothesis.given(
+    batch=st.integers(1, 10),
+    steps=st.integers(1, 10),
+    hidden=st.integers(3, 140),
+    dtype=st.sampled_from(DTYPES),
+    features=st.none() | st.integers(1, 9),
+    lengths=st.sampled_from([True, None]),
+    resets=st.sampled_from([True, None]),
+    without=st.sets(st.sampled_from(["bias", "recurrent_bias", "initial_carry"])),
+    cell=st.sampled_from(["gru", "lstm"]),
+    reverse=st.booleans(),
+    time_major=st.booleans(),
+)
+def test_any_shape_and_options(batch, steps, hidden, dtype, reverse, time_major, **options):
+    oracle.check(oracle.problem(batch, steps, hidden, dtype, **options), reverse=reverse, time_major=time_major)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@oracle.each_cell
+def test_cotangents_of_any_size(cell, dtype):
+    args, masks, cotangents = oracle.problem(3, 6, 66, dtype, cell=cell)
+    for scale in (1e-12, 1e8):
+        oracle.check((args, masks, jax.tree.map(lambda c, scale=scale: (c * scale).astype(c.dtype), cotangents)))
+
+
+def test_float32_beyond_the_range_of_float16():
+    """Huge states, tiny weights, and gradients that differ by 1e30 between rows and between steps."""
+    args, masks, (d_carry, d_outputs) = oracle.problem(3, 6, 66, "float32")
+    args["initial_carry"][0] *= 1e7
+    args["recurrent_kernel"] *= 1e-7
+    d_outputs[1, 1:] *= 1e-30
+    d_outputs[2] *= 1e-30
+    d_carry[1:] *= 1e-30
+    case = args, masks, (d_carry, d_outputs)
+    (got, grads), (want, want_grads) = oracle.check(case), oracle.expected(*case)
+    for row in range(3):
+        assert_close([got[1][row], grads["x"][row, 1:]], [want[1][row], want_grads["x"][row, 1:]], BOUNDS["float32"])
+
+
+def test_long_memory_in_bfloat16():
+    """An update gate of 0.999 is 1 in bfloat16."""
+    args, masks, cotangents = oracle.problem(1, 100, 4, "bfloat16")
+    args["bias"][4:8] = 7
+    oracle.check((args, masks, cotangents))
+
+
+def test_xla_sums_the_weight_gradient_in_float32():
+    args, masks, (d_carry, d_outputs) = oracle.problem(2, 3000, 4, "bfloat16")
+    oracle.check((args, masks, (d_carry, np.abs(d_outputs))), "xla")
+
+
+def test_highest_precision():
+    oracle.check(oracle.problem(3, 20, 40), None, precision="highest", bound=EXACT_FLOAT32)
+
+
+def test_float64():
+    with jax.enable_x64():
+        args, masks, cotangents = oracle.problem(2, 5, 6, "float64", lengths=True)
+        results, _ = oracle.check((args, masks, cotangents), None, bound=1e-12)
+    assert results[0].dtype == np.float64
+
+
+def test_kernels_with_x64_enabled_and_strict_promotion():
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"):
+        oracle.check(oracle.problem(2, 3, 6, lengths=True, resets=True))
+
+
+@pytest.mark.parametrize("implementation", ["mosaic", "xla"])
+def test_mixed_dtypes(implementation):
+    args, masks, cotangents = oracle.problem(2, 4, 6)
+    args["x"], args["initial_carry"] = args["x"].astype(jnp.bfloat16), args["initial_carry"].astype(jnp.float16)
+    (carry, outputs), grads = oracle.check((args, masks, cotangents), implementation)
+    assert (carry.dtype, outputs.dtype) == (jnp.float16, jnp.float32)
+    assert {name: grad.dtype for name, grad in grads.items()} == {name: x.dtype for name, x in args.items()}
+
+
+def test_a_float32_carry_continues_a_bfloat16_sequence_exactly():
+    args, _, _ = oracle.problem(2, 6, 8, "bfloat16", features=None)
+    args["initial_carry"] = args["initial_carry"].astype(np.float32)
+    carry, outputs = oracle.layer(args, {}, implementation="mosaic")
+    first, second = np.split(args["input_gates"], 2, axis=1)
+    middle, _ = oracle.layer(args | {"input_gates": first}, {}, implementation="mosaic")
+    rest = oracle.layer(args | {"input_gates": second, "initial_carry": middle}, {}, implementation="mosaic")
+    assert (carry.dtype, outputs.dtype) == (jnp.float32, jnp.bfloat16)
+    assert_same_bits(rest, (carry, outputs[:, 3:]))
+
+
+@oracle.each_cell
+@pytest.mark.parametrize("implementation", ["mosaic", "xla"])
+def test_saturated_gates_keep_their_gradients_in_bfloat16(cell, implementation):
+    """Each element on its own, since a norm would hide the small ones."""
+    args, masks, cotangents = oracle.problem(8, 1, 2, "bfloat16", features=None, without=["recurrent_bias"], cell=cell)
+    signs = np.sign(args["input_gates"].astype(np.float32))
+    args["input_gates"] = (signs * np.repeat([8, 7, 4, 9], 2)[None, None, : signs.shape[-1]]).astype(jnp.bfloat16)
+    args["recurrent_kernel"] *= jnp.bfloat16(0.25)
+    _, grads = oracle.actual(args, masks, cotangents, implementation=implementation)
+    want = oracle.expected(args, masks, cotangents)[1]["input_gates"]
+    np.testing.assert_allclose(np.float32(grads["input_gates"]), want, rtol=0.06)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "implementation"), [("float32", "mosaic"), ("float16", "mosaic"), ("float16", "xla")]
+)
+def test_a_cell_state_of_a_thousand(dtype, implementation):
+    args, masks, cotangents = oracle.problem(3, 12, 6, dtype, cell="lstm")
+    args["initial_carry"][0][:] = 1000
+    oracle.check((args, masks, cotangents), implementation)
+
+
+@oracle.each_cell
+@pytest.mark.parametrize("implementation", ["mosaic", "xla"])
+def test_both_directions_share_their_launches(cell, implementation):
+    cases = [oracle.problem(3, 5, 6, lengths=True, resets=True, seed=seed, cell=cell) for seed in range(2)]
+
+    def both(every):
+        calls = []
+        for reverse, (args, (_, masks, _)) in enumerate(zip(every, cases, strict=True)):
+            weights = Weights(*(args[name] for name in Weights._fields[:4]))
+            calls.append((Sequences(args["x"], args["initial_carry"], *masks.values()), weights, bool(reverse)))
+        return api.directions({"gru": Gru, "lstm": Lstm}[cell](), calls, False, None, implementation)
+
+    def run(every):
+        results, pull_back = jax.vjp(both, every)
+        cotangents = jax.tree.structure(results).unflatten(jax.tree.leaves([case[2] for case in cases]))
+        return list(zip(results, pull_back(cotangents)[0], strict=True))
+
+    every = [case[0] for case in cases]
+    want = [oracle.expected(*case, reverse) for reverse, case in enumerate(cases)]
+    assert_close(jax.jit(run)(every), want, BOUNDS["float32"])
+    assert offline.kernel_count(offline.lower(run, every)) == 2 * (implementation == "mosaic")
+    with (
+        offline.as_on_h100(),
+        jax.default_device(jax.devices("cpu")[0]),
+    ):  # None finds only at lowering that it has no GPU.
+        implementation = None
+        assert_close(jax.jit(lambda every: run(every))(every), want, BOUNDS["float32"])
