@@ -13,9 +13,9 @@ from jaxlib.mlir.dialects import llvm
 
 import pallas_ops
 from pallas_ops._adamw.kernels import arguments
-from pallas_ops._conv.products import add_products
 from pallas_ops._core import devices, simt
 from pallas_ops._core.card import WARPGROUP
+from pallas_ops._core.simt.products import add_products
 from pallas_ops._pool.kernels.indexing import product_digits
 from tests.conv.layers import Layer
 from tests.support import resources
@@ -36,6 +36,7 @@ def conversions(t):
 def sums_from_one_start(t):
     a, b, *rest = t.values
     products = [(key, rest[key + k], rest[6 + k]) for k in range(3) for key in range(3)]
+    products = [(*term, t.values[n] > 0) if n % 2 else term for n, term in enumerate(products)]
     return [*add_products(dict.fromkeys(range(3), a), products).values(), *simt.fma(rest[:3], rest[3:6], [b] * 3)]
 
 

@@ -16,11 +16,12 @@ from jax.experimental import pallas as pl
 
 from pallas_ops._conv.direct.plan import DirectPlan
 from pallas_ops._conv.direct.row_tile import load_values, source_row, spaced
-from pallas_ops._conv.grid import ThreadGrid, Tile, pixel
-from pallas_ops._conv.products import add_products
+from pallas_ops._conv.grid import Tile, pixel
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar, Sums
+from pallas_ops._core.simt.grid import ThreadGrid
+from pallas_ops._core.simt.products import add_products
 
 
 def run(plan: DirectPlan, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:

@@ -5,9 +5,9 @@ from typing import Any
 
 from pallas_ops._conv.geometry import Pass
 from pallas_ops._conv.grid import Tile
-from pallas_ops._conv.products import unpack_each
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt.products import unpack_each
 
 
 def source_row(conv: Pass, row: Scalar, tap: Scalar) -> tuple[Scalar, Scalar]:

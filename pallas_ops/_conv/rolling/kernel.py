@@ -19,11 +19,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_ops._conv.grid import ThreadGrid, Tile, pixel
-from pallas_ops._conv.products import add_products, unpack_each
+from pallas_ops._conv.grid import Tile, pixel
 from pallas_ops._conv.rolling.plan import RollingPlan
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt.grid import ThreadGrid
+from pallas_ops._core.simt.products import add_products, unpack_each
 
 _ZERO = np.float32(0)
 

@@ -17,7 +17,6 @@ import pallas_ops
 from pallas_ops._core.binding import primitive
 from tests.support.interpreter import (
     adamw_instructions,  # noqa: F401
-    conv_instructions,  # noqa: F401
     pool_instructions,  # noqa: F401
 )
 from tests.support.interpreter.evaluator import run_grid

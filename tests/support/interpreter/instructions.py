@@ -53,6 +53,16 @@ def fma(block, *values):
     return [(values[i].astype(np.float64) * values[n + i] + values[2 * n + i]).astype(np.float32) for i in range(n)]
 
 
+@instruction
+def add_products(block, *values, steps):
+    wide, totals = [value.astype(np.float64) for value in values], {}
+    for result, a, b, start, where in steps:
+        before = totals[result] if start is None else values[start]
+        after = (wide[a] * wide[b] + before).astype(np.float32)
+        totals[result] = after if where is None else np.where(values[where], after, before)
+    return list(totals.values())
+
+
 def _flushed(x):
     return np.where(np.abs(x) < np.finfo(np.float32).tiny, 0 * x, x)
 
