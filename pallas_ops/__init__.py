@@ -5,6 +5,7 @@ import typing as _typing
 
 from pallas_ops import convert
 from pallas_ops._adamw.api import adamw
+from pallas_ops._causal.api import causal_conv1d
 from pallas_ops._conv.api import conv2d
 from pallas_ops._conv.lax_api import conv_general_dilated
 from pallas_ops._core.explain import explain
@@ -17,6 +18,7 @@ __version__ = "0.2.0"
 __all__ = [
     "adamw",
     "adaptive_avg_pool2d",
+    "causal_conv1d",
     "conv2d",
     "conv_general_dilated",
     "convert",

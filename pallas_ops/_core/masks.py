@@ -1,8 +1,9 @@
-"""Brings a sequence's lengths and resets to one dtype each.
+"""Brings a sequence's lengths, resets and segment ids to one dtype each.
 
 Python and NumPy numbers are dealt with first, because JAX narrows 64-bit ones as it takes them.
 """
 
+import contextlib
 from typing import Any
 
 import jax
@@ -42,3 +43,20 @@ def resets(value: Any) -> jax.Array:
         return leaf != 0 if isinstance(leaf, int | float) or _is_on_host(leaf, "iuf") else leaf
 
     return checks.as_array("resets", jax.tree.map(narrowed, value)).astype(bool)
+
+
+def segments(value: Any) -> jax.Array:
+    """int32 ids that change along the last axis wherever `value` does."""
+
+    def renumbered(ids: Any, xp: Any) -> Any:
+        return xp.cumsum(ids != xp.concatenate([ids[..., :1], ids[..., :-1]], -1), -1, xp.int32)
+
+    if isinstance(value, list | tuple) and all(map(checks.is_integer, jax.tree.leaves(value))):
+        with contextlib.suppress(ValueError, OverflowError):  # `as_array` reports these.
+            value = np.array(value, np.int64)
+    if _is_on_host(value, "iu") and value.ndim and value.itemsize > 4:
+        value = renumbered(value, np)
+    array = checks.as_array("segment_ids", value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"segment_ids must have an integer dtype, but got {array.dtype}.")
+    return renumbered(array, jnp) if array.ndim and array.dtype.itemsize > 4 else array.astype(jnp.int32)

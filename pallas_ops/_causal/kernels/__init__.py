@@ -1,0 +1,1 @@
+"""The kernels of the causal convolution. Importing them imports Pallas."""

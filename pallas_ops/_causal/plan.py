@@ -1,0 +1,103 @@
+"""Cuts the sequences into strips of steps and vectors of channels, one for each thread."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from pallas_ops._core.card import WARPGROUP, Card
+from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.precision import longest_sum
+
+MOST_TAPS = 8  # A thread keeps the taps, their gradients and two windows in registers.
+_MOST_POSITIONS = 2_000_000_000  # along an axis, since they are int32
+_VECTOR = 4  # channels. Twice as many would leave too few threads room for their registers.
+_FORWARD_TURNS = 4  # Short strips run close together in time, so they find their halo in the L2 cache.
+_LEAST_BACKWARD_STRIP = 4  # times the taps. It reads a halo at each end, and writes a partial sum for each tap.
+_OTHER_REGISTERS = 40  # addresses, bounds and values in passing
+_SECTOR_BYTES = 32  # the least that a load fetches
+_FEW_STEPS = 2**14  # in all rows. So few take about as long as a launch, however they are read.
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """`x` is `[groups, batch, steps, channels]`. Each group has its own weights."""
+
+    groups: int
+    batch: int
+    steps: int
+    channels: int
+    taps: int
+    x_dtype: np.dtype
+    dtype: np.dtype  # of the weights and the outputs
+    silu: bool
+    has_segments: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    problem: Problem
+    backward: bool
+    vector: int  # a thread's channels
+    turn: int  # the steps in one turn of its loop, whose loads are in flight together
+    strip: int  # its steps in a row
+    rows: int = 1  # of the batch, that it does one after another
+    prefetch: int = 2  # how many turns ahead it asks the L2 cache for its inputs. It loads them one turn ahead.
+
+    @property
+    def strips(self) -> int:
+        return ceil_div(self.problem.steps, self.strip)
+
+    @property
+    def row_runs(self) -> int:
+        return ceil_div(self.problem.batch, self.rows)
+
+    @property
+    def registers(self) -> int:
+        """ptxas's count, roughly."""
+        problem = self.problem
+        streams = (problem.x_dtype, problem.dtype)[: 1 + self.backward]
+        words = sum(ceil_div(self.vector * dtype.itemsize, 4) for dtype in streams) + problem.has_segments
+        return _OTHER_REGISTERS + 2 * problem.taps * self.vector * len(streams) + 2 * self.turn * words
+
+
+def limit(problem: Problem) -> str | None:
+    """Why the kernels cannot take the problem, if they cannot."""
+    if problem.taps > MOST_TAPS:
+        return f"the kernels take up to {MOST_TAPS} taps, not {problem.taps}"
+    if max(problem.groups, problem.batch, problem.steps, problem.channels) > _MOST_POSITIONS:
+        return f"the kernels take up to {_MOST_POSITIONS:,} rows, steps or channels"
+    return None
+
+
+def slower(problem: Problem) -> str | None:
+    """Why XLA is faster, if it is."""
+    if problem.steps == 1:
+        return "a single step has no window to share, and XLA can fuse it with its neighbours"
+    is_narrow = problem.channels * problem.x_dtype.itemsize < _SECTOR_BYTES
+    if is_narrow and problem.groups * problem.batch * problem.steps > _FEW_STEPS:
+        return f"{problem.channels} channels waste our loads"
+    return None
+
+
+def choose(card: Card, problem: Problem, *, backward: bool) -> Plan:
+    vector = math.gcd(problem.channels, _VECTOR)
+    is_heavy = backward and (problem.taps > 4 or problem.dtype.itemsize == 4)  # in registers
+    plan = Plan(problem, backward, vector, min(4 if is_heavy else 8, problem.steps), problem.steps)
+    resident = card.resident_blocks(WARPGROUP, plan.registers) * card.multiprocessors * WARPGROUP
+    workers = max(1, resident // (problem.groups * problem.channels // vector))  # that can share a channel at once
+    if backward:
+        return _one_wave(plan, workers)
+    turns = min(_FORWARD_TURNS, ceil_div(problem.batch * problem.steps, workers * plan.turn))
+    return dataclasses.replace(plan, strip=turns * plan.turn)
+
+
+def _one_wave(plan: Plan, workers: int) -> Plan:
+    """As few partial gradients as fill the card, unless a thread's sums would be too long to stay accurate."""
+    problem = plan.problem
+    longest, least = longest_sum(exact=problem.dtype.itemsize == 4), _LEAST_BACKWARD_STRIP * problem.taps
+    workers *= ceil_div(problem.batch * problem.steps, workers * longest)  # whole waves
+    strips = max(min(workers // problem.batch, problem.steps // least), ceil_div(problem.steps, longest))
+    strip = ceil_div(problem.steps, strips)
+    rows = min(ceil_div(problem.batch * strips, workers), longest // strip)
+    return dataclasses.replace(plan, strip=strip, rows=rows)
