@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from pallas_ops._conv import shifted
 from pallas_ops._conv.op import Conv, Weights
 from pallas_ops._conv.reference import Pair, Settings, named_padding
 from pallas_ops._core import binding, checks
@@ -59,7 +60,8 @@ def conv2d(
     _check_shapes(x, kernel, bias, feature_group_count)
     strides, dilation = _positive_pair("strides", strides), _positive_pair("kernel_dilation", kernel_dilation)
     pads = _padding(padding, x.shape[-3:-1], kernel.shape[:2], strides, dilation)
-    conv = Conv(Settings(strides, pads, dilation, resolve_precision(precision)))
+    is_shifted = shifted.is_faster(implementation, x, kernel, feature_group_count, kernel.shape)
+    conv = Conv(Settings(strides, pads, dilation, resolve_precision(precision), is_shifted))
 
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
     x, weights = jax.tree.map(lambda array: array.astype(dtype), (x, Weights(kernel, bias)))

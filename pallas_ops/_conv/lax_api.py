@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._conv import sharded
+from pallas_ops._conv import sharded, shifted
 from pallas_ops._conv.op import Conv, Weights
 from pallas_ops._conv.reference import Settings, lax_conv, named_padding
 from pallas_ops._core import binding, checks, meshes
@@ -71,7 +71,7 @@ def conv_general_dilated(
     lhs_axes, rhs_axes, out_axes = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
 
     request = Request.of("conv_general_dilated", implementation, [lhs, rhs])
-    request = request.limited(_limit(lhs, result, lhs_dilation, batch_group_count))
+    request = request.limited(limit := _limit(lhs, result, lhs_dilation, batch_group_count))
     request = request.limited(checks.shape_limit(lhs.shape, rhs.shape))
     request = request.without_kernels("its kernel is empty" if 0 in rhs.shape else None)
 
@@ -79,12 +79,13 @@ def conv_general_dilated(
         y = sharded.grouped(with_lax, lhs, rhs, feature_group_count, (lhs_axes[0], out_axes[0]))
         return request.on_xla([lhs, rhs], y)
 
-    if request.reason:
-        return on_xla()
-
     # To NHWC and HWIO. A 1-D convolution is one row high.
     missing = 4 - lhs.ndim
     lhs_order, rhs_order = (lhs_axes[0], *lhs_axes[2:], lhs_axes[1]), (*rhs_axes[2:], rhs_axes[1], rhs_axes[0])
+    sizes = [rhs.shape[axis] for axis in rhs_order]
+    is_shifted = not limit and shifted.is_faster(implementation, lhs, rhs, feature_group_count, sizes)
+    if request.reason and not is_shifted:
+        return on_xla()
 
     def channels_last(lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
         x, kernel = lhs.transpose(lhs_order), rhs.transpose(rhs_order)
@@ -99,13 +100,17 @@ def conv_general_dilated(
         pads = named_padding(padding, x.shape[1:3], kernel.shape[:2], strides, dilation)
     else:
         pads = ((0, 0),) * missing + tuple((int(low), int(high)) for low, high in padding)
-    conv = Conv(Settings(strides, pads, dilation, resolve_precision(precision)), lhs_axes[1] != lhs.ndim - 1)
+    settings = Settings(strides, pads, dilation, resolve_precision(precision), is_shifted)
+    conv = Conv(settings, lhs_axes[1] != lhs.ndim - 1)
     request = binding.screen(request, conv, x, Weights(kernel, None), batch_ndim=1)
-    if request.reason:
+    if request.reason and not is_shifted:
         return on_xla()
 
     x, kernel = channels_last(lhs, rhs)
-    (y,) = binding.apply(request, conv, x, Weights(kernel, None), batch_ndim=1)
+    if is_shifted:
+        (y,) = request.on_xla([lhs, rhs], binding.apply_reference(conv, x, Weights(kernel, None), batch_ndim=1))
+    else:
+        (y,) = binding.apply(request, conv, x, Weights(kernel, None), batch_ndim=1)
     y = y[:, 0] if missing else y
     y = y.transpose(np.argsort((out_axes[0], *out_axes[2:], out_axes[1])).tolist())
     return meshes.resharded([y], [result.sharding.spec], result.sharding.mesh)[0]

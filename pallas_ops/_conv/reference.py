@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.lax import conv_general_dilated as lax_conv  # by now, since users may put ours in its place
 
-from pallas_ops._conv import sharded
+from pallas_ops._conv import sharded, shifted
 from pallas_ops._core import checks
 
 Pair = tuple[int, int]
@@ -24,6 +24,7 @@ class Settings:
     padding: tuple[Pair, Pair]  # or its name, if the image's size is symbolic
     dilation: Pair
     precision: Any
+    is_shifted: bool = False  # whether plain JAX sums shifted slices, in place of lax's convolution
 
 
 def named_padding(name: str, size: Sequence[int], window: Sequence[int], strides: Pair, dilation: Pair) -> Any:
@@ -59,7 +60,10 @@ def _on_shard(settings: Settings, x: jax.Array, weights: Any) -> jax.Array:
         feature_group_count=groups_of(x, kernel),
         precision=settings.precision,
     )
-    y = sharded.grouped(with_lax, x, kernel, groups_of(x, kernel), (0, 0))
+    if settings.is_shifted:
+        y = shifted.convolve(x, kernel, settings.strides, settings.padding, settings.dilation)
+    else:
+        y = sharded.grouped(with_lax, x, kernel, groups_of(x, kernel), (0, 0))
     if bias is None:
         return y
     wide = jnp.float32 if y.dtype.itemsize < 4 else y.dtype  # so that the bias gradient is not summed in 16 bits
