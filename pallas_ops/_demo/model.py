@@ -22,7 +22,7 @@ def init(hidden: int, rng: np.random.Generator) -> Params:
 
     return {
         "embedding": normal(_BYTES, _FEATURES, fan_in=1),
-        "taps": normal(1, _TAPS, 1, _FEATURES, fan_in=4 * _TAPS),
+        "taps": normal(_TAPS, _FEATURES, fan_in=4 * _TAPS),
         "gru": {
             "kernel": normal(_FEATURES, 3 * hidden, fan_in=_FEATURES),
             "recurrent_kernel": normal(hidden, 3 * hidden, fan_in=hidden),
@@ -33,31 +33,28 @@ def init(hidden: int, rng: np.random.Generator) -> Params:
     }
 
 
-def _features(params: Params, tokens: jax.Array, implementation: Any) -> jax.Array:
+def _layers(params: Params, tokens: jax.Array, carries: Any = (None, None), implementation: Any = None) -> Any:
+    """The carries of the convolution and of the GRU, and the GRU's states."""
     x = params["embedding"][tokens]
-    causal: dict[str, Any] = {"padding": ((0, 0), (_TAPS - 1, 0)), "feature_group_count": _FEATURES}
-    return x + pallas_ops.conv2d(x[:, None], params["taps"], **causal, implementation=implementation)[:, 0]
+    recent, mixed = pallas_ops.causal_conv1d(x, params["taps"], initial_carry=carries[0], implementation=implementation)
+    last, states = pallas_ops.gru(x + mixed, **params["gru"], initial_carry=carries[1], implementation=implementation)
+    return (recent, last), states
 
 
 def loss(params: Params, windows: jax.typing.ArrayLike, implementation: Any) -> jax.Array:
     """The mean cross-entropy of each next byte, in bits."""
     tokens = jnp.asarray(windows, jnp.int32)
-    x = _features(params, tokens[:, :-1], implementation)
-    _, states = pallas_ops.gru(x, **params["gru"], implementation=implementation)
+    _, states = _layers(params, tokens[:, :-1], implementation=implementation)
     return optax.softmax_cross_entropy_with_integer_labels(states @ params["readout"], tokens[:, 1:]).mean() / np.log(2)
 
 
 @functools.partial(jax.jit, static_argnames="length")
 def sample(params: Params, prompt: jax.Array, key: jax.Array, length: int) -> jax.Array:
-    """Continues `prompt`, which is at least as long as the convolution, by `length` bytes."""
-    tokens = prompt.astype(jnp.int32)[None]
+    """Continues `prompt` by `length` bytes."""
 
-    def step(state: Any, key: jax.Array) -> Any:
-        carry, recent = state
-        token = jax.random.categorical(key, carry @ params["readout"] / _TEMPERATURE).astype(jnp.int32)
-        recent = jnp.concatenate([recent[:, 1:], token[:, None]], 1)
-        carry, _ = pallas_ops.gru(_features(params, recent, "xla")[:, -1:], **params["gru"], initial_carry=carry)
-        return (carry, recent), token[0]
+    def step(carries: Any, key: jax.Array) -> Any:
+        token = jax.random.categorical(key, carries[1] @ params["readout"] / _TEMPERATURE).astype(jnp.int32)
+        return _layers(params, token[:, None], carries)[0], token[0]
 
-    carry, _ = pallas_ops.gru(_features(params, tokens, "xla"), **params["gru"])
-    return jax.lax.scan(step, (carry, tokens[:, -_TAPS:]), jax.random.split(key, length))[1].astype(jnp.uint8)
+    carries, _ = _layers(params, prompt.astype(jnp.int32)[None])
+    return jax.lax.scan(step, carries, jax.random.split(key, length))[1].astype(jnp.uint8)
