@@ -24,6 +24,7 @@ CASES = [
     ("gru_sweep", {"batch": 1, "hidden": 8}),
     ("conv", {"layer": LAYER}),
     ("conv_sweep", {"layer": dataclasses.replace(LAYER, channels_first=True)}),
+    ("causal", {"shape": (2, 9, 4), "segments": True, "option": "all options"}),
     ("pool", {"shape": (2, 5, 6, 3), "size": (2, 4)}),
     ("adamw", {"workload": "policy", "mode": "clipped"}),
 ]
@@ -46,7 +47,7 @@ def measured(name, changes, monkeypatch):
 @pytest.mark.parametrize(("name", "changes"), CASES, ids=[f"{name} {c.get('option', '')}" for name, c in CASES])
 def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
     row = measured(name, changes, monkeypatch)
-    assert row["error"] < 1e-4 and any(key.startswith("slices") for key in row) == name.startswith("conv")
+    assert row["error"] < 1e-4 and any(key.startswith("slices") for key in row) == name.startswith(("conv", "causal"))
     assert f"{row['speedup']:.2f}×" in results.suite(name).report([row])
 
 
