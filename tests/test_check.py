@@ -15,6 +15,7 @@ SMALL = [
     cases.gru(2, 4, 8, "bfloat16"),
     cases.gru(1, 1, 1100, "float32"),
     cases.conv("depthwise", (2, 4, 4, 4), (3, 3, 1, 4), "float32"),
+    cases.causal((2, 9, 4), 3, "float32"),
     cases.pool((2, 5, 5, 8), 3, "float32"),
     cases.adamw(2, 10),
 ]
@@ -31,7 +32,7 @@ def interpreted(monkeypatch):
 def test_a_report_to_share(interpreted, capsys):
     assert cli.main(["--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert [row["status"] for row in report["results"]] == ["ok", "skipped", "ok", "ok", "ok"]
+    assert [row["status"] for row in report["results"]] == ["ok", "skipped", "ok", "ok", "ok", "ok"]
     assert "at most 1024 hidden units" in report["results"][1]["note"] and report["results"][0]["xla_us"] > 0
 
 

@@ -37,7 +37,7 @@ def test_links(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["adamw", "adaptive_avg_pool2d", "conv2d", "conv_general_dilated", "explain", "options"]
+    "name", ["adamw", "adaptive_avg_pool2d", "causal_conv1d", "conv2d", "conv_general_dilated", "explain", "options"]
 )
 def test_docstring_examples(name):
     function = getattr(pallas_ops, name)

@@ -23,6 +23,7 @@ import sys, jax.numpy as jnp, pallas_ops
 x = jnp.ones((2, 3, 3))
 pallas_ops.gru_scan(x, x[0, :1], implementation="xla")
 pallas_ops.conv2d(x, jnp.ones((1, 1, 3, 1)), implementation="xla")
+pallas_ops.causal_conv1d(x, x[0], implementation="xla")
 pallas_ops.adaptive_avg_pool2d(x, 1, implementation="xla")
 (tx := pallas_ops.adamw(0.1, implementation="xla")).step(x, tx.init(x), x)
 print(*sys.modules)

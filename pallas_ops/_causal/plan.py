@@ -12,9 +12,9 @@ from pallas_ops._core.precision import longest_sum
 MOST_TAPS = 8  # A thread keeps the taps, their gradients and two windows in registers.
 _MOST_POSITIONS = 2_000_000_000  # along an axis, since they are int32
 _VECTOR = 4  # channels. Twice as many would leave too few threads room for their registers.
-_FORWARD_TURNS = 4  # Short strips run close together in time, so they find their halo in the L2 cache.
+_FORWARD_STRIP = 24  # Short strips run close together in time, so they find their halo in the L2 cache.
 _LEAST_BACKWARD_STRIP = 4  # times the taps. It reads a halo at each end, and writes a partial sum for each tap.
-_OTHER_REGISTERS = 40  # addresses, bounds and values in passing
+_OTHER_REGISTERS, _SILU_REGISTERS = 40, 16  # addresses, bounds and values in passing
 _SECTOR_BYTES = 32  # the least that a load fetches
 _FEW_STEPS = 2**14  # in all rows. So few take about as long as a launch, however they are read.
 
@@ -54,11 +54,12 @@ class Plan:
 
     @property
     def registers(self) -> int:
-        """ptxas's count, roughly."""
+        """ptxas's count, to within about 30."""
         problem = self.problem
         streams = (problem.x_dtype, problem.dtype)[: 1 + self.backward]
         words = sum(ceil_div(self.vector * dtype.itemsize, 4) for dtype in streams) + problem.has_segments
-        return _OTHER_REGISTERS + 2 * problem.taps * self.vector * len(streams) + 2 * self.turn * words
+        held = 2 * problem.taps * self.vector * len(streams)
+        return _OTHER_REGISTERS + _SILU_REGISTERS * problem.silu + held + 2 * self.turn * words
 
 
 def limit(problem: Problem) -> str | None:
@@ -82,14 +83,15 @@ def slower(problem: Problem) -> str | None:
 
 def choose(card: Card, problem: Problem, *, backward: bool) -> Plan:
     vector = math.gcd(problem.channels, _VECTOR)
-    is_heavy = backward and (problem.taps > 4 or problem.dtype.itemsize == 4)  # in registers
-    plan = Plan(problem, backward, vector, min(4 if is_heavy else 8, problem.steps), problem.steps)
+    is_heavy = problem.silu or (backward and (problem.has_segments or problem.taps > 4 or problem.dtype.itemsize == 4))
+    turn = min(4 if is_heavy else 8, problem.steps)  # Eight steps of a heavy loop would cost it a resident block.
+    plan = Plan(problem, backward, vector, turn, problem.steps)
     resident = card.resident_blocks(WARPGROUP, plan.registers) * card.multiprocessors * WARPGROUP
     workers = max(1, resident // (problem.groups * problem.channels // vector))  # that can share a channel at once
     if backward:
         return _one_wave(plan, workers)
-    turns = min(_FORWARD_TURNS, ceil_div(problem.batch * problem.steps, workers * plan.turn))
-    return dataclasses.replace(plan, strip=turns * plan.turn)
+    turns = min(ceil_div(_FORWARD_STRIP, turn), ceil_div(problem.batch * problem.steps, workers * turn))
+    return dataclasses.replace(plan, strip=turns * turn)
 
 
 def _one_wave(plan: Plan, workers: int) -> Plan:

@@ -1,5 +1,6 @@
 """The causal convolution in plain JAX: a sum of shifted, masked slices."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -73,7 +74,7 @@ def _last(rows: jax.Array, count: int, first: jax.Array | None) -> jax.Array:
     """`count` steps of `[..., steps, C]`: those from each row's `first`, or else the last ones."""
     if first is None or count == 0:
         return rows[..., rows.shape[-2] - count :, :]
-    take: Any = lambda own, start: lax.dynamic_slice_in_dim(own, start, count, allow_negative_indices=False)  # noqa: E731
+    take: Any = functools.partial(lax.dynamic_slice_in_dim, slice_size=count, allow_negative_indices=False)
     for _ in first.shape:
         take = jax.vmap(take)
     return take(rows, first)

@@ -51,6 +51,15 @@ def conv(name: str, x: tuple[int, ...], kernel: tuple[int, ...], dtype: str, str
     return Case(f"conv2d, {name}", _with_gradients(layer), [x, kernel, kernel[-1:]], dtype, _BOUNDS[dtype])
 
 
+def causal(x: tuple[int, ...], taps: int, dtype: str) -> Case:
+    def layer(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
+        ids = (x[..., 0] > 2).astype(jnp.int32)
+        return pallas_ops.causal_conv1d(x, kernel, bias, activation="silu", segment_ids=ids)[1]
+
+    bound = _EXACT_FLOAT32 if dtype == "float32" else _BOUNDS[dtype]
+    return Case(f"causal_conv1d, {taps} taps", _with_gradients(layer), [x, (taps, x[-1]), x[-1:]], dtype, bound)
+
+
 def pool(x: tuple[int, ...], size: int, dtype: str) -> Case:
     layer = functools.partial(pallas_ops.adaptive_avg_pool2d, output_size=size)
     bound = _EXACT_FLOAT32 if dtype == "float32" else _BOUNDS[dtype]
@@ -74,6 +83,7 @@ CASES = [
     conv("depthwise 3x3, stride 2", (64, 56, 56, 144), (3, 3, 1, 144), "float32", strides=2),
     conv("groups of 8", (128, 28, 28, 256), (3, 3, 8, 256), "bfloat16"),
     conv("channel multiplier", (32, 56, 56, 32), (3, 3, 1, 64), "float32"),
+    causal((8, 2048, 1024), 4, "bfloat16"),
     pool((64, 27, 27, 576), 12, "float32"),
     pool((64, 500, 375, 3), 224, "bfloat16"),
     adamw(24, 200_000),

@@ -2,14 +2,21 @@
 
 import dataclasses
 import functools
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 import pallas_ops
-from tests.comparison.case import Arrays
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
 from tests.support.data import normal
+
+
+class Arrays(NamedTuple):
+    data: Any  # x and the initial carry
+    weights: Any  # the kernel and the bias
+    constants: Any  # the segment ids and the lengths
+    cotangents: Any  # of the carry and the outputs
 
 
 def bound(dtype):
@@ -68,6 +75,12 @@ class Layer:
         lengths = np.int32([steps, *rng.integers(steps + 1, size=batch)][:batch]) if self.lengths else None
         cotangents = draw(carry_shape, narrow if self.carry else self.dtype), draw(self.shape)
         return Arrays(data, weights, (ids, lengths), cotangents)
+
+    def types(self):
+        """Of `arrays`, which may be too large to draw."""
+        (batch, steps, channels), small = self.shape, dataclasses.replace(self, shape=(11, 12, 13)).arrays()
+        sizes = {11: batch, 12: steps, 13: channels}
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct([sizes.get(n, n) for n in a.shape], a.dtype), small)
 
     def function(self, data, weights, masks, implementation=None):
         options = {"initial_carry": data[1], "segment_ids": masks[0], "seq_lengths": masks[1]}

@@ -12,6 +12,7 @@ import numpy as np
 import pallas_ops
 from pallas_ops._core.explain import sites_of
 from tests.adamw import draws as adamw
+from tests.causal import draws as causal
 from tests.comparison.case import Case
 from tests.comparison.transforms import TRANSFORMS
 from tests.conv import draws as conv
@@ -19,7 +20,7 @@ from tests.gru import draws as gru
 from tests.pool import draws as pool
 from tests.support.accuracy import assert_close
 
-OPS = {"conv": conv, "gru": gru, "pool": pool, "adamw": adamw}
+OPS = {"conv": conv, "causal": causal, "gru": gru, "pool": pool, "adamw": adamw}
 
 
 @dataclasses.dataclass(frozen=True)

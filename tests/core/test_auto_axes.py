@@ -76,20 +76,20 @@ def test_transforms(name, wrap):
     check(name, lambda f: gradients(wrap(f)), mesh(), P("a"))
 
 
-@each_layer
+@pytest.mark.parametrize("name", ["gru", "depthwise", "causal", "pool"])
 def test_the_padding_of_an_uneven_batch_reaches_no_gradient(name):
     """XLA pads the shards with the rows that the slice drops, and those are NaN."""
     x = np.concatenate([X, X[:1], np.full_like(X[:3], np.nan)])
     check(name, lambda f: lambda x, weight: gradients(f)(x[:5], weight), mesh(), P("a"), x=x)
 
 
-@pytest.mark.parametrize("name", ["depthwise", "pool"])
+@pytest.mark.parametrize("name", ["depthwise", "causal", "pool"])
 @pytest.mark.parametrize("types", [(AUTO, AUTO), (EXPLICIT, EXPLICIT)], ids=["auto", "explicit"])
 def test_sharded_channels(name, types):
     check(name, gradients, mesh(types), P("a", None, None, "b"), x=X, implementation="mosaic")
 
 
-@pytest.mark.parametrize(("name", "axis"), [("gru", 2), ("depthwise", 1), ("pool", 2)])
+@pytest.mark.parametrize(("name", "axis"), [("gru", 2), ("depthwise", 1), ("causal", 2), ("pool", 2)])
 def test_a_sharded_time_or_image_axis_takes_xla(name, axis):
     (row,) = check(name, lambda f: f, mesh(), P(*[None] * axis, "a"), path="xla")
     assert "gather" in row.reason

@@ -60,7 +60,7 @@ TRANSFORMS = {
     "compile-time evaluation": _at_compile_time,
 }
 OF_LINEAR_OPS = {"linear_transpose": _transposed, "gmres": _solved}
-KERNEL_OPS = "gru", "depthwise", "general", "pool", "adamw"
+KERNEL_OPS = "gru", "depthwise", "general", "causal", "pool", "adamw"
 
 
 @pytest.fixture(autouse=True)
@@ -116,10 +116,11 @@ def test_export_with_a_symbolic_batch(name, shape, wrap):
     [
         (lambda x: OPS["gru"][0](x, OPS["gru"][1]), "4, 4, t, 4"),
         (lambda x: pallas_ops.conv2d(x, OPS["depthwise"][1], strides=2, feature_group_count=4), "b, h, w, 4"),
+        (lambda x: pallas_ops.causal_conv1d(x, OPS["causal"][1], segment_ids=x.argmax(-1))[1], "b, 4, t, 4"),
         (lambda x: pallas_ops.adaptive_avg_pool2d(x, 1), "b, h, w, 4"),
         (lambda x: pallas_ops.adaptive_avg_pool2d(x, 3), "b, h, w, 4"),
     ],
-    ids=["gru", "strided convolution", "global pooling", "pooling"],
+    ids=["gru", "strided convolution", "causal", "global pooling", "pooling"],
 )
 def test_export_with_symbolic_lengths(function, shape):
     with interpreter.as_gpu():
@@ -128,7 +129,7 @@ def test_export_with_symbolic_lengths(function, shape):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("name", ["gru", "depthwise", "pool", "adamw"])
+@pytest.mark.parametrize("name", ["gru", "depthwise", "causal", "pool", "adamw"])
 def test_an_export_has_kernels_only_for_a_named_card(name, plug_in):
     op, weight = OPS[name]
     plug_in(offline.device("NVIDIA H100 80GB HBM3", "9.0", 132, 227))

@@ -26,6 +26,19 @@ def general(x, kernel, implementation=None, layout="NCHW"):
     return pallas_ops.conv_general_dilated(x, kernel, (1, 1), "VALID", **options, implementation=implementation)
 
 
+def causal(x, kernel, implementation=None):
+    masks = {"segment_ids": (x.max(-1) > 1).astype(jnp.int32), "seq_lengths": 3 + (x.max((-2, -1)) > 1.7)}
+    carry, outputs = pallas_ops.causal_conv1d(
+        x,
+        kernel,
+        activation="silu",
+        initial_carry=jnp.stack([x.mean(-2)] * 2, -2),
+        **masks,
+        implementation=implementation,
+    )
+    return outputs + carry.sum(-2, keepdims=True)
+
+
 def pool(x, weight, implementation=None):
     return pallas_ops.adaptive_avg_pool2d(x * weight, 3, implementation=implementation)
 
@@ -41,6 +54,7 @@ OPS = {
     "dense": (conv2d, normal((3, 3, 4, 4), seed=1, scale=0.2)),
     "general": (general, normal((3, 3, 2, 4), seed=1, scale=0.2)),
     "batch second": (functools.partial(general, layout="CNHW"), normal((3, 3, 2, 4), seed=1, scale=0.2)),
+    "causal": (causal, normal((3, 4), seed=1, scale=0.5)),
     "pool": (pool, normal((), seed=1)),
     "adamw": (adamw, normal((), seed=1)),
 }

@@ -7,7 +7,6 @@ each thread writes its sums, and XLA adds them in a fixed order.
 The carry is a copy of some inputs, so the thread that wrote those inputs' gradients then adds its cotangent to them.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -22,7 +21,8 @@ from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._core.simt.products import add_products
 
-Sums = dict[tuple[int, int], Scalar]  # by lag and channel. The bias comes after the last lag.
+Sums = dict[tuple[int, int], Scalar]  # by lag and channel
+_BIAS = -1  # in place of a lag
 
 
 def backward(
@@ -30,7 +30,7 @@ def backward(
 ) -> tuple[Sequences, Weights]:
     """`wanted` is like `(data, weights)`, with bools. The weights' gradients are float32."""
     problem, channels = plan.problem, range(plan.vector)
-    terms = (problem.taps + bool(wanted[1].bias)) * any(wanted[1])
+    lags = Weights(range(problem.taps)[::-1] if wanted[1].kernel else (), [_BIAS] if wanted[1].bias else ())
     parts = plan.row_runs * plan.strips
 
     def work(place: Place, inputs: Any, outputs: Any) -> None:
@@ -44,29 +44,27 @@ def backward(
                 _add_carry_cotangent(strip, strip.carry(inputs[3]), *targets)
             return sums
 
-        sums, first = {(lag, c): ZERO for lag in range(terms) for c in channels}, place.row_run * plan.rows
+        sums = {(lag, c): ZERO for lag in (*lags.kernel, *lags.bias) for c in channels}
+        first = place.row_run * plan.rows
         if plan.rows == 1:
             sums = one_row(first, sums)
         else:
             sums = lax.fori_loop(first, jnp.minimum(first + plan.rows, problem.batch), one_row, sums)
-        if partials:
-            size = terms * problem.channels
-            at = partials.at(place.group, parts * size).at(place.row_run, plan.strips * size).at(place.strip, size)
-            for lag in range(terms):
-                tap = problem.taps - 1 - lag if lag < problem.taps else lag
-                simt.store(at + place.channel + tap * problem.channels, [sums[lag, c] for c in channels])
+        for partial, own_lags in zip(partials, lags, strict=True):
+            if size := len(own_lags) * problem.channels:
+                at = partial.at(place.group, parts * size).at(place.row_run, plan.strips * size).at(place.strip, size)
+                for n, lag in enumerate(own_lags):
+                    simt.store(at + place.channel + n * problem.channels, [sums[lag, c] for c in channels])
 
     def like(array: Any, is_wanted: bool) -> Any:
-        return jax.ShapeDtypeStruct(array.shape, array.dtype) if array is not None and is_wanted else None
+        return jax.ShapeDtypeStruct(array.shape, array.dtype) if is_wanted else None
 
-    partials: Any = jax.ShapeDtypeStruct((problem.groups, parts, terms, problem.channels), jnp.float32)
-    outputs = like(data.x, wanted[0].x), like(data.initial_carry, wanted[0].initial_carry), like(partials, terms > 0)
+    def partials_like(weight: Any, is_wanted: bool) -> Any:
+        return jax.ShapeDtypeStruct((problem.groups, parts, *weight.shape[1:]), jnp.float32) if is_wanted else None
+
+    outputs = *map(like, data[:2], wanted[0][:2]), Weights(*map(partials_like, weights, wanted[1]))
     d_x, d_initial, partials = launch(plan, "causal_backward", work, (data, weights, d_outputs, d_carry), outputs)
-    d_data = Sequences(d_x, d_initial, None, None)
-    if not terms:
-        return d_data, Weights(None, None)
-    total = partials.sum(1)
-    return d_data, Weights(total[:, : problem.taps], total[:, -1] if wanted[1].bias else None)
+    return Sequences(d_x, d_initial, None, None), jax.tree.map(lambda partial: partial.sum(1), partials)
 
 
 def _through_silu(z: Vector, cotangents: Vector) -> Vector:
@@ -84,16 +82,16 @@ def _roll(strip: Strip, own: Filter, d_outputs: Pointer, d_x: Any, d_initial: An
         if strip.plan.problem.silu:
             d_z = _through_silu(own.apply(step), d_z)
 
-        def terms(factors: Any, counts: Scalar) -> Iterator[tuple]:
-            """`d_z` times the factors of each lag that the step reaches, if the step counts."""
-            for lag, vector in enumerate(factors):
-                where = simt.both(counts, not 0 < lag <= history or step.reach >= lag)
-                yield from (((lag, c), d_z[c], vector[c], where) for c in channels)
+        # Past the length `d_z` is zero, so only a segment's start has to keep it from the inputs.
+        links = [True, *step.links[1:]] if strip.segments else [True] * (history + 1)
+        products = (((lag, c), d_z[c], taps[c], links[lag]) for lag, taps in enumerate(own.taps) for c in channels)
+        ring = add_products(ring | {(0, c): ZERO for c in channels}, products)
 
-        ring = add_products(ring | {(0, c): ZERO for c in channels}, terms(own.taps, step.is_valid))
-        if sums:
-            factors = [*step.window, [np.float32(1)] * len(channels)][: len(sums) // len(channels)]
-            sums = add_products(sums, terms(factors, step.is_valid & (step.position < strip.stop)))
+        is_inside = step.position < strip.stop
+        counts = {_BIAS: is_inside} | {lag: is_inside & link for lag, link in enumerate(step.links)}
+        factors = {_BIAS: [np.float32(1)] * len(channels)} | dict(enumerate(step.window))
+        sums = add_products(sums, (((lag, c), d_z[c], factors[lag][c], counts[lag]) for lag, c in sums))
+
         finished, offset = [ring[history, c] for c in channels], step.number - history
         if d_x:
             is_own = simt.within(step.first - strip.start + offset, strip.stop - strip.start)

@@ -27,7 +27,7 @@ def forward(plan: Plan, data: Sequences, weights: Weights) -> tuple[jax.Array, j
             if problem.silu:
                 values = [z * sigmoid(z) for z in values]
             if data.lengths is not None:
-                values = [lax.select(step.is_valid, value, ZERO) for value in values]
+                values = [lax.select(step.links[0], value, ZERO) for value in values]
             simt.store(strip.at(target, step.first, step.number), values, step.position < strip.stop)
 
         strip.roll(strip.stop, [], visit, None)

@@ -3,12 +3,12 @@
 A thread owns a few adjacent channels of a strip of steps. Adjacent lanes have adjacent channels, so accesses are
 coalesced. Everything lives in registers, and threads share nothing, so there are no barriers.
 
-A step's *reach* is how many of the steps before it are in its segment. The product with the input `lag` steps back is
-predicated on `reach >= lag`, so segments cost a few instructions a step and none an element, and no NaN crosses.
+A step is *linked* to the input `lag` steps back if both are in one segment and the step is valid. Their product is
+predicated on that, so segments and lengths cost a few instructions a step and none an element, and no NaN crosses.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -42,8 +42,7 @@ class Step(NamedTuple):
     number: int  # in its turn
     first: Scalar  # the position of the turn's first step
     window: Sequence[Vector]  # the inputs, by lag
-    reach: Scalar  # an int if there are no segments
-    is_valid: Scalar  # whether it is within the row's length
+    links: Sequence[Scalar]  # by lag. The first says whether the step is valid: its streams are zeros if not.
     others: Sequence[Vector]  # of the other streams
 
 
@@ -76,13 +75,10 @@ class Filter:
 
     def apply(self, step: Step) -> Vector:
         """The step's outputs, before the activation."""
-
-        def products() -> Iterator[tuple]:
-            for lag, (taps, inputs) in enumerate(zip(self.taps, step.window, strict=True)):
-                is_linked = lag == 0 or step.reach >= lag
-                yield from ((c, tap, inputs[c], is_linked) for c, tap in enumerate(taps))
-
-        return list(add_products(dict(enumerate(self.bias)), products()).values())
+        links = [True, *step.links[1:]]
+        terms = zip(self.taps, step.window, links, strict=True)
+        products = ((c, tap, inputs[c], link) for taps, inputs, link in terms for c, tap in enumerate(taps))
+        return list(add_products(dict(enumerate(self.bias)), products).values())
 
 
 class Strip:
@@ -141,26 +137,26 @@ class Strip:
         plan, streams, segments = self.plan, [self.x, *others], self.segments if self.history else None
         numbers, valid_end = range(plan.turn), jnp.minimum(end, self.length)
 
-        def places(first: Scalar) -> tuple[list[Scalar], list[Pointer]]:
-            left = valid_end - first
-            return [left > n for n in numbers], [self.at(stream, first) for stream in streams]
-
         def load(first: Scalar) -> Any:
-            exists, origins = places(first)
-            words = [
-                {n: simt.load_words(at + n * self.channels, plan.vector, exists[n]) for n in numbers} for at in origins
-            ]
-            ids = segments and segments + first
-            return words, ids and [simt.load(ids + n, 1, exists[n])[0] for n in numbers]
+            left = valid_end - first
+            exists = [left > n for n in numbers]
+
+            def words(at: Pointer) -> dict[int, Vector]:
+                return {n: simt.load_words(at + n * self.channels, plan.vector, exists[n]) for n in numbers}
+
+            at_ids = segments and segments + first
+            ids = at_ids and [simt.load(at_ids + n, 1, exists[n])[0] for n in numbers]
+            return [words(self.at(stream, first)) for stream in streams], ids
 
         def prefetch(first: Scalar) -> None:
-            exists, origins = places(first)
-            for at in origins:
+            """Of a whole turn or of none of it, which takes one comparison."""
+            is_whole = valid_end - first >= plan.turn
+            for at in (self.at(stream, first) for stream in streams):
                 for n in numbers:
-                    simt.prefetch(at + n * self.channels, exists[n])
+                    simt.prefetch(at + n * self.channels, is_whole)
 
         def one_turn(turn: Scalar, carried: Any) -> Any:
-            state, earlier, (last_id, reach), (words, ids) = carried
+            state, earlier, (last_id, count), (words, ids) = carried
             first = self.start + turn * plan.turn
             upcoming = load(first + plan.turn)
             if plan.prefetch > 1:
@@ -168,12 +164,14 @@ class Strip:
             x, *rest = (unpack_each(own, at.dtype, plan.vector) for own, at in zip(words, streams, strict=True))
             left = valid_end - first
             for n in numbers:
+                window, links = [x[n], *earlier], [left > n] * (self.history + 1)
                 if segments:
-                    reach, last_id = lax.select(ids[n] == last_id, reach, np.int32(0)), ids[n]
-                window, own_reach = [x[n], *earlier], reach if segments else self.history
-                state = visit(Step(first + n, n, first, window, own_reach, left > n, [own[n] for own in rest]), state)
-                earlier, reach = window[:-1], reach + 1 if segments else reach
-            return state, earlier, (last_id, reach), upcoming
+                    reach = lax.select(ids[n] == last_id, count, np.int32(0))
+                    links[1:] = [links[0] & (reach >= lag) for lag in range(1, self.history + 1)]
+                    last_id, count = ids[n], reach + 1
+                state = visit(Step(first + n, n, first, window, links, [own[n] for own in rest]), state)
+                earlier = window[:-1]
+            return state, earlier, (last_id, count), upcoming
 
         loaded = load(self.start)
         for distance in range(1, plan.prefetch):
