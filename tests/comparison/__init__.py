@@ -13,6 +13,7 @@ import numpy as np
 import pallas_ops
 from pallas_ops._core.explain import sites_of
 from tests.adamw import draws as adamw
+from tests.causal import draws as causal
 from tests.comparison.case import Case
 from tests.comparison.transforms import TRANSFORMS
 from tests.conv import draws as conv
@@ -25,7 +26,7 @@ def _recurrent(cell):
     return types.SimpleNamespace(draw=functools.partial(rnn.draw, cell=cell), branches=rnn.branches)
 
 
-OPS = {"conv": conv, "gru": _recurrent("gru"), "lstm": _recurrent("lstm"), "pool": pool, "adamw": adamw}
+OPS = {"conv": conv, "causal": causal, "gru": _recurrent("gru"), "lstm": _recurrent("lstm"), "pool": pool, "adamw": adamw}
 
 
 @dataclasses.dataclass(frozen=True)
