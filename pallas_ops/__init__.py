@@ -4,7 +4,9 @@ import importlib as _importlib
 import typing as _typing
 
 from pallas_ops import convert
-from pallas_ops._adamw.api import adamw
+from pallas_ops._accelerate.api import accelerate
+from pallas_ops._adamw.api import adam, adamw
+from pallas_ops._adamw.chain import chain
 from pallas_ops._conv.api import conv2d
 from pallas_ops._conv.lax_api import conv_general_dilated
 from pallas_ops._core.explain import explain
@@ -15,8 +17,11 @@ from pallas_ops._pool.api import adaptive_avg_pool2d
 __version__ = "0.2.0"
 
 __all__ = [
+    "accelerate",
+    "adam",
     "adamw",
     "adaptive_avg_pool2d",
+    "chain",
     "conv2d",
     "conv_general_dilated",
     "convert",

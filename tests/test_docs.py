@@ -37,7 +37,18 @@ def test_links(page):
 
 
 @pytest.mark.parametrize(
-    "name", ["adamw", "adaptive_avg_pool2d", "conv2d", "conv_general_dilated", "explain", "options"]
+    "name",
+    [
+        "accelerate",
+        "adam",
+        "adamw",
+        "adaptive_avg_pool2d",
+        "chain",
+        "conv2d",
+        "conv_general_dilated",
+        "explain",
+        "options",
+    ],
 )
 def test_docstring_examples(name):
     function = getattr(pallas_ops, name)

@@ -28,15 +28,16 @@ def inexact_array(name: str, path: Any, value: Any) -> jax.Array:
     raise TypeError(f"{name}{jax.tree_util.keystr(path)} must have a floating-point dtype, but got {dtype}.")
 
 
-def check_state(state: Any, scheduled: tuple[bool, bool]) -> None:
-    """`scheduled` says whether the weight decay and the learning rate are schedules, each of which has a count."""
-    if not (isinstance(state, tuple | list) and len(state) == 3 and isinstance(state[0], optax.ScaleByAdamState)):
+def check_state(optimizer: str, state: Any, rates: dict[str, Any]) -> None:
+    """`rates` has the arguments that may be schedules. Each has a part of the state, with a count if it is one."""
+    has_size = isinstance(state, tuple | list) and len(state) == 1 + len(rates)
+    if not (has_size and isinstance(state[0], optax.ScaleByAdamState)):
         raise ValueError(
-            f"state must be what adamw's init returned, but got {type(state).__name__}. "
+            f"state must be what {optimizer}'s init returned, but got {type(state).__name__}. "
             "The order of the arguments is grads, state, params."
         )
-    for name, part, is_schedule in zip(("weight_decay", "learning_rate"), state[1:], scheduled, strict=True):
-        if len(jax.tree.leaves(part)) != is_schedule:
+    for (name, rate), part in zip(rates.items(), state[1:], strict=True):
+        if len(jax.tree.leaves(part)) != (is_schedule := callable(rate)):
             kinds = ("a constant", "a schedule")
             raise ValueError(f"{name} is {kinds[is_schedule]}, but state was made for {kinds[not is_schedule]}.")
     for count in jax.tree.leaves((state[0].count, state[1:])):
@@ -65,13 +66,15 @@ def _decay_flags(mask: Any, grads: Any, count: int) -> list[Any]:
     return [flag for flag, sub in zip(flags, subtrees, strict=True) for _ in jax.tree.leaves(sub, is_leaf=_is_none)]
 
 
-def _checked(path: Any, values: Leaf) -> Leaf:
-    param = inexact_array("params", path, values.param)  # first, because a bad parameter explains a bad gradient
-    leaf = Leaf(*(inexact_array(name, path, x) for name, x in zip(_NAMES, values._replace(param=param), strict=True)))
-    for name, x in zip(_NAMES, leaf, strict=True):
+def _checked(path: Any, values: Leaf, names: Leaf) -> Leaf:
+    param = inexact_array(names.param, path, values.param)  # first, because a bad parameter explains a bad gradient
+    leaf = Leaf(*(inexact_array(name, path, x) for name, x in zip(names, values._replace(param=param), strict=True)))
+    for name, x in zip(names, leaf, strict=True):
         if x.shape != param.shape:
             where = jax.tree_util.keystr(path)
-            raise ValueError(f"{name}{where} must have the shape of params{where}, {param.shape}, but has {x.shape}.")
+            raise ValueError(
+                f"{name}{where} must have the shape of {names.param}{where}, {param.shape}, but has {x.shape}."
+            )
     if jnp.iscomplexobj(leaf.grad) and not (jnp.iscomplexobj(param) and jnp.iscomplexobj(leaf.mu)):
         raise TypeError(
             f"grads{jax.tree_util.keystr(path)} is {leaf.grad.dtype}, so its parameter and mu must be complex too, "
@@ -91,10 +94,12 @@ class Flat:
 
     @classmethod
     def of(cls, grads: Any, params: Any, adam: optax.ScaleByAdamState, mask: Any) -> "Flat":
+        """With no `params`, the gradients stand in for their shapes and dtypes."""
+        names, params = (_NAMES._replace(param="grads"), grads) if params is None else (_NAMES, params)
         tree: Any
         with_paths, tree = jax.tree.flatten_with_path(grads, is_leaf=_is_none)
         columns = [[grad for _, grad in with_paths]]
-        for name, other in zip(_NAMES[1:], (params, adam.mu, adam.nu), strict=True):
+        for name, other in zip(names[1:], (params, adam.mu, adam.nu), strict=True):
             try:
                 columns.append(tree.flatten_up_to(other))
             except ValueError as error:
@@ -102,7 +107,7 @@ class Flat:
         every = list(map(Leaf._make, zip(*columns, strict=True)))
         flags = _decay_flags(mask, grads, len(every))
         labels = tuple(Label(i, bool(flags[i])) for i, leaf in enumerate(every) if leaf.grad is not None)
-        return cls(tree, every, [_checked(with_paths[i][0], every[i]) for i, _ in labels], labels)
+        return cls(tree, every, [_checked(with_paths[i][0], every[i], names) for i, _ in labels], labels)
 
     def rebuild(self, results: Sequence[Sequence[jax.Array]], applies: bool) -> list[Any]:
         """The trees of parameters (or updates), `mu` and `nu`."""

@@ -11,8 +11,8 @@ def fused_step(caller: str, tx: Any) -> Callable[..., tuple[Any, Any]] | None:
     if callable(step := getattr(tx, "step", None)):
         return step
     logger.info(
-        "%s uses tx.update and optax.apply_updates: tx has no step. pallas_ops.adamw has one, which wrappers such as "
-        "optax.chain and optax.inject_hyperparams drop",
+        "%s uses tx.update and optax.apply_updates: tx has no step. pallas_ops.adam and adamw have one, which "
+        "pallas_ops.chain keeps, and wrappers such as optax.chain and optax.inject_hyperparams drop",
         caller,
     )
     return None

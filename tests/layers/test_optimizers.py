@@ -17,12 +17,13 @@ X = normal(0, 6, 3)
 OURS = {
     "step": lambda: pallas_ops.adamw(0.1, weight_decay=0.1, implementation="mosaic"),
     "chain": lambda: optax.chain(pallas_ops.adamw(0.1, weight_decay=0.1)),
+    "our chain": lambda: pallas_ops.chain(pallas_ops.adamw(0.1, weight_decay=0.1)),
 }
 
 
 def optax_like(kind):
     tx = optax.adamw(0.1, weight_decay=0.1)
-    return optax.chain(tx) if kind == "chain" else tx
+    return optax.chain(tx) if "chain" in kind else tx
 
 
 def trained_nnx(cls, tx, wrt):
@@ -39,7 +40,8 @@ def trained_nnx(cls, tx, wrt):
 
 
 @pytest.mark.parametrize(
-    ("kind", "wrt"), [("step", nnx.Param), ("step", nnx.PathContains("bias")), ("chain", nnx.Param)]
+    ("kind", "wrt"),
+    [("step", nnx.Param), ("step", nnx.PathContains("bias")), ("chain", nnx.Param), ("our chain", nnx.Param)],
 )
 def test_nnx_optimizer(kind, wrt, caplog):
     with caplog.at_level("INFO", "pallas_ops"):
@@ -47,10 +49,10 @@ def test_nnx_optimizer(kind, wrt, caplog):
     want, _ = trained_nnx(nnx.Optimizer, optax_like(kind), wrt)
     assert jax.tree.structure(got) == jax.tree.structure(want)
     assert_close(got, want, EXACT_FLOAT32)
-    assert (updates is None) == ("adamw.step" in caplog.text) == ("has no step" not in caplog.text) == (kind == "step")
+    assert (updates is None) == ("adamw.step" in caplog.text) == ("has no step" not in caplog.text) == (kind != "chain")
 
 
-@pytest.mark.parametrize(("kind", "fp8"), [("step", False), ("step", True), ("chain", False)])
+@pytest.mark.parametrize(("kind", "fp8"), [("step", False), ("step", True), ("chain", False), ("our chain", False)])
 def test_linen_train_state(kind, fp8, caplog):
     params = {"params": {"w": X}, OVERWRITE_WITH_GRADIENT: {"scale": X[0]}} if fp8 else {"w": X}
 
@@ -69,7 +71,7 @@ def test_linen_train_state(kind, fp8, caplog):
     want = trained(train_state.TrainState, optax_like(kind))
     assert jax.tree.structure(got) == jax.tree.structure(want)
     assert_close(got, want, EXACT_FLOAT32)
-    assert ("adamw.step" in caplog.text) == ("has no step" not in caplog.text) == (kind == "step")
+    assert ("adamw.step" in caplog.text) == ("has no step" not in caplog.text) == (kind != "chain")
 
 
 @pytest.mark.lowering
