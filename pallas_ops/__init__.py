@@ -4,7 +4,9 @@ import importlib as _importlib
 import typing as _typing
 
 from pallas_ops import convert
-from pallas_ops._adamw.api import adamw
+from pallas_ops._accelerate.api import accelerate
+from pallas_ops._adamw.api import adam, adamw
+from pallas_ops._adamw.chain import chain
 from pallas_ops._causal.api import causal_conv1d
 from pallas_ops._conv.api import conv2d
 from pallas_ops._conv.lax_api import conv_general_dilated
@@ -16,9 +18,12 @@ from pallas_ops._rnn.api import gru, gru_scan, lstm, lstm_scan
 __version__ = "0.2.0"
 
 __all__ = [
+    "accelerate",
+    "adam",
     "adamw",
     "adaptive_avg_pool2d",
     "causal_conv1d",
+    "chain",
     "conv2d",
     "conv_general_dilated",
     "convert",

@@ -26,7 +26,14 @@ def _recurrent(cell):
     return types.SimpleNamespace(draw=functools.partial(rnn.draw, cell=cell), branches=rnn.branches)
 
 
-OPS = {"conv": conv, "causal": causal, "gru": _recurrent("gru"), "lstm": _recurrent("lstm"), "pool": pool, "adamw": adamw}
+OPS = {
+    "conv": conv,
+    "causal": causal,
+    "gru": _recurrent("gru"),
+    "lstm": _recurrent("lstm"),
+    "pool": pool,
+    "adamw": adamw,
+}
 
 
 @dataclasses.dataclass(frozen=True)
