@@ -30,7 +30,8 @@ ULP = 2.0**-23
 
 def conversions(t):
     words = [word for dtype in HALVES for word in simt.pack(t.values[:7], dtype)]
-    return words + simt.unpack(words[:4], HALVES[0]) + simt.unpack(words[4:], HALVES[1])
+    swapped = simt.swap_halves(words[:4], words[4:])
+    return words + swapped + simt.unpack(words[:4], HALVES[0]) + simt.unpack(words[4:], HALVES[1])
 
 
 def sums_from_one_start(t):

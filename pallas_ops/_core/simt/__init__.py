@@ -17,6 +17,7 @@ from pallas_ops._core.simt.arithmetic import (
     pack,
     reciprocal,
     sqrt,
+    swap_halves,
     tanh,
     unpack,
 )
@@ -81,6 +82,7 @@ __all__ = [
     "sqrt",
     "store",
     "store_words",
+    "swap_halves",
     "sync_block",
     "sync_cluster",
     "sync_warp",

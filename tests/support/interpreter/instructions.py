@@ -48,6 +48,11 @@ def unpack(block, *words, dtype):
 
 
 @instruction
+def swap_halves(block, *words):
+    return _words(_halves(block, words).reshape(block.size, 2, -1).swapaxes(1, 2).reshape(block.size, -1))
+
+
+@instruction
 def fma(block, *values):
     n = len(values) // 3
     return [(values[i].astype(np.float64) * values[n + i] + values[2 * n + i]).astype(np.float32) for i in range(n)]

@@ -1,0 +1,77 @@
+"""A row of taps as a banded matrix, and the tiles of an axis that it connects."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+from pallas_ops._conv.geometry import Axis
+from pallas_ops._core.integers import ceil_div, round_up
+
+OCTET = 8  # target columns in one product
+
+
+def extent(axis: Axis) -> int:
+    """Of the window, with its dilation."""
+    return axis.dilation * (axis.taps - 1) + 1
+
+
+class Patch(NamedTuple):
+    """A part of the band. Its source `i` meets its target `j` at `offset + up * i - down * j` in the dilated window."""
+
+    piece: int  # of the sources
+    octet: int  # of the targets
+    offset: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """An axis in tiles of `targets`. Their sources start and end on multiples of `unit`, so that copies are aligned."""
+
+    axis: Axis
+    targets: int
+    unit: int = 1
+
+    @functools.cached_property
+    def count(self) -> int:
+        return ceil_div(self.axis.targets, self.targets)
+
+    @property
+    def step(self) -> int:
+        """From one tile's sources to the next one's."""
+        return self.targets * self.axis.down // self.axis.up
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether every tile has the same taps in the same places."""
+        return self.count == 1 or self.targets * self.axis.down % (self.axis.up * self.unit) == 0
+
+    @functools.cached_property
+    def first(self) -> int:
+        """The first tile's first source. A tile that is the whole axis leaves out the padding."""
+        first = ceil_div(-self.axis.pad, self.axis.up) // self.unit * self.unit
+        return first if self.count > 1 else max(first, 0)
+
+    @functools.cached_property
+    def sources(self) -> int:
+        axis = self.axis
+        last = (axis.down * (min(self.targets, axis.targets) - 1) + extent(axis) - 1 - axis.pad) // axis.up
+        last = last if self.count > 1 else min(last, axis.sources - 1)
+        return round_up(max(last + 1 - self.first, 1), self.unit)
+
+    def offsets(self, width: int) -> range:
+        """Of all the patches with `width` sources that hold a tap, whether or not a tile has them."""
+        axis = self.axis
+        least = -axis.up * (width - 1)
+        return range(least + (axis.pad - least) % width, extent(axis) + axis.down * (OCTET - 1), width)
+
+
+@functools.lru_cache(maxsize=256)
+def patches(cut: Cut, width: int) -> tuple[Patch, ...]:
+    """Those of a tile whose sources are in pieces of `width`."""
+    axis, offsets = cut.axis, cut.offsets(width)
+    return tuple(
+        Patch(piece, octet, offset)
+        for piece in range(cut.sources // width)
+        for octet in range(cut.targets // OCTET)
+        if (offset := axis.up * (cut.first + piece * width) - axis.down * OCTET * octet + axis.pad) in offsets
+    )

@@ -1,0 +1,124 @@
+"""The target's products: 16 lines × their source columns, times a band, for each row of taps."""
+
+import functools
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_ops._conv.banded import exact
+from pallas_ops._conv.banded.band import OCTET
+from pallas_ops._conv.banded.plan import RUN
+from pallas_ops._conv.banded.staging import Walk
+from pallas_ops._core import simt
+from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.simt import Pointer, Scalar
+
+_NO_WORD = np.uint32(0)
+_ENTRIES_IN_FLIGHT = 8  # of the table, in each thread
+_UNROLLED_PRODUCTS = 128  # about as many in a loop's body, so that loads run ahead of the products
+
+
+class Convolver:
+    def __init__(self, walk: Walk, sources: Pointer, weights: Pointer, bias: Pointer | None):
+        self.walk, self.tile, self.view, self.lane = walk, walk.tile, walk.tile.view, walk.thread.lane
+        self.sources, self.weights, self.bias = sources, weights, bias
+        self.table, self.starts = walk.buffers["table"].view(jnp.uint32), walk.buffers["bias"].view(jnp.float32)
+        self.dtype = self.view.conv.dtype
+
+    def fill_table(self) -> None:
+        """Every patch is a shifted view of one row of the table, whose words hold the taps of neighbouring sources."""
+        tile, walk, axis, index = self.tile, self.walk, self.view.columns, self.walk.thread.index
+        sizes, threads = (tile.channels, len(tile.table_row), self.view.rows.taps), walk.work.threads
+        entries = int(np.prod(sizes))
+        steps = ceil_div(entries, threads * _ENTRIES_IN_FLIGHT)
+        batch = ceil_div(entries, threads * steps)
+
+        def request(number: Scalar) -> tuple[Pointer, list[Scalar], Scalar]:
+            channel, place, row_tap = simt.digits(number, sizes)
+            wanted, halves = (number < entries) & (walk.channel + channel < self.view.conv.groups), []
+            for i in range(4 // self.dtype.itemsize):
+                position = place + (tile.table_row.start + i * axis.up)
+                tap, rest = simt.divide(position, axis.dilation)
+                is_tap = simt.both(wanted, simt.within(tap, axis.taps), axis.dilation == 1 or rest == 0)
+                weight = self.weights + self.view.weight(walk.channel + channel, row_tap, tap)
+                halves += simt.load_words(weight, 1, is_tap)
+            return self.table + (channel * tile.table_pitch + row_tap * sizes[1] + place), halves, number < entries
+
+        def step(n: Scalar, _: None) -> None:
+            for at, (low, *high), where in [request(index + (n * batch + i) * threads) for i in range(batch)]:
+                simt.store_words(at, [low | high[0] << 16 if high else low], where)
+
+        lax.fori_loop(0, steps, step, None)
+        if self.bias:
+            is_own, channel = index < tile.channels, walk.channel + index
+            value = simt.load(self.bias + channel, 1, is_own & (channel < self.view.conv.groups))
+            simt.store(self.starts + index, value, is_own)
+
+    def convolve(self, turn: Scalar) -> None:
+        """Fills the planes of targets. The warps take turns at the runs of 16 lines."""
+        channels, warps = self.tile.channels, self.walk.work.warps
+
+        def one_run(number: Scalar) -> Scalar:
+            run, channel = simt.divide(number, channels)
+            start = simt.load(self.starts + channel)[0] if self.bias else np.float32(0)
+            sums = self._multiply(channel, run * RUN + (self.lane & 15), start)
+            self._store(turn, channel, run * RUN + (self.lane >> 2), sums, start)
+            return number + warps
+
+        count = channels * ceil_div(self.tile.lines, RUN)
+        lax.while_loop(lambda number: number < count, one_run, self.walk.thread.warp)
+
+    def _multiply(self, channel: Scalar, line: Scalar, start: Scalar) -> list[list[Scalar]]:
+        """Lanes 0 to 15 point `ldmatrix` at one chunk of the lines, and the others at the next."""
+        tile, axis, lane, taps = self.tile, self.view.columns, self.lane, self.view.rows.taps
+        own = (lane & 3) * (axis.up * 4 // self.dtype.itemsize) - (lane >> 2) * axis.down
+        table = self.table + (channel * tile.table_pitch + own) + -tile.table_row.start
+        offsets = {(patch.piece, patch.octet): patch.offset for patch in tile.target_patches}
+        chunks = range(tile.target_patches[0].piece, tile.target_patches[-1].piece + 1)
+
+        def one_row(row_tap: Scalar, sums: list[list[Scalar]]) -> list[list[Scalar]]:
+            sources = self.walk.source_line(channel, line, row_tap) + (lane >> 4) * tile.chunk
+            row, sums = table + row_tap * len(tile.table_row), list(sums)
+            band = functools.cache(lambda offset: _NO_WORD if offset is None else simt.load_words(row + offset, 1)[0])
+            for pair in itertools.batched(chunks, 2):
+                pixels = [*simt.load_matrices(sources + pair[0] * tile.chunk, 2 * len(pair)), _NO_WORD, _NO_WORD][:4]
+                for octet in range(tile.octets):
+                    wanted = [offsets.get((pair[0] + i, octet)) for i in range(2)]
+                    if wanted != [None, None]:
+                        sums[octet] = simt.mma(sums[octet], pixels, list(map(band, wanted)), self.dtype)
+            return sums
+
+        def rows(first: Scalar, count: int, sums: list[list[Scalar]]) -> list[list[Scalar]]:
+            return functools.reduce(lambda sums, i: one_row(first + i, sums), range(count), sums)
+
+        unroll = min(8, max(1, _UNROLLED_PRODUCTS // len(offsets)))
+        sums, steps = [[start] * 4] * tile.octets, taps // unroll * (taps >= 2 * unroll)
+        if steps:
+            sums = lax.fori_loop(0, steps, lambda n, sums: rows(n * unroll, unroll, sums), sums)
+        return rows(steps * unroll, taps - steps * unroll, sums)
+
+    def _store(self, turn: Scalar, channel: Scalar, line: Scalar, sums: list[list[Scalar]], start: Scalar) -> None:
+        """A source that is not finite spoils all the columns of each product that reads it, so one in two tells."""
+        walk, view, column = self.walk, self.view, (self.lane & 3) * 2
+        for half in range(2):
+            at, where = walk.target_line(channel, line + half * (RUN // 2))
+            at += column
+            for octet, own in enumerate(sums):
+                simt.store(at + octet * OCTET, own[2 * half :][:2], where)
+
+        def redo(number: Scalar, _: None) -> None:
+            odd, half, octet = simt.digits(number, (2, 2, self.tile.octets))
+            own_line, own_column = line + half * (RUN // 2), column + octet * OCTET + odd
+            at, where = walk.target_line(channel, own_line)
+            target = walk.target_of(turn, channel, own_line, own_column)
+
+            def term(tap: Scalar) -> Scalar:
+                taps = simt.divide(tap, view.columns.taps)
+                return exact.product(view, self.sources, target, taps, self.weights + view.weight(target.channel, *taps), True)
+
+            exact.redo(at + own_column, where & exact.exists(view, target), start, view.conv.taps, term)
+
+        is_clean = exact.is_finite(sum(own[0] + own[2] for own in sums))
+        lax.fori_loop(0, jnp.where(is_clean, 0, 4 * self.tile.octets), redo, None)
