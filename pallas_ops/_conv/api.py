@@ -25,7 +25,7 @@ def conv2d(
     padding: str | int | Sequence[int | Sequence[int]] = "SAME",
     kernel_dilation: int | Sequence[int] = 1,
     feature_group_count: int = 1,
-    precision: Any = None,
+    precision: jax.lax.PrecisionLike = None,
     implementation: Implementation = None,
 ) -> jax.Array:
     """A 2-D convolution, channels last, with fast kernels for grouped and depthwise layers.
@@ -61,7 +61,7 @@ def conv2d(
     strides, dilation = _positive_pair("strides", strides), _positive_pair("kernel_dilation", kernel_dilation)
     pads = _padding(padding, x.shape[-3:-1], kernel.shape[:2], strides, dilation)
     is_shifted = shifted.is_faster(implementation, x, kernel, feature_group_count, kernel.shape)
-    conv = Conv(Settings(strides, pads, dilation, resolve_precision(precision), is_shifted))
+    conv = Conv(Settings(strides, pads, dilation, (1, 1), resolve_precision(precision), is_shifted))
 
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
     x, weights = jax.tree.map(lambda array: array.astype(dtype), (x, Weights(kernel, bias)))

@@ -1,4 +1,7 @@
-"""What a family of kernels offers. Each is a folder, whose `best(card, conv, is_gradient)` gives a plan or None."""
+"""What a family of kernels offers. Each is a folder, whose `best(card, conv, is_gradient)` gives a plan or None.
+
+Kernels see arrays as flat memory. A family gives no plan for a layout, or a target dtype, that it does not have.
+"""
 
 from typing import Protocol
 
@@ -26,8 +29,8 @@ class Plan(Protocol):
 
 
 def has_slow_gradient(conv: Pass) -> bool:
-    """XLA has no fast kernel gradient for narrow groups that are 1-D or dilated."""
-    return any(axis.is_trivial or axis.dilation > 1 for axis in (conv.rows, conv.columns))
+    """XLA has no fast kernel gradient for narrow groups that are 1-D, 3-D or dilated."""
+    return len(conv.axes) == 3 or any(axis.is_trivial or axis.dilation > 1 for axis in conv.axes)
 
 
 def cudnn_wins(conv: Pass) -> str:

@@ -35,8 +35,8 @@ class Axis:
     taps: int
     dilation: int
     pad: int
-    down: int  # the stride of a forward pass, else 1
-    up: int = 1  # the stride of a transposed pass, else 1
+    down: int  # a forward pass's stride, or a transposed pass's `lhs_dilation`
+    up: int = 1  # the other of the two
 
     def transposed(self) -> "Axis":
         pad = self.dilation * (self.taps - 1) - self.pad
@@ -45,6 +45,19 @@ class Axis:
     @property
     def is_trivial(self) -> bool:
         return self.sources == self.targets == self.taps == 1 and self.pad == 0
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self.sources == self.targets and self.taps == self.up == self.down == 1 and self.pad == 0
+
+    @property
+    def period_targets(self) -> int:
+        """The targets after which the pattern of taps repeats."""
+        return self.up // math.gcd(self.up, self.down)
+
+    @property
+    def period_sources(self) -> int:
+        return self.down // math.gcd(self.up, self.down)
 
     @property
     def pitch(self) -> int:
@@ -58,17 +71,22 @@ class Axis:
 
     @property
     def periods(self) -> int:
-        """The length of a phase, in runs of `up` targets. The pattern of taps repeats from run to run."""
-        return ceil_div(self.targets, self.pitch * self.up)
+        """In a phase."""
+        return ceil_div(self.targets, self.pitch * self.period_targets)
 
     def terms(self, targets: range) -> list[Term]:
-        """Those of some targets, in order. A tap lands on a source for one target in every `up`."""
-        found = []
+        """Those of some targets, in order. A tap lands on a source for one target of a period, or for none."""
+        found, period, shared = [], self.period_targets, math.gcd(self.up, self.down)
+        inverse = pow(self.period_sources, -1, period)
         for tap in range(self.taps):
             offset = -self.pad % self.up + self.dilation * tap
-            for target in targets[-(offset + targets.start) % self.up :: self.up]:
+            first = -(offset // shared * inverse + targets.start) % period
+            for target in () if offset % shared else targets[first::period]:
                 found.append(Term(target, tap, (offset + self.pitch * self.down * target) // (self.up * self.pitch)))
         return sorted(found)
+
+
+TRIVIAL = Axis(1, 1, 1, 1, 0, 1)
 
 
 def _step(distance: int) -> int:
@@ -99,7 +117,7 @@ class Tiling:
     @property
     def targets(self) -> int:
         """In a tile."""
-        return self.periods * self.axis.up
+        return self.periods * self.axis.period_targets
 
     @property
     def sources(self) -> int:
@@ -111,7 +129,7 @@ class Tiling:
     @property
     def own_sources(self) -> range:
         """The sources in the middle of a tile, between its halos."""
-        count = self.periods * self.axis.down
+        count = self.periods * self.axis.period_sources
         first = max(0, self.sources - count) // 2
         return range(first, first + count)
 
@@ -121,7 +139,8 @@ class Tiling:
 
     def first_source(self, number: Any, phase: Any) -> Any:
         axis = self.axis
-        return number * _step(self.periods * axis.down * axis.pitch) + phase * axis.down + -axis.pad // axis.up
+        step = _step(self.periods * axis.period_sources * axis.pitch)
+        return number * step + phase * axis.down + -axis.pad // axis.up
 
     @functools.cached_property
     def terms(self) -> tuple[Term, ...]:
@@ -134,27 +153,43 @@ class Tiling:
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
-    """Sources and targets are `[copies, batch, rows, columns, channels]`. Each copy has its own weights.
+    """Sources and targets are `[copies, batch, *space, channels]`, or `[copies, batch, channels, *space]`.
 
-    The weights are always the forward pass's, `[copies, kh, kw, inputs in a group, outputs]`.
+    Each copy has its own weights. They are always the forward pass's, `[copies, *window, inputs in a group, outputs]`.
     """
 
     copies: int
     batch: int
-    rows: Axis
-    columns: Axis
+    axes: tuple[Axis, ...]  # rows and columns, after the planes of a 3-D pass. In 1-D, one of the two is trivial.
     groups: int
     source_width: int  # channels in a group
     target_width: int
     dtype: np.dtype
     is_exact: bool  # whether float32 products must be better than TF32's
     is_transposed: bool = False
+    channels_first: bool = False
+    is_widened: bool = False  # whether 16-bit sources give a float32 target
+
+    @property
+    def planes(self) -> Axis:
+        return self.axes[0] if len(self.axes) == 3 else TRIVIAL
+
+    @property
+    def rows(self) -> Axis:
+        return self.axes[-2]
+
+    @property
+    def columns(self) -> Axis:
+        return self.axes[-1]
+
+    @property
+    def target_dtype(self) -> np.dtype:
+        return np.dtype(np.float32) if self.is_widened else self.dtype
 
     def transposed(self) -> "Pass":
         return dataclasses.replace(
             self,
-            rows=self.rows.transposed(),
-            columns=self.columns.transposed(),
+            axes=tuple(axis.transposed() for axis in self.axes),
             source_width=self.target_width,
             target_width=self.source_width,
             is_transposed=not self.is_transposed,
@@ -162,10 +197,13 @@ class Pass:
 
     def as_column(self) -> "Pass":
         """A 1-D pass as one column, which is the same bytes as one row. Others stay as they are."""
-        return dataclasses.replace(self, rows=self.columns, columns=self.rows) if self.rows.is_trivial else self
+        return self._swapped() if self.rows.is_trivial else self
 
     def as_row(self) -> "Pass":
-        return dataclasses.replace(self, rows=self.columns, columns=self.rows) if self.columns.is_trivial else self
+        return self._swapped() if self.columns.is_trivial else self
+
+    def _swapped(self) -> "Pass":
+        return dataclasses.replace(self, axes=(*self.axes[:-2], self.columns, self.rows))
 
     @property
     def is_depthwise(self) -> bool:
@@ -189,15 +227,18 @@ class Pass:
 
     @property
     def source_shape(self) -> tuple[int, ...]:
-        return self.copies, self.batch, self.rows.sources, self.columns.sources, self.source_channels
+        return self._shape([axis.sources for axis in self.axes], self.source_channels)
 
     @property
     def target_shape(self) -> tuple[int, ...]:
-        return self.copies, self.batch, self.rows.targets, self.columns.targets, self.target_channels
+        return self._shape([axis.targets for axis in self.axes], self.target_channels)
+
+    def _shape(self, space: list[int], channels: int) -> tuple[int, ...]:
+        return self.copies, self.batch, *((channels, *space) if self.channels_first else (*space, channels))
 
     @property
     def taps(self) -> int:
-        return self.rows.taps * self.columns.taps
+        return math.prod(axis.taps for axis in self.axes)
 
     @property
     def weights(self) -> int:
@@ -212,7 +253,10 @@ class Pass:
         return max(1, allowed // (4 * self.copies * self.weights))
 
     def weight_index(self, row_tap: Any, column_tap: Any, source: Any = 0, target: Any = 0) -> Any:
-        """Where a weight is, from its group's `first_weight`. `source` and `target` are channels of the group."""
+        """Where a weight is, from its group's `first_weight`. `source` and `target` are channels of the group.
+
+        The window's rows are numbered through all of its planes.
+        """
         tap = row_tap * self.columns.taps + column_tap
         if self.is_transposed:
             return target * self.source_channels + source - tap * (self.weights // self.taps)

@@ -50,9 +50,9 @@ class Tile:
         return simt.divide(jnp.maximum(distance, 0) + (self.axis.pitch - 1), self.axis.pitch)[0]
 
 
-def pixel(array: Pointer, shape: Sequence[int], copy: Scalar, image: Scalar, row: Scalar, column: Scalar) -> Pointer:
-    """The first channel of a pixel of a `[copies, batch, rows, columns, channels]` array."""
-    for axis, index in enumerate((copy, image, row, column)):
+def pixel(array: Pointer, shape: Sequence[int], copy: Scalar, image: Scalar, *position: Scalar) -> Pointer:
+    """The first channel of a pixel of a `[copies, batch, *space, channels]` array."""
+    for axis, index in enumerate((copy, image, *position)):
         stride = math.prod(shape[axis + 1 :])
         if axis > 1 or shape[axis] > 1:
             array = array + index * stride if isinstance(index, int) else array.at(index, stride)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from pallas_ops._conv import plan, reference
+from pallas_ops._conv import plan, reference, relaid
 from pallas_ops._conv.family import Plan
 from pallas_ops._conv.geometry import Pass
 from pallas_ops._conv.reference import Settings
@@ -26,13 +26,15 @@ class Conv(binding.Op):
     multilinear = True
 
     settings: Settings
-    is_relaid: bool = False  # whether XLA transposes the arrays on the way in and out
+    is_relaid: bool = False  # whether XLA transposes the arrays to channels last on the way in and out
 
     def reference(self, data: jax.Array, weights: Weights, *, save: bool = False) -> Sequence[jax.Array]:
         return [reference.convolve(self.settings, data, *weights)]
 
-    def channels(self, data: Any, weights: Weights) -> binding.Channels:
-        return binding.Channels(-1, reference.groups_of(data, weights.kernel))
+    def channels(self, data: Any, weights: Weights) -> Any:
+        groups = reference.groups_of(data, weights.kernel, self.settings.channel_axis)
+        of_data = binding.Channels(self.settings.channel_axis, groups)
+        return of_data, binding.Channels(-1, groups), of_data
 
     def _pass(self, data: Any, weights: Weights) -> Pass:
         return plan.forward_pass(self.settings, data.shape, weights.kernel.shape, data.dtype)
@@ -44,7 +46,7 @@ class Conv(binding.Op):
         conv = self._pass(data, weights)
         if conv.groups == 1:
             return "cuDNN is faster at convolutions with one group"
-        return card.too_close("a small window in another layout") if self.is_relaid and conv.taps <= 9 else None
+        return relaid.too_close(card, conv) if self.is_relaid else None
 
     def plan(self, card: Card, data: Any, weights: Weights, wanted: Any) -> list[binding.Part]:
         """Backward, there is a part for each wanted gradient of `x` and the kernel, or one for both."""
@@ -55,11 +57,13 @@ class Conv(binding.Op):
 
         if wanted is None:
             return [part("output", plan.choose(card, conv))]
-        wants_x, wants_kernel = wanted[0], wanted[1].kernel
+        wants_x, wants_kernel, conv = wanted[0], wanted[1].kernel, dataclasses.replace(conv, is_widened=False)
         if wants_x and wants_kernel and (fused := plan.fused_backward(card, conv)) and not fused.slower(card):
             return [part("gradients", fused)]
         parts = [part("input gradient", plan.choose(card, conv.transposed()))] if wants_x else []
-        return parts + ([part("kernel gradient", plan.choose(card, conv, is_gradient=True))] if wants_kernel else [])
+        if wants_kernel:
+            parts.append(part("kernel gradient", plan.choose(card, plan.gradient_pass(conv), is_gradient=True)))
+        return parts
 
     def forward(self, plans: Any, data: jax.Array, weights: Weights, *, save: bool) -> list[jax.Array]:
         return [plans[0].target(data, *weights)]
@@ -73,10 +77,10 @@ class Conv(binding.Op):
         return [sum((plans[0].target(*pair, None) for pair in rest), plans[0].target(*first, dbias))]
 
     def backward(self, plans: Any, data: Any, weights: Weights, residuals: Any, cotangents: Any, wanted: Any) -> Any:
-        x, kernel, (dy,), (wants_x, wants) = data, weights.kernel, cotangents, wanted
+        x, kernel, dy, (wants_x, wants) = data, weights.kernel, cotangents[0].astype(data.dtype), wanted
 
         def on_xla(argument: int) -> jax.Array:
-            return jax.vjp(self._on_xla, x, kernel)[1](dy)[argument]  # XLA drops the other gradient.
+            return jax.vjp(self._on_xla, x, kernel)[1](cotangents[0])[argument]  # XLA drops the other gradient.
 
         dx = dkernel = None
         if len(plans) < wants_x + wants.kernel:
@@ -86,7 +90,8 @@ class Conv(binding.Op):
             if wants_x:
                 dx = plans[0].target(dy, kernel, None) if plans[0] else on_xla(0)
             if wants.kernel:
-                dkernel = plans[-1].partial_gradients(x, dy).sum(1) if plans[-1] else on_xla(1)
+                pair = (dy, x) if plan.gradient_pass(self._pass(x, weights)).is_transposed else (x, dy)
+                dkernel = plans[-1].partial_gradients(*pair).sum(1) if plans[-1] else on_xla(1)
         return dx, Weights(dkernel, jnp.sum(dy, (1, 2, 3), jnp.float32) if wants.bias else None)
 
     def _on_xla(self, *arrays: Any) -> jax.Array:

@@ -1,5 +1,6 @@
 """Chooses the kernel for each pass of a convolution."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -10,53 +11,75 @@ from pallas_ops._conv import direct, grouped, rolling
 from pallas_ops._conv.family import Plan
 from pallas_ops._conv.geometry import Axis, Pass
 from pallas_ops._conv.reference import Settings
+from pallas_ops._conv.relaid import Relaid
 from pallas_ops._conv.rolling.plan import RollingPlan
 from pallas_ops._core.card import Card
 from pallas_ops._core.precision import allows_tf32
 
 _FAMILIES: tuple[Any, ...] = rolling, grouped, direct  # The first that has a plan is the fastest.
 
-MOST_TAPS = 31  # on a side: a row of the window is unrolled, and lives in registers
+_MOST_TAPS = {1: 256, 2: 63, 3: 7}  # on a side, by the number of axes
 _MOST_POSITIONS = 2**30  # along an axis, since they are int32
 
 
+def _axis(sources: int, taps: int, dilation: int, pads: tuple[int, int], stride: int, up: int) -> Axis:
+    spread = (sources - 1) * up + 1 if sources else 0
+    targets = max(0, (spread + sum(pads) - (taps - 1) * dilation - 1) // stride + 1)
+    # Settings that make no difference are made plain, so that plans need not consider them.
+    stride, up = stride if targets > 1 else 1, up if sources > 1 else 1
+    return Axis(sources, targets, taps, dilation if taps > 1 else 1, pads[0], stride, up)
+
+
 def forward_pass(settings: Settings, x_shape: Sequence[int], kernel_shape: Sequence[int], dtype: Any) -> Pass:
-    """`x_shape` is `[copies, batch, H, W, C]`, and `kernel_shape` ends in `[kh, kw, C // groups, C_out]`."""
-    copies, batch, *size, channels = x_shape
-    *window, source_width, features = kernel_shape[-4:]
-
-    def axis(sources: int, taps: int, dilation: int, pads: tuple[int, int], stride: int) -> Axis:
-        targets = max(0, (sources + sum(pads) - (taps - 1) * dilation - 1) // stride + 1)
-        # Settings that make no difference are made plain, so that plans need not consider them.
-        stride = stride if targets > 1 else 1
-        return Axis(sources, targets, taps, dilation if taps > 1 else 1, pads[0], stride)
-
-    rows, columns = map(axis, size, window, settings.dilation, settings.padding, settings.strides)
-    groups, is_exact = channels // source_width, not allows_tf32(settings.precision, dtype)
-    return Pass(copies, batch, rows, columns, groups, source_width, features // groups, np.dtype(dtype), is_exact)
+    """`x_shape` starts with `[copies, batch]`, and `kernel_shape` is `[copies, *window, C // groups, C_out]`."""
+    copies, batch, *size = x_shape
+    _, *window, source_width, features = kernel_shape
+    groups = size.pop(settings.channel_axis) // source_width
+    axes = tuple(map(_axis, size, window, settings.dilation, settings.padding, settings.strides, settings.lhs_dilation))
+    widths, is_exact = (source_width, features // groups), not allows_tf32(settings.precision, dtype)
+    layout = {"channels_first": settings.channels_first, "is_widened": settings.is_widened}
+    return Pass(copies, batch, axes, groups, *widths, np.dtype(dtype), is_exact, **layout)
 
 
 def limit(settings: Settings, conv: Pass) -> str | None:
     """Why no kernel can serve this convolution, if none can."""
-    if max(conv.rows.taps, conv.columns.taps) > MOST_TAPS:
-        return f"the kernels take windows up to {MOST_TAPS} a side, not {conv.rows.taps}×{conv.columns.taps}"
-    if min(map(min, settings.padding)) < 0:
-        return f"the kernels take no negative padding, and it is {settings.padding}"
-    for axis, pads in zip((conv.rows, conv.columns), settings.padding, strict=True):
-        if axis.sources + sum(pads) > _MOST_POSITIONS:
+    rank = 1 if len(conv.axes) == 2 and any(axis.is_trivial for axis in conv.axes) else len(conv.axes)
+    if max(axis.taps for axis in conv.axes) > _MOST_TAPS[rank]:
+        window = "×".join(str(axis.taps) for axis in conv.axes if rank > 1 or not axis.is_trivial)
+        return f"the kernels take {rank}-D windows up to {_MOST_TAPS[rank]} a side, not {window}"
+    for axis, pads in zip(conv.axes, settings.padding, strict=True):
+        if axis.sources * axis.up + sum(map(abs, pads)) > _MOST_POSITIONS:
             return f"the kernels take up to {_MOST_POSITIONS} positions along a padded axis"
+    if max(conv.planes.sources * conv.rows.sources, conv.planes.targets * conv.rows.targets) > _MOST_POSITIONS:
+        return f"the kernels take volumes of up to {_MOST_POSITIONS} rows"
     if conv.batch > _MOST_POSITIONS:
         return f"the kernels take batches of up to {_MOST_POSITIONS}, not {conv.batch}"
     return None
 
 
+def gradient_pass(conv: Pass) -> Pass:
+    """Of a forward pass and its transpose, the one whose kernel gradient to take: if it can be, one with no `up`."""
+    is_spread = any(axis.up > 1 for axis in conv.axes) and all(axis.down == 1 for axis in conv.axes)
+    return conv.transposed() if is_spread else conv
+
+
 @functools.lru_cache(maxsize=1024)
 def choose(card: Card, conv: Pass, *, is_gradient: bool = False) -> Plan:
-    """The best kernel for a pass's target or, with `is_gradient`, for a forward pass's kernel gradient."""
-    return next(plan for family in _FAMILIES if (plan := family.best(card, conv, is_gradient)))
+    """The best kernel for a pass's target or, with `is_gradient`, for the kernel gradient of a `gradient_pass`."""
+    for family in _FAMILIES:
+        if plan := family.best(card, conv, is_gradient):
+            return plan
+    assert conv.channels_first, "the direct kernels take every pass with channels last"
+    return Relaid(conv, choose(card, dataclasses.replace(conv, channels_first=False), is_gradient=is_gradient))
 
 
 @functools.lru_cache(maxsize=1024)
-def fused_backward(card: Card, conv: Pass) -> RollingPlan | None:
+def fused_backward(card: Card, conv: Pass) -> RollingPlan | Relaid | None:
     """One kernel for both gradients of a forward pass, where that beats two."""
-    return rolling.best(card, conv.transposed(), True, fused=True)
+    if not conv.channels_first:
+        return rolling.best(card, conv.transposed(), True, fused=True)
+    apart = choose(card, conv.transposed()), choose(card, gradient_pass(conv), is_gradient=True)
+    if not all(isinstance(plan, Relaid) for plan in apart):
+        return None
+    fused = fused_backward(card, dataclasses.replace(conv, channels_first=False))
+    return fused and Relaid(conv.transposed(), fused)

@@ -18,16 +18,25 @@ Pair = tuple[int, int]
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
-    """Everything about a 2-D, channels-last convolution that its arrays do not say."""
+    """Everything about a 2-D or 3-D convolution that its arrays do not say. Tuples have an entry for each axis."""
 
-    strides: Pair
-    padding: tuple[Pair, Pair]  # or its name, if the image's size is symbolic
-    dilation: Pair
+    strides: tuple[int, ...]
+    padding: tuple[Pair, ...]  # or its name, if the image's size is symbolic
+    dilation: tuple[int, ...]
+    lhs_dilation: tuple[int, ...]
     precision: Any
     is_shifted: bool = False  # whether plain JAX sums shifted slices, in place of lax's convolution
+    channels_first: bool = False
+    is_widened: bool = False  # whether 16-bit operands give a float32 result
+
+    @property
+    def channel_axis(self) -> int:
+        return -1 - len(self.strides) if self.channels_first else -1
 
 
-def named_padding(name: str, size: Sequence[int], window: Sequence[int], strides: Pair, dilation: Pair) -> Any:
+def named_padding(
+    name: str, size: Sequence[int], window: Sequence[int], strides: Sequence[int], dilation: Sequence[int]
+) -> Any:
     """The `(low, high)` pairs that "SAME" or another of lax's names stands for. lax takes no symbolic pairs."""
     if checks.shape_limit((*size, *window)):
         return name
@@ -35,28 +44,34 @@ def named_padding(name: str, size: Sequence[int], window: Sequence[int], strides
     return tuple((int(low), int(high)) for low, high in lax.padtype_to_pads(size, extent, strides, name))
 
 
-def groups_of(x: Any, kernel: Any) -> int:
+def groups_of(x: Any, kernel: Any, channel_axis: int = -1) -> int:
     """From the shapes, because a device may hold only some of the groups."""
-    return x.shape[-1] // kernel.shape[-2] if kernel.shape[-2] != 0 else 1
+    return x.shape[channel_axis] // kernel.shape[-2] if kernel.shape[-2] != 0 else 1
 
 
 def convolve(settings: Settings, x: jax.Array, kernel: jax.Array, bias: jax.Array | None = None) -> jax.Array:
-    """`x` is `[..., H, W, C]`, and all three arrays have one dtype."""
-    return sharded.on_shards(functools.partial(_on_shard, settings), x, (kernel, bias))
+    """`x` is `[..., *space, C]` or `[..., C, *space]`, and all three arrays have one dtype."""
+    x = jnp.moveaxis(x, settings.channel_axis, -1)
+    y = sharded.on_shards(functools.partial(_on_shard, settings), x, (kernel, bias))
+    return jnp.moveaxis(y, -1, settings.channel_axis)
 
 
 def _on_shard(settings: Settings, x: jax.Array, weights: Any) -> jax.Array:
-    if x.ndim == 3:
+    space = "DHW"[-len(settings.strides) :]
+    if x.ndim == len(space) + 1:
         return _on_shard(settings, x[None], weights)[0]
-    if x.ndim > 4:
+    if x.ndim > len(space) + 2:
         return jax.vmap(lambda images: _on_shard(settings, images, weights))(x)
     kernel, bias = weights
+    if settings.is_widened:  # lax cannot transpose a convolution whose result is wider than its operands.
+        x, kernel = x.astype(jnp.float32), kernel.astype(jnp.float32)
     with_lax = functools.partial(
         lax_conv,
         window_strides=settings.strides,
         padding=settings.padding,
         rhs_dilation=settings.dilation,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        lhs_dilation=settings.lhs_dilation,
+        dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
         feature_group_count=groups_of(x, kernel),
         precision=settings.precision,
     )

@@ -24,7 +24,7 @@ def is_faster(
     if checks.shape_limit(x.shape, kernel.shape) or 0 in x.shape or checks.dtype_limit(jnp.result_type(x, kernel)):
         return False
     *window, width, features = sizes
-    return width == 1 and features == groups > 1 and 0 < math.prod(window) <= _MOST_TAPS
+    return width == 1 and features == groups > 1 and len(window) < 3 and 0 < math.prod(window) <= _MOST_TAPS
 
 
 def convolve(

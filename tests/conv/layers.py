@@ -5,9 +5,10 @@ import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import pytest
 
-from pallas_ops import conv2d
+from pallas_ops import conv2d, conv_general_dilated
 from tests.conv import oracle
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
 from tests.support.data import normal
@@ -17,14 +18,19 @@ both_paths = pytest.mark.parametrize("implementation", ["xla", "mosaic"])
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    x: tuple[int, int, int, int]
-    window: tuple[int, int] = (3, 3)
+    """Its arrays are channels last. What `conv2d` cannot express goes through `conv_general_dilated`."""
+
+    x: tuple[int, ...]
+    window: tuple[int, ...] = (3, 3)
     groups: int | None = None  # depthwise by default
     features: int | None = None  # the input's by default
     strides: Any = 1
     padding: Any = "SAME"
     dilation: Any = 1
     precision: Any = None
+    lhs_dilation: Any = 1
+    channels_first: bool = False
+    is_widened: bool = False  # whether the result is float32
 
     @property
     def settings(self):
@@ -40,8 +46,15 @@ class Layer:
     def shapes(self):
         """Of x, the kernel, the bias and the cotangent."""
         features, width = self.features or self.x[-1], self.x[-1] // self.settings["feature_group_count"]
-        _, size, _ = oracle.geometry(self.x[1:3], self.window, **self.settings)
+        _, size, _ = self._geometry()
         return self.x, (*self.window, width, features), (features,), (self.x[0], *size, features)
+
+    def _geometry(self):
+        return oracle.geometry(self.x[1:-1], self.window, **self.settings, lhs_dilation=self.lhs_dilation)
+
+    @property
+    def is_conv2d(self):
+        return len(self.window) == 2 and self.lhs_dilation == 1 and not (self.channels_first or self.is_widened)
 
     def arrays(self, dtype="float32"):
         return [normal(shape, dtype, seed) for seed, shape in enumerate(self.shapes)]
@@ -50,7 +63,30 @@ class Layer:
         return [jax.ShapeDtypeStruct(shape, dtype) for shape in self.shapes]
 
     def function(self, implementation):
-        return functools.partial(conv2d, **self.settings, implementation=implementation)
+        if self.is_conv2d:
+            return functools.partial(conv2d, **self.settings, implementation=implementation)
+        return functools.partial(self.through_lax_interface, implementation=implementation)
+
+    def through_lax_interface(self, x, kernel, bias=None, *, implementation=None):
+        space, axis = "DHW"[-len(self.window) :], 1 if self.channels_first else -1
+        layout = f"NC{space}" if self.channels_first else f"N{space}C"
+        strides, *dilations = (
+            oracle.each_axis(value, len(space)) for value in (self.strides, self.lhs_dilation, self.dilation)
+        )
+        y = conv_general_dilated(
+            jnp.moveaxis(x, -1, axis),
+            kernel,
+            strides,
+            self._geometry()[0],
+            *dilations,
+            (layout, f"{space}IO", layout),
+            self.settings["feature_group_count"],
+            precision=self.precision,
+            preferred_element_type=jnp.float32 if self.is_widened else None,
+            implementation=implementation,
+        )
+        y = jnp.moveaxis(y, axis, -1)
+        return y if bias is None else (y + jnp.broadcast_to(bias.astype(jnp.float32), y.shape)).astype(y.dtype)
 
     @functools.cache  # noqa: B019
     def passes(self, implementation):
@@ -58,7 +94,7 @@ class Layer:
         return jax.jit(functools.partial(all_passes, self.function(implementation)))
 
     def expected(self, *arrays):
-        return oracle.conv(*arrays, **self.settings)
+        return oracle.conv(*arrays, **self.settings, lhs_dilation=self.lhs_dilation)
 
     def bound(self, dtype):
         return EXACT_FLOAT32 if dtype == "float32" and self.precision == "highest" else BOUNDS[dtype]
@@ -66,14 +102,17 @@ class Layer:
     def check(self, implementation, dtype="float32"):
         arrays = self.arrays(dtype)
         got = self.passes(implementation)(*arrays)
-        assert {leaf.dtype.name for leaf in jax.tree.leaves(got)} == {dtype}
-        assert_close(got, self.expected(*arrays), self.bound(dtype))
+        want = self.expected(*arrays)
+        assert [leaf.dtype for leaf in jax.tree.leaves(got)] == ["float32" if self.is_widened else dtype] + [dtype] * 3
+        assert_close(got, want, self.bound(dtype))
+        if self.is_widened:
+            assert_close(got[0], want[0], EXACT_FLOAT32)
         return got
 
 
 def all_passes(function, x, kernel, bias, cotangent):
     y, pull_back = jax.vjp(function, x, kernel, bias)
-    return y, pull_back(cotangent)
+    return y, pull_back(cotangent.astype(y.dtype))
 
 
 # One small layer for each kernel, and the names of the kernels that its passes launch.

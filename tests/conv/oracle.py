@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 
 
-def _pair(value):
-    return (value, value) if isinstance(value, int) else tuple(value)
+def each_axis(value, count):
+    return (value,) * count if isinstance(value, int | str) else tuple(value)
 
 
 def _pads(size, extent, stride, padding):
@@ -15,36 +15,43 @@ def _pads(size, extent, stride, padding):
     if padding == "SAME":
         total = max((-(-size // stride) - 1) * stride + extent - size, 0)
         return total // 2, total - total // 2
-    return _pair(padding)
+    return each_axis(padding, 2)
 
 
-def geometry(size, window, strides=1, padding="SAME", kernel_dilation=1, **_):
-    """The padding, the output's size, and for each tap the slices of the padded input that it reads."""
-    strides, dilation = _pair(strides), _pair(kernel_dilation)
-    extents = [(k - 1) * d + 1 for k, d in zip(window, dilation, strict=True)]
-    pads = list(map(_pads, size, extents, strides, [padding] * 2 if isinstance(padding, str) else _pair(padding)))
-    out = [max(0, (n + sum(p) - e) // s + 1) for n, p, e, s in zip(size, pads, extents, strides, strict=True)]
-    slices = {
-        tap: tuple(slice(k * d, k * d + m * s, s) for k, d, m, s in zip(tap, dilation, out, strides, strict=True))
-        for tap in itertools.product(*map(range, window))
-    }
-    return pads, out, slices
+def geometry(size, window, strides=1, padding="SAME", kernel_dilation=1, lhs_dilation=1, **_):
+    """The padding, the output's size, and for each axis and tap the outputs that read an input, and those inputs."""
+    pads, out, meetings = [], [], []
+    settings = (each_axis(value, len(size)) for value in (strides, padding, kernel_dilation, lhs_dilation))
+    for n, taps, stride, pad, dilation, spread in zip(size, window, *settings, strict=True):
+        length, extent = max(0, (n - 1) * spread + 1), (taps - 1) * dilation + 1
+        low, high = _pads(length, extent, stride, pad)
+        pads.append((low, high))
+        out.append(max(0, (length + low + high - extent) // stride + 1))
+        places = [np.arange(out[-1]) * stride + tap * dilation - low for tap in range(taps)]
+        is_input = [(place >= 0) & (place < length) & (place % spread == 0) for place in places]
+        meetings.append([(np.flatnonzero(flag), at[flag] // spread) for flag, at in zip(is_input, places, strict=True)])
+    return pads, out, meetings
 
 
 def conv(x, kernel, bias, cotangent, feature_group_count=1, **settings):
-    """Returns `y, (dx, dkernel, dbias)` for `x` shaped `[N, H, W, C]`."""
+    """Returns `y, (dx, dkernel, dbias)` for `x` shaped `[N, *space, C]`."""
     x, kernel, bias, cotangent = (np.asarray(array).astype(np.float64) for array in (x, kernel, bias, cotangent))
-    pads, _, slices = geometry(x.shape[1:3], kernel.shape[:2], **settings)
+    _, _, meetings = geometry(x.shape[1:-1], kernel.shape[:-2], **settings)
 
-    def grouped(array):
-        return array.reshape(*array.shape[:-1], feature_group_count, array.shape[-1] // feature_group_count)
+    def by_group(array):
+        array = array.reshape(*array.shape[:-1], feature_group_count, array.shape[-1] // feature_group_count)
+        return np.moveaxis(array, -2, 0)
 
-    padded, weights, dy = grouped(np.pad(x, [(0, 0), *pads, (0, 0)])), grouped(kernel), grouped(cotangent)
-    y, dpadded, dweights = np.zeros_like(dy), np.zeros_like(padded), np.zeros_like(weights)
-    for tap, (rows, columns) in slices.items():
-        y += np.einsum("nhwgi,igo->nhwgo", padded[:, rows, columns], weights[tap])
-        dpadded[:, rows, columns] += np.einsum("nhwgo,igo->nhwgi", dy, weights[tap])
-        dweights[tap] = np.einsum("nhwgi,nhwgo->igo", padded[:, rows, columns], dy)
-    dx = dpadded[:, pads[0][0] :, pads[1][0] :][:, : x.shape[1], : x.shape[2]]
-    gradients = dx.reshape(x.shape), dweights.reshape(kernel.shape), cotangent.sum((0, 1, 2))
-    return y.reshape(cotangent.shape) + bias, gradients
+    def matrices(array):
+        return array.reshape(len(array), np.prod(array.shape[1:-1]), array.shape[-1])
+
+    inputs, weights, dy = map(by_group, (x, kernel, cotangent))
+    y, dx, dweights = np.zeros_like(dy), np.zeros_like(inputs), np.zeros_like(weights)
+    for tap in itertools.product(*map(range, kernel.shape[:-2])):
+        outs, ins = (np.ix_(*(own[k][side] for own, k in zip(meetings, tap, strict=True))) for side in range(2))
+        read, pulled, w = inputs[:, :, *ins], dy[:, :, *outs], weights[:, *tap]
+        y[:, :, *outs] += (matrices(read) @ w).reshape(pulled.shape)
+        dx[:, :, *ins] += (matrices(pulled) @ w.mT).reshape(read.shape)
+        dweights[:, *tap] = matrices(read).mT @ matrices(pulled)
+    y, dx, dkernel = (np.moveaxis(a, 0, -2).reshape(b.shape) for a, b in ((y, cotangent), (dx, x), (dweights, kernel)))
+    return y + bias, (dx, dkernel, cotangent.sum(tuple(range(x.ndim - 1))))

@@ -74,8 +74,8 @@ def test_forms_of_padding(given, meant):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"kernel": normal((1, 33, 1, 4))}, "windows up to 31 a side"),
-        ({"padding": -1}, "negative padding"),
+        ({"kernel": normal((1, 64, 1, 4))}, "2-D windows up to 63 a side, not 1×64"),
+        ({"x": X[:, :1], "kernel": normal((1, 257, 1, 4))}, "1-D windows up to 256 a side, not 257"),
         ({"x": X.astype(np.float64)}, "not float64"),
     ],
 )

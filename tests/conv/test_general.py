@@ -46,12 +46,11 @@ def test_layouts(lhs, rhs, options, implementation):
 @pytest.mark.parametrize(
     ("lhs", "rhs", "options", "limit"),
     [
-        (LHS, RHS, {"lhs_dilation": (2, 1), "padding": [(1, 1), (1, 1)]}, "lhs_dilation"),
         (LHS, normal((4, 4, 3, 3)), {"feature_group_count": 1, "batch_group_count": 2}, "batch_group_count"),
-        (LHS[..., None], RHS[..., None], {"window_strides": (1, 1, 1)}, "not 3-D"),
-        (LHS, RHS, {"padding": [(-1, 0), (0, 0)]}, "negative padding"),
+        (LHS[..., None, None], RHS[..., None, None], {"window_strides": (1,) * 4}, "not 4-D"),
+        (LHS[..., None], normal((4, 1, 8, 2, 2)), {"window_strides": (1,) * 3}, "3-D windows up to 7 a side"),
         (LHS.astype(np.complex64), RHS.astype(np.complex64), {}, "not complex64"),
-        (LHS.astype(np.float16), RHS.astype(np.float16), {"preferred_element_type": jnp.float32}, "preferred_element"),
+        (LHS.astype(np.float16), RHS.astype(np.float16), {"preferred_element_type": jnp.bfloat16}, "preferred_element"),
     ],
 )
 def test_what_only_lax_does(lhs, rhs, options, limit):

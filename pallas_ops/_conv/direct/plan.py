@@ -13,6 +13,8 @@ from pallas_ops._core.integers import ceil_div
 _SMALL_WINDOW = 7
 _SMALL_WINDOW_TILES = (14, 8, 4)  # The first has at least twice as many columns as its halo.
 _LARGE_WINDOW_TILE = 28  # About as wide as the largest window: ten products for each load.
+_LONGEST_PIECE = 32
+_LONGEST_WIDE = 64  # taps. The code of a longer row is bounded by narrower tiles.
 _WHOLE_ROW = 64  # A tile that is the whole row drops its terms in the padding. Wider ones would spill registers.
 _FEWEST_THREADS = 256  # for each multiprocessor: two warps for each scheduler
 _GRADIENT_THREADS = 1024  # the same: two or three waves, since parts differ in how much padding they skip
@@ -32,13 +34,28 @@ class DirectPlan:
         return min(WARP, self.conv.target_channels)
 
     @property
-    def ordered_terms(self) -> list[Term]:
-        """Source by source, so that each source's register is free again soon after its load."""
-        return sorted(self.columns.terms, key=lambda term: term.source)
+    def pieces(self) -> dict[range, list[Term]]:
+        """A row of the window, cut into runs of taps that fit in registers, and the terms of each.
+
+        Terms go source by source, so that each source's register is free again soon after its load.
+        """
+        taps, terms = range(self.conv.columns.taps), sorted(self.columns.terms, key=lambda term: term.source)
+        length = ceil_div(len(taps), ceil_div(len(taps), _LONGEST_PIECE))
+        pieces = (taps[start : start + length] for start in taps[::length])
+        return {piece: [term for term in terms if term.tap in piece] for piece in pieces}
+
+    @property
+    def rows(self) -> int:
+        """Of an image's targets, through all planes."""
+        return self.conv.planes.targets * self.conv.rows.targets
+
+    @property
+    def window_rows(self) -> int:
+        return self.conv.taps // self.conv.columns.taps
 
     @property
     def row_tiles(self) -> tuple[int, int, int]:
-        return self.conv.rows.targets, self.columns.count, self.conv.batch
+        return self.rows, self.columns.count, self.conv.batch
 
     @property
     def share(self) -> int:
@@ -77,21 +94,24 @@ class DirectPlan:
 
 def _columns(card: Card, conv: Pass, is_gradient: bool) -> Tiling:
     """The widest tiles that leave enough threads."""
-    axis, threads = conv.columns, conv.copies * conv.batch * conv.rows.targets * conv.target_channels
-    widths = [_LARGE_WINDOW_TILE] if axis.taps > _SMALL_WINDOW else []
-    if widths and axis.targets <= _WHOLE_ROW:
+    rows = conv.planes.targets * conv.rows.targets
+    axis, threads = conv.columns, conv.copies * conv.batch * rows * conv.target_channels
+    widths = [_LARGE_WINDOW_TILE] if _SMALL_WINDOW < axis.taps <= _LONGEST_WIDE else []
+    if widths and axis.targets <= _WHOLE_ROW and axis.taps <= _LONGEST_PIECE:
         widths.insert(0, _WHOLE_ROW)
-    threads *= conv.rows.taps * conv.source_width if is_gradient else 1
+    threads *= conv.taps // axis.taps * conv.source_width if is_gradient else 1
     spread = min(max(axis.up, axis.down), axis.taps)  # the registers that a stride takes for each period
     tilings = [Tiling.even(axis, most // spread) for most in (*widths, *_SMALL_WINDOW_TILES)]
     fewest = _FEWEST_THREADS * card.multiprocessors
     return next((tiling for tiling in tilings if threads * tiling.count >= fewest), tilings[-1])
 
 
-def best(card: Card, conv: Pass, is_gradient: bool) -> DirectPlan:
+def best(card: Card, conv: Pass, is_gradient: bool) -> DirectPlan | None:
+    if conv.channels_first:
+        return None
     conv = conv.as_row()
-    columns, parts = _columns(card, conv, is_gradient), 1
-    if is_gradient:
-        wanted = _GRADIENT_THREADS * card.multiprocessors // (conv.copies * conv.weights // conv.columns.taps)
-        parts = max(1, min(wanted, conv.batch * conv.rows.targets * columns.count, conv.most_parts))
-    return DirectPlan(conv, is_gradient, columns, parts)
+    plan = DirectPlan(conv, is_gradient, _columns(card, conv, is_gradient), 1)
+    if not is_gradient:
+        return plan
+    wanted = _GRADIENT_THREADS * card.multiprocessors // (conv.copies * conv.weights // conv.columns.taps)
+    return dataclasses.replace(plan, parts=max(1, min(wanted, math.prod(plan.row_tiles), conv.most_parts)))

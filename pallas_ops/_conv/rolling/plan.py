@@ -149,7 +149,9 @@ def _works(conv: Pass, with_target: bool, with_gradient: bool) -> Iterator[Work]
 def candidates(conv: Pass, *, with_target: bool, with_gradient: bool) -> Iterator[RollingPlan]:
     conv = conv.as_column()
     spread = max(conv.rows.up, conv.columns.up, conv.rows.down, conv.rows.dilation if conv.rows.up > 1 else 1)
-    if not conv.is_depthwise or spread > _MOST_STRIDE:
+    if len(conv.axes) == 3 or conv.is_widened or any(axis.up > 1 and axis.down > 1 for axis in conv.axes):
+        return
+    if not conv.is_depthwise or conv.channels_first or spread > _MOST_STRIDE:
         return
     strips = dict.fromkeys(Tiling(conv.rows, ceil_div(conv.rows.periods, n)) for n in _COUNTS)
     for work in _works(conv, with_target, with_gradient):
