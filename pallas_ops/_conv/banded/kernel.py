@@ -90,7 +90,7 @@ def run(
 ) -> Any:
     """Returns the target and the partial kernel gradients, or None for what the plan leaves out."""
     work, conv = plan.work, plan.work.conv
-    target = jax.ShapeDtypeStruct(conv.target_shape, conv.dtype)
+    target = jax.ShapeDtypeStruct(conv.target_shape, conv.target_dtype)
     partials = jax.ShapeDtypeStruct((conv.copies, plan.parts, conv.weights), jnp.float32)
     return simt.launch(
         lambda *arguments: _body(plan, *arguments),

@@ -5,6 +5,8 @@ import functools
 import math
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pallas_ops._conv.geometry import Axis, Pass
 from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES, WARP
 from pallas_ops._core.integers import ceil_div
@@ -63,9 +65,13 @@ class Planes:
     lines: int  # in a row
     line_pitch: int
 
+    @property
+    def dtype(self) -> np.dtype:
+        return self.view.conv.dtype if self.is_source else self.view.conv.target_dtype
+
     def _padded(self, elements: int, remainder: int, modulus: int) -> int:
         """The least size from `elements` that leaves this remainder, counted in vectors."""
-        vector = VECTOR_BYTES // self.view.conv.dtype.itemsize
+        vector = VECTOR_BYTES // self.dtype.itemsize
         return elements + (remainder - elements // vector) % modulus * vector
 
     @functools.cached_property
@@ -73,7 +79,7 @@ class Planes:
         """Eight consecutive lines fall in different banks if they are an odd number of vectors apart."""
         if self.lines == 1:
             return self._padded(self.size.column, 1, 2)
-        vectors = self.lines * self.line_pitch * self.view.conv.dtype.itemsize // VECTOR_BYTES
+        vectors = self.lines * self.line_pitch * self.dtype.itemsize // VECTOR_BYTES
         return self._padded(self.size.column, vectors, LINE_BYTES // VECTOR_BYTES)
 
     @property
@@ -84,10 +90,10 @@ class Planes:
     def parcel(self) -> Place:
         """What a thread moves at once: a vector of a row, or a vector of channels for each column of a word."""
         conv = self.view.conv
-        widest = VECTOR_BYTES // conv.dtype.itemsize
+        widest = VECTOR_BYTES // self.dtype.itemsize
         if conv.channels_first:
             return Place(1, math.gcd(widest, self.view.shape(self.is_source).column), 1, 1)
-        return Place(math.gcd(widest, conv.groups, self.size.channel), 4 // conv.dtype.itemsize, 1, 1)
+        return Place(math.gcd(widest, conv.groups, self.size.channel), 4 // self.dtype.itemsize, 1, 1)
 
     @functools.cached_property
     def parcel_pitch(self) -> int:
@@ -113,7 +119,7 @@ class Planes:
     @property
     def parcel_words(self) -> int:
         """The registers that a parcel arrives in."""
-        channels, columns, itemsize = *self.parcel[:2], self.view.conv.dtype.itemsize
+        channels, columns, itemsize = *self.parcel[:2], self.dtype.itemsize
         if self.view.conv.channels_first:
             return ceil_div(columns * itemsize, 4)
         return columns * ceil_div(channels * itemsize, 4)

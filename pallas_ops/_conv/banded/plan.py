@@ -41,10 +41,6 @@ class Tile:
         return Cut(self.view.rows, self.height)
 
     @functools.cached_property
-    def columns(self) -> Cut:
-        return Cut(self.view.columns, self.segments * self.octets * OCTET, OCTET)
-
-    @functools.cached_property
     def line(self) -> Cut:
         return Cut(self.view.columns, self.octets * OCTET, OCTET)
 
@@ -56,7 +52,7 @@ class Tile:
     def grid(self) -> Place:
         conv = self.view.conv
         slabs, batches = ceil_div(conv.groups, self.channels), ceil_div(conv.batch, self.images)
-        return Place(slabs, self.columns.count, self.rows.count, batches)
+        return Place(slabs, ceil_div(self.line.count, self.segments), self.rows.count, batches)
 
     @property
     def count(self) -> int:
@@ -71,7 +67,7 @@ class Tile:
 
     @functools.cached_property
     def targets(self) -> Planes:
-        size = Place(self.channels, self.columns.targets, self.height, self.images)
+        size = Place(self.channels, self.segments * self.line.targets, self.height, self.images)
         return Planes(self.view, False, size, self.segments, self.line.targets)
 
     @property
@@ -188,7 +184,7 @@ class Work:
         tile, itemsize = self.tile, self.conv.dtype.itemsize
         return {
             "sources": tile.sources.elements * itemsize,
-            "targets": tile.targets.elements * itemsize,
+            "targets": tile.targets.elements * tile.targets.dtype.itemsize,
             "zeros": max(tile.line.sources, tile.line.targets) * itemsize,
             "table": 4 * tile.channels * tile.table_pitch * self.with_target,
             "bias": 4 * tile.channels * self.with_target,
@@ -303,7 +299,7 @@ def _plans(card: Card, work: Work) -> Iterator[BandedPlan]:
 
 def candidates(card: Card, conv: Pass, *, with_target: bool, with_gradient: bool) -> Iterator[BandedPlan]:
     stride = max(max(axis.up, axis.down) for axis in (conv.rows, conv.columns))
-    if not conv.is_depthwise or conv.is_exact or stride > _MOST_STRIDE:
+    if not conv.is_depthwise or conv.is_exact or not conv.planes.is_trivial or stride > _MOST_STRIDE:
         return
     slabs = [n for n in (1, 2, 4, 8, 16, 32, 64) if n < 2 * conv.groups]
     for view in _views(conv):

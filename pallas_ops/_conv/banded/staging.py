@@ -43,10 +43,10 @@ class Walk:
     def corner(self, turn: Scalar, is_source: bool) -> Place:
         """Where a tile starts in its array. After the block's last turn, that is past the last image."""
         tile = self.tile
-        *numbers, batch = simt.digits(self.worker + turn * self.plan.workers, tile.grid[1:])
+        across, down, batch = simt.digits(self.worker + turn * self.plan.workers, tile.grid[1:])
         column, row = (
             cut.first + n * cut.step if is_source else n * cut.targets
-            for cut, n in zip((tile.columns, tile.rows), numbers, strict=True)
+            for cut, n in ((tile.line, across * tile.segments), (tile.rows, down))
         )
         return Place(self.channel, column, row, batch * tile.images)
 
@@ -59,7 +59,7 @@ class Walk:
 
     def plane(self, planes: Planes, channel: Scalar) -> Pointer:
         parcel, own = simt.divide(channel, planes.parcel.channel)
-        start = self.buffers["sources" if planes.is_source else "targets"]
+        start = self.buffers["sources" if planes.is_source else "targets"].view(planes.dtype)
         return start + (parcel * planes.parcel_pitch + own * planes.plane)
 
     def target_line(self, channel: Scalar, line: Scalar) -> tuple[Pointer, Scalar]:
@@ -147,7 +147,7 @@ class Mover:
         planes = self.planes
         for move in self.moves(turn):
             places = (move.shared + channel * planes.plane for channel in range(planes.parcel.channel))
-            words = [word for at in places for word in simt.load_words(at, planes.parcel.column, move.pieces[0][1])]
+            words = [word for at in places for word in simt.load_words(at, planes.parcel.column, move.in_tile)]
             vectors = [words]
             if len(move.pieces) == 2:
                 words = simt.swap_halves(words[::2], words[1::2] or [np.uint32(0)])
