@@ -46,6 +46,7 @@ def products(t):
     for dtype in (*HALVES, jnp.float32):
         words = simt.pack(t.values[:12], dtype)
         results += simt.mma(t.values[12:], words[:4], words[4:6], dtype)
+        results += simt.mma(t.values[12:], words[:2], words[2:3], dtype)
     return results
 
 

@@ -15,7 +15,6 @@ from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 
-_NO_WORD = np.uint32(0)
 _ENTRIES_IN_FLIGHT = 8  # of the table, in each thread
 _UNROLLED_PRODUCTS = 128  # about as many in a loop's body, so that loads run ahead of the products
 
@@ -81,13 +80,13 @@ class Convolver:
         def one_row(row_tap: Scalar, sums: list[list[Scalar]]) -> list[list[Scalar]]:
             sources = self.walk.source_line(channel, line, row_tap) + (lane >> 4) * tile.chunk
             row, sums = table + row_tap * len(tile.table_row), list(sums)
-            band = functools.cache(lambda offset: _NO_WORD if offset is None else simt.load_words(row + offset, 1)[0])
+            band = functools.cache(lambda offset: simt.load_words(row + offset, 1)[0])
             for pair in itertools.batched(chunks, 2):
-                pixels = [*simt.load_matrices(sources + pair[0] * tile.chunk, 2 * len(pair)), _NO_WORD, _NO_WORD][:4]
+                pixels = simt.load_matrices(sources + pair[0] * tile.chunk, 2 * len(pair))
                 for octet in range(tile.octets):
-                    wanted = [offsets.get((pair[0] + i, octet)) for i in range(2)]
-                    if wanted != [None, None]:
-                        sums[octet] = simt.mma(sums[octet], pixels, list(map(band, wanted)), self.dtype)
+                    if used := [i for i, chunk in enumerate(pair) if (chunk, octet) in offsets]:
+                        words = [band(offsets[pair[i], octet]) for i in used]
+                        sums[octet] = simt.mma(sums[octet], pixels[2 * used[0] : 2 * used[-1] + 2], words, self.dtype)
             return sums
 
         def rows(first: Scalar, count: int, sums: list[list[Scalar]]) -> list[list[Scalar]]:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from pallas_ops._core.simt.ptx import Scalar, emit, vector
 
-_MMA_KINDS = {"float16": ("m16n8k16", "f16"), "bfloat16": ("m16n8k16", "bf16"), "float32": ("m16n8k8", "tf32")}
+_MMA_KINDS = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
 
 
 def shuffle_xor(value: Scalar, mask: int) -> Scalar:
@@ -26,9 +26,10 @@ def mma(acc: Sequence[Scalar], a: Sequence[Scalar], b: Sequence[Scalar], dtype: 
         b:   the words [p, r], [q, r]
 
     float32 operands are 16×8 and 8×8, truncated to TF32, with `p = c` and `q = c + 4`.
+    With only the words for `p`, the product is half as deep.
     """
-    dtype = jnp.dtype(dtype)
-    shape, kind = _MMA_KINDS[dtype.name]
-    operands = ", ".join([vector(0, 4), vector(4, 4), vector(8, 2), vector(10, 4)])
+    dtype, n = jnp.dtype(dtype), len(b)
+    shape, kind = f"m16n8k{16 * n // dtype.itemsize}", _MMA_KINDS[dtype.name]
+    operands = ", ".join([vector(0, 4), vector(4, 2 * n), vector(4 + 2 * n, n), vector(4 + 3 * n, 4)])
     code = f"mma.sync.aligned.{shape}.row.col.f32.{kind}.{kind}.f32 {operands};"
     return emit("mma", code, [jnp.float32] * 4, *a, *b, *acc, together=True, dtype=dtype)

@@ -166,13 +166,14 @@ def shuffle_xor(block, value, *, mask):
 @instruction
 def mma(block, *operands, dtype):
     block.active_warps("mma")
-    words = np.stack([block.each(word).view(np.uint32) for word in operands[:6]])
+    words = np.stack([block.each(word).view(np.uint32) for word in operands[:-4]])
     words = words & np.uint32(0xFFFFE000) if dtype == np.float32 else words
-    tiles = words.view(dtype).astype(np.float32).reshape(6, block.size // WARP, 8, -1)
-    a = np.block([[tiles[0], tiles[2]], [tiles[1], tiles[3]]])
-    b = np.concatenate([tiles[4], tiles[5]], 2).swapaxes(1, 2)
+    tiles = words.view(dtype).astype(np.float32).reshape(len(words), block.size // WARP, 8, -1)
+    split = len(words) * 2 // 3
+    a = np.block([list(tiles[0:split:2]), list(tiles[1:split:2])])
+    b = np.concatenate(tiles[split:], 2).swapaxes(1, 2)
     product = (a @ b).reshape(-1, 2, 8, 4, 2).transpose(1, 4, 0, 2, 3).reshape(4, -1)
-    return [part + acc for part, acc in zip(product, operands[6:], strict=True)]
+    return [part + acc for part, acc in zip(product, operands[-4:], strict=True)]
 
 
 @instruction
