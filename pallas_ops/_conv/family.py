@@ -28,9 +28,14 @@ class Plan(Protocol):
         """`[copies, parts, weights]`, in float32."""
 
 
+def is_common(conv: Pass) -> bool:
+    """cuDNN has no fast kernels for narrow groups that are 3-D, or have an `lhs_dilation`."""
+    return len(conv.axes) == 2 and not conv.is_spread
+
+
 def has_slow_gradient(conv: Pass) -> bool:
-    """XLA has no fast kernel gradient for narrow groups that are 1-D, 3-D or dilated."""
-    return len(conv.axes) == 3 or any(axis.is_trivial or axis.dilation > 1 for axis in conv.axes)
+    """Nor has XLA a fast kernel gradient for those, or for ones that are 1-D or dilated."""
+    return not is_common(conv) or any(axis.is_trivial or axis.dilation > 1 for axis in conv.axes)
 
 
 def cudnn_wins(conv: Pass) -> str:

@@ -47,10 +47,6 @@ class Axis:
         return self.sources == self.targets == self.taps == 1 and self.pad == 0
 
     @property
-    def is_pointwise(self) -> bool:
-        return self.sources == self.targets and self.taps == self.up == self.down == 1 and self.pad == 0
-
-    @property
     def period_targets(self) -> int:
         """The targets after which the pattern of taps repeats."""
         return self.up // math.gcd(self.up, self.down)
@@ -150,6 +146,11 @@ class Tiling:
         terms = axis.terms(range(min(self.targets, ceil_div(axis.targets, axis.pitch))))
         return tuple(t for t in terms if -last <= t.source * axis.pitch < axis.sources - first)
 
+    @functools.cached_property
+    def read(self) -> list[int]:
+        """The sources of those terms."""
+        return sorted({term.source for term in self.terms})
+
 
 @dataclasses.dataclass(frozen=True)
 class Pass:
@@ -208,6 +209,11 @@ class Pass:
     @property
     def is_depthwise(self) -> bool:
         return self.source_width == self.target_width == 1
+
+    @property
+    def is_spread(self) -> bool:
+        """Whether the layer has an `lhs_dilation`."""
+        return any((axis.down if self.is_transposed else axis.up) > 1 for axis in self.axes)
 
     @property
     def width(self) -> int:

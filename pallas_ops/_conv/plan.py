@@ -59,8 +59,7 @@ def limit(settings: Settings, conv: Pass) -> str | None:
 
 def gradient_pass(conv: Pass) -> Pass:
     """Of a forward pass and its transpose, the one whose kernel gradient to take: if it can be, one with no `up`."""
-    is_spread = any(axis.up > 1 for axis in conv.axes) and all(axis.down == 1 for axis in conv.axes)
-    return conv.transposed() if is_spread else conv
+    return conv.transposed() if conv.is_spread and all(axis.down == 1 for axis in conv.axes) else conv
 
 
 @functools.lru_cache(maxsize=1024)

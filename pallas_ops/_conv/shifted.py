@@ -32,7 +32,8 @@ def convolve(
 ) -> jax.Array:
     """`x` is `[N, H, W, C]`, and `kernel` is `[kh, kw, 1, C]`."""
     wide = jnp.promote_types(x.dtype, jnp.float32)
-    padded = lax.pad(x.astype(wide), jnp.zeros((), wide), [(0, 0, 0), *((*pads, 0) for pads in padding), (0, 0, 0)])
+    edges = [(low, high, 0) for low, high in ((0, 0), *padding, (0, 0))]
+    padded = lax.pad(x.astype(wide), jnp.zeros((), wide), edges)
     taps, window = kernel.astype(wide), kernel.shape[:2]
 
     def term(tap: tuple[int, ...]) -> jax.Array:

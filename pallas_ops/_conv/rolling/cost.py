@@ -19,10 +19,10 @@ _UNCACHED_SLOWDOWN, _NARROW_SLOWDOWN = 1.2, 1.08
 
 def _step_instructions(work: Work) -> int:
     step, channels, columns = work.step, work.channels, work.columns
-    products = len(step.terms) * len(columns.terms) * channels * work.roles
-    accesses = work.loads + step.targets * columns.targets * work.roles
-    ring_moves = (len(step.ring) - step.targets) * columns.targets * channels * work.with_gradient
-    loop = 10 + 4 * (step.sources + step.targets * work.roles)
+    products = len(step.terms) * len(work.planes.terms) * len(columns.terms) * channels * work.roles
+    accesses = work.loads * len(work.source_planes) + step.targets * work.row_targets * work.roles
+    ring_moves = (len(step.ring) - step.targets) * work.row_targets * channels * work.with_gradient
+    loop = 10 + 4 * (step.sources * len(work.source_planes) + step.targets * work.roles)
     return products + accesses * (_ACCESS + channels) + ring_moves + loop
 
 
@@ -49,7 +49,7 @@ def cycles(card: Card, plan: RollingPlan) -> float:
     steps = math.ceil(sources / work.step.sources) * plan.images
     setup = conv.taps * (work.channels + 2) * work.roles + _IMAGE * plan.images
     issuing = (steps * _step_instructions(work) + setup) * _CYCLES_PER_INSTRUCTION
-    waiting = steps * _STEP_WAIT + plan.images * _IMAGE_WAIT
+    waiting = steps * len(work.source_planes) * _STEP_WAIT + plan.images * _IMAGE_WAIT
 
     parts = math.prod(plan.parts) * conv.copies
     blocks = ceil_div(parts * conv.groups // work.channels, WARPGROUP)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import jax
 
-from pallas_ops._conv.family import has_slow_gradient
+from pallas_ops._conv.family import has_slow_gradient, is_common
 from pallas_ops._conv.geometry import Axis, Pass, Term, Tiling
 from pallas_ops._core.card import VECTOR_BYTES, Card, Needs
 from pallas_ops._core.integers import ceil_div
@@ -58,6 +58,7 @@ class Work:
     with_target: bool
     with_gradient: bool
     channels: int
+    planes: Tiling
     columns: Tiling
     step: Step
 
@@ -75,10 +76,20 @@ class Work:
         """One step of loads in flight cannot hide memory's latency, and three of a stream's crowd the L2 cache."""
         return 2 if self.streams else 3
 
+    @property
+    def source_planes(self) -> list[int]:
+        """Which a step takes one after the other."""
+        return self.planes.read or [0]
+
+    @property
+    def row_targets(self) -> int:
+        """That a thread has of each row, in all its planes."""
+        return self.planes.targets * self.columns.targets
+
     @functools.cached_property
     def loads(self) -> int:
-        """Of source pixels."""
-        return len({t.source for t in self.step.terms}) * len({t.source for t in self.columns.terms})
+        """Of one plane's source pixels."""
+        return len({t.source for t in self.step.terms}) * len(self.columns.read)
 
     @property
     def _words(self) -> int:
@@ -88,8 +99,9 @@ class Work:
     def registers(self) -> int:
         """ptxas's count, to within about 10."""
         kept, entering = len(self.step.ring) - self.step.targets, self.step.targets
-        held = (self.conv.taps + kept * self.columns.targets) * self.channels * self.roles
-        loading = self.loads + self.with_gradient * entering * self.columns.targets
+        rows = kept + entering * (len(self.source_planes) > 1 and not self.with_gradient)
+        held = (self.conv.taps + rows * self.row_targets) * self.channels * self.roles
+        loading = self.loads + self.with_gradient * entering * self.row_targets
         return _OTHER_REGISTERS + held + loading * (self.channels + self._words)
 
 
@@ -100,14 +112,15 @@ class RollingPlan:
     images: int  # that a thread does in turn
 
     @property
-    def parts(self) -> tuple[int, int, int]:
-        """The threads that share a channel."""
-        return self.work.columns.count, self.rows.count, ceil_div(self.work.conv.batch, self.images)
+    def parts(self) -> tuple[int, int, int, int]:
+        """The threads that share a channel. Planes come first, since their halo is the largest."""
+        work = self.work
+        return work.planes.count, work.columns.count, self.rows.count, ceil_div(work.conv.batch, self.images)
 
     @property
     def gradient_terms(self) -> int:
         """That a thread adds for each tap."""
-        return self.images * self.rows.targets * self.work.columns.targets
+        return self.images * self.rows.targets * self.work.row_targets
 
     @property
     def needs(self) -> Needs:
@@ -115,7 +128,7 @@ class RollingPlan:
 
     def slower(self, card: Card) -> str | None:
         conv, work = self.work.conv, self.work
-        if conv.groups < _FEW_CHANNELS and conv.taps <= _FEW_TAPS and work.with_target:
+        if conv.groups < _FEW_CHANNELS and conv.taps <= _FEW_TAPS and work.with_target and is_common(conv):
             return f"a small window over {conv.groups} channels wastes our loads"
         is_plain = not has_slow_gradient(conv) and conv.rows.up * conv.rows.down == 1
         if is_plain and conv.taps <= _FEW_TAPS and conv.dtype.itemsize == 4 and work.roles == 1:
@@ -137,21 +150,21 @@ class RollingPlan:
 def _works(conv: Pass, with_target: bool, with_gradient: bool) -> Iterator[Work]:
     widest = VECTOR_BYTES // conv.dtype.itemsize
     tilings = dict.fromkeys(Tiling.even(conv.columns, most // conv.columns.up) for most in (1, 2, 4, 6, 8, 14))
+    depths = dict.fromkeys(Tiling.even(conv.planes, most // conv.planes.up) for most in (1, 2, 4))
     turns = (1, 2, 4, 8, 16) if conv.columns.targets == 1 or conv.rows.taps == 1 else (1, 2)
     steps = [Step(conv.rows, n) for n in turns if n == 1 or n <= conv.rows.periods]
-    for channels, columns, step in itertools.product((1, 2, 4), tilings, steps):
+    for channels, planes, columns, step in itertools.product((1, 2, 4), depths, tilings, steps):
         if conv.groups % channels == 0 and channels <= widest:
-            work = Work(conv, with_target, with_gradient, channels, columns, step)
+            work = Work(conv, with_target, with_gradient, channels, planes, columns, step)
             if work.registers <= _MOST_REGISTERS:
                 yield work
 
 
 def candidates(conv: Pass, *, with_target: bool, with_gradient: bool) -> Iterator[RollingPlan]:
     conv = conv.as_column()
-    spread = max(conv.rows.up, conv.columns.up, conv.rows.down, conv.rows.dilation if conv.rows.up > 1 else 1)
-    if len(conv.axes) == 3 or conv.is_widened or any(axis.up > 1 and axis.down > 1 for axis in conv.axes):
-        return
-    if not conv.is_depthwise or conv.channels_first or spread > _MOST_STRIDE:
+    rows = conv.rows
+    spread = max(*(axis.up for axis in conv.axes), rows.down, rows.dilation if rows.up > 1 else 1)
+    if not conv.is_depthwise or conv.channels_first or spread > _MOST_STRIDE or math.gcd(rows.up, rows.down) > 1:
         return
     strips = dict.fromkeys(Tiling(conv.rows, ceil_div(conv.rows.periods, n)) for n in _COUNTS)
     for work in _works(conv, with_target, with_gradient):
