@@ -6,7 +6,7 @@ import jax.numpy as jnp
 
 import pallas_ops
 from pallas_ops._conv.direct.plan import DirectPlan
-from pallas_ops._conv.grouped.plan import GroupedPlan, groups_per_unit
+from pallas_ops._conv.grouped.plan import GroupedPlan
 from pallas_ops._conv.rolling.plan import RollingPlan
 from tests.comparison.case import Arrays, Case, pick, size
 from tests.conv import oracle
@@ -101,7 +101,7 @@ def _grouped(plan):
     return _geometry(plan.conv) | {
         "target": not plan.is_gradient,
         "kernel gradient": plan.is_gradient,
-        "packed groups": groups_per_unit(plan.conv) > 1,
+        "packed groups": plan.packed > 1,
         "several units": plan.units > 1,
         "several octets": plan.octets > 1,
         "split taps": plan.tap_splits > 1,

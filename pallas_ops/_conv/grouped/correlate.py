@@ -1,8 +1,8 @@
 """A grouped kernel gradient on the tensor cores: (taps × source channels) × pixels, times pixels × target channels.
 
 A block owns a slab of channels and walks over tiles of pixels. Each warp keeps part of one unit's gradient in
-registers throughout. Tiles of the source, with their halos, and of the cotangent arrive in a ring of shared-memory
-stages. Each tile's one barrier publishes it and frees the previous tile's stage.
+registers throughout, and a gradient too large for one block has several. Tiles of the source, with their halos, and of
+the cotangent arrive in a ring of shared-memory stages. Each tile's barrier publishes it and frees the previous stage.
 
 At the end, warps that took different pixels add up their sums in a fixed order through the same memory, with a
 barrier before and after each write. The block then stores one partial gradient.
@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_ops._conv.grouped.plan import OCTET, RUN, GroupedPlan, groups_per_unit
+from pallas_ops._conv.grouped.plan import OCTET, RUN, GroupedPlan
 from pallas_ops._conv.grouped.staging import Staging
 from pallas_ops._core import simt
 from pallas_ops._core.card import WARP
@@ -32,6 +32,7 @@ class _Warp:
     def __init__(self, plan: GroupedPlan, staging: Staging, thread: simt.Thread):
         self.plan, self.conv, self.staging, self.lane = plan, plan.conv, staging, thread.lane
         share, tap_split, self.unit, self.split = simt.digits(thread.warp, plan.warp_grid)
+        tap_split += staging.window_part * plan.tap_splits
         self.first_octet, self.first_target = tap_split * (2 * plan.octet_pairs), share * (plan.octets * OCTET)
         self.octets_per_tap = plan.unit_sources // OCTET
         self.is_wide = plan.conv.dtype.itemsize == 4
@@ -44,7 +45,8 @@ class _Warp:
         plan, conv, buffer = self.plan, self.conv, self.plan.source_buffer
         number = jnp.minimum(number, conv.taps * self.octets_per_tap - 1)
         octet, column, row = simt.digits(number, (self.octets_per_tap, conv.columns.taps, conv.rows.taps))
-        return row * buffer.row_pitch + column * buffer.pitch + octet * OCTET + self.unit * plan.unit_sources
+        plane, row = simt.divide(row, conv.rows.taps) if conv.planes.taps > 1 else (0, row)
+        return buffer.offset(plane, row, column, simt.divide) + octet * OCTET + self.unit * plan.unit_sources
 
     def add_run(self, sums: Sums, sources: Pointer, partners: Pointer, first: Scalar) -> Sums:
         """Adds the products of the 16 pixels from number `first`."""
@@ -74,20 +76,23 @@ class _Warp:
 
     def store(self, sums: Sums, partial: Pointer) -> None:
         """Stores the sums whose two channels are in one group."""
-        plan, conv, quad, packed = self.plan, self.conv, self.lane >> 2, groups_per_unit(self.conv)
-        target = self.first_target + (self.lane & 3) * 2
-        partial += (self.staging.slab * plan.units + self.unit) * plan.unit_targets + target
-        count = 2 - conv.target_width % 2
+        plan, conv, quad = self.plan, self.conv, self.lane >> 2
+        target, first_group = (
+            self.first_target + (self.lane & 3) * 2,
+            (self.staging.slab * plan.units + self.unit) * plan.packed,
+        )
+        count = 1 if conv.is_transposed else 2 - conv.target_width % 2  # adjacent in memory
         for pair, row in itertools.product(range(plan.octet_pairs), range(2)):
             half, channel = (self.half, (quad & 3) * 2 + row) if self.is_wide else (row, quad)
             tap, octet = simt.divide(self.first_octet + half + 2 * pair, self.octets_per_tap)
             group, source = simt.divide(octet * OCTET + channel, conv.source_width)
-            at, own = partial + conv.weight_index(0, tap, source), target - group * conv.target_width
+            own = target - group * conv.target_width
+            at = partial + (conv.first_weight(first_group + group) + conv.weight_index(0, tap, source, own))
+            has_row = simt.both(tap < conv.taps, not plan.is_padded or group == 0)
             for n, i in itertools.product(range(plan.octets), range(0, 2, count)):
-                exists = simt.both(
-                    tap < conv.taps, packed == 1 or simt.within(own + (n * OCTET + i), conv.target_width)
-                )
-                simt.store(at + (n * OCTET + i), sums[pair, n][2 * row + i :][:count], exists)
+                is_whole = plan.packed == 1 and not plan.is_padded
+                exists = simt.both(has_row, is_whole or simt.within(own + (n * OCTET + i), conv.target_width))
+                simt.store(at + conv.weight_index(0, 0, 0, n * OCTET + i), sums[pair, n][2 * row + i :][:count], exists)
 
 
 def _sum_over_splits(plan: GroupedPlan, sums: Sums, thread: simt.Thread, split: Scalar, shared: Pointer) -> Sums:
@@ -109,7 +114,7 @@ def _sum_over_splits(plan: GroupedPlan, sums: Sums, thread: simt.Thread, split: 
 
 
 def run(plan: GroupedPlan, source: jax.Array, cotangent: jax.Array) -> jax.Array:
-    """Returns `[copies, workers, weights]` partial gradients of a forward pass."""
+    """Returns `[copies, workers, weights]` partial gradients."""
     conv, source_size, stage_size = plan.conv, plan.source_buffer.size, plan.stage_size
 
     def body(thread: simt.Thread, inputs: Any, partials: Pointer, shared: Pointer) -> None:
@@ -140,7 +145,7 @@ def run(plan: GroupedPlan, source: jax.Array, cotangent: jax.Array) -> jax.Array
     return simt.launch(
         body,
         name="conv_grouped_gradient",
-        blocks=plan.slabs * plan.workers * conv.copies,
+        blocks=plan.blocks,
         threads=plan.threads,
         shared_bytes=plan.shared_bytes,
         inputs=(source, cotangent),

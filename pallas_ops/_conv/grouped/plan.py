@@ -1,87 +1,73 @@
 """Tile plans for the tensor-core kernels.
 
-A *unit* is the fewest groups whose source and target channels both come in eights, the tensor cores' width. Narrow
-groups are packed into one block-diagonal unit. A block's *slab* is a few adjacent units.
+A *unit* is the fewest groups whose source and target channels both come in eights, the tensor cores' width: narrow
+groups are packed into one block-diagonal unit. Or it is one group, padded with zeros. A block's *slab* is a few
+adjacent units.
 """
 
 import dataclasses
-import itertools
+import functools
 import math
-from collections.abc import Iterator
 
 import jax
 
-from pallas_ops._conv.family import FULL_WIDTH, cudnn_wins, has_slow_gradient
+from pallas_ops._conv.family import FULL_WIDTH, cudnn_wins, has_slow_gradient, is_common
 from pallas_ops._conv.geometry import Pass, Tiling
-from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES, WARP, WARPGROUP, Card, Needs
+from pallas_ops._conv.grouped.buffer import CHUNK_BYTES, Buffer
+from pallas_ops._core.card import WARP, WARPGROUP, Card, Needs
 from pallas_ops._core.integers import ceil_div, round_up
 
 OCTET = 8  # channels
-CHUNK_BYTES = VECTOR_BYTES  # of one asynchronous copy, and of one row of `ldmatrix`
 RUN = 16  # pixels in one product
-_MOST_WARPS = 16  # More would leave a thread fewer than 128 registers.
-_MOST_STRIDE = 4  # An input gradient has code for each of a stride's sets of targets.
-
-
-def groups_per_unit(conv: Pass) -> int:
-    return OCTET // math.gcd(OCTET, conv.source_width, conv.target_width)
-
-
-@dataclasses.dataclass(frozen=True)
-class Buffer:
-    """Pixels of a slab in shared memory."""
-
-    rows: int
-    columns: int
-    run_columns: int  # after which a run of pixels goes on in the next row
-    channels: int
-    itemsize: int
-    access_bytes: int  # that a warp reads or writes of each pixel at once
-
-    @property
-    def pitch(self) -> int:
-        """In elements: an odd number of accesses, so that adjacent pixels fall in different banks."""
-        return (ceil_div(self.channels * self.itemsize, self.access_bytes) | 1) * self.access_bytes // self.itemsize
-
-    @property
-    def row_pitch(self) -> int:
-        """In elements: padded so that a run which wraps to the next row goes on in the next banks."""
-        padding = (self.run_columns - self.columns) * self.pitch % (LINE_BYTES // self.itemsize)
-        return self.columns * self.pitch + padding
-
-    @property
-    def pixels(self) -> int:
-        return self.rows * self.columns
-
-    @property
-    def size(self) -> int:
-        return self.rows * self.row_pitch
+STREAM_DEPTH = 2  # products whose weights are loading
+_FEW_TAPS = 3  # In so short a row of the window, a stride's bank conflicts hide behind the memory's time.
+_MOST_BANK_STRIDE = 8
+_WIDEST = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupedPlan:
     conv: Pass
     is_gradient: bool
-    rows: Tiling
-    columns: Tiling
+    packed: int  # groups in a unit
     units: int  # in a slab
     octets: int  # of target channels, for one warp
-    tap_splits: int  # warps that share a unit's taps and source channels; 1 except for the kernel gradient
     pixel_splits: int  # warps that do the same work on different pixels
-    stages: int  # tiles that are loading or loaded
-    workers: int  # blocks that share a slab's tiles
+    tap_splits: int = 1  # warps that share a unit's taps and source channels, for the kernel gradient
+    window_parts: int = 1  # blocks that do so
+    streamed_runs: int = 0  # that a warp multiplies at once by weights from global memory; 0 if they stay in registers
+    tilings: tuple[Tiling, ...] = ()  # of planes, rows and columns
+    stages: int = 2  # tiles that are loading or loaded
+    workers: int = 1  # blocks that share a slab's tiles
+
+    @property
+    def depth(self) -> int:
+        """The source channels in one product."""
+        return 2 * CHUNK_BYTES // self.conv.dtype.itemsize
 
     @property
     def unit_sources(self) -> int:
-        return groups_per_unit(self.conv) * self.conv.source_width
+        return round_up(self.packed * self.conv.source_width, self.depth if self.streamed_runs else OCTET)
 
     @property
     def unit_targets(self) -> int:
-        return groups_per_unit(self.conv) * self.conv.target_width
+        return round_up(self.packed * self.conv.target_width, OCTET * self.octets)
+
+    @property
+    def is_padded(self) -> bool:
+        return self.unit_sources * self.unit_targets > self.packed**2 * self.conv.source_width * self.conv.target_width
 
     @property
     def slabs(self) -> int:
-        return self.conv.groups // (groups_per_unit(self.conv) * self.units)
+        return self.conv.groups // (self.packed * self.units)
+
+    @property
+    def block_grid(self) -> tuple[int, int, int, int]:
+        return self.window_parts, self.slabs, self.workers, self.conv.copies
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.block_grid)
 
     @property
     def warp_grid(self) -> tuple[int, int, int, int]:
@@ -93,34 +79,39 @@ class GroupedPlan:
         return round_up(math.prod(self.warp_grid) * WARP, WARPGROUP)
 
     @property
-    def tile_grid(self) -> tuple[int, int, int]:
-        return self.columns.count, self.rows.count, self.conv.batch
+    def tile_grid(self) -> tuple[int, ...]:
+        return *(tiling.count for tiling in self.tilings[::-1]), self.conv.batch
 
-    @property
+    @functools.cached_property
     def pixels(self) -> int:
-        """In a tile or, for a strided transposed pass, in each of its sets of targets that share their taps."""
-        return self.rows.periods * self.columns.periods
+        """In a tile or, with an `up`, in each of its *kinds*: the sets of targets that share their taps."""
+        return math.prod(tiling.periods for tiling in self.tilings)
 
     @property
     def runs(self) -> int:
-        return ceil_div(self.pixels, RUN)
+        return round_up(ceil_div(self.pixels, RUN), self.streamed_runs or 1)
 
     @property
     def octet_pairs(self) -> int:
         """The kernel gradient's rows for one warp: source channels at some tap, 16 at a time."""
-        return ceil_div(self.conv.taps * self.unit_sources, 2 * OCTET * self.tap_splits)
+        return ceil_div(self.conv.taps * self.unit_sources, 2 * OCTET * self.tap_splits * self.window_parts)
 
-    @property
+    @functools.cached_property
     def source_buffer(self) -> Buffer:
-        itemsize = self.conv.dtype.itemsize
+        conv, (planes, rows, columns), itemsize = self.conv, self.tilings, self.conv.dtype.itemsize
+        shape = planes.sources, rows.sources, columns.sources, columns.periods
+        channels = self.units, self.packed * conv.source_width, self.unit_sources
         access = OCTET * itemsize if self.is_gradient else CHUNK_BYTES
-        shape = self.rows.sources, self.columns.sources, self.columns.periods
-        return Buffer(*shape, self.units * self.unit_sources, itemsize, access)
+        has_conflicts = conv.columns.taps > _FEW_TAPS and conv.columns.period_sources <= _MOST_BANK_STRIDE
+        stride = conv.columns.period_sources if has_conflicts else 1
+        return Buffer(*shape, *channels, itemsize, access, conv.channels_first, stride)
 
-    @property
+    @functools.cached_property
     def target_buffer(self) -> Buffer:
-        itemsize, pixels = self.conv.dtype.itemsize, self.runs * RUN * self.conv.rows.up * self.conv.columns.up
-        return Buffer(1, pixels, pixels, self.units * self.unit_targets, itemsize, OCTET * itemsize)
+        conv, itemsize = self.conv, self.conv.target_dtype.itemsize
+        pixels = self.runs * RUN * math.prod(axis.period_targets for axis in conv.axes)
+        channels = self.units, self.packed * conv.target_width, self.unit_targets
+        return Buffer(1, 1, pixels, pixels, *channels, itemsize, OCTET * itemsize, conv.channels_first)
 
     @property
     def stage_size(self) -> int:
@@ -136,21 +127,28 @@ class GroupedPlan:
     def shared_bytes(self) -> int:
         itemsize = self.conv.dtype.itemsize
         if not self.is_gradient:
-            return (self.results_start + self.target_buffer.size) * itemsize
+            return self.results_start * itemsize + self.target_buffer.size * self.target_buffer.itemsize
         sums = math.prod(self.warp_grid[:-1]) * self.octet_pairs * self.octets * RUN * OCTET
         return max(self.results_start * itemsize, 4 * sums * (self.pixel_splits > 1))
 
     @property
     def fragment_registers(self) -> int:
-        """For a warp's weights, or for its part of the gradient."""
+        """For a warp's weights, for its part of the gradient, or for its sums and the weights that stream past."""
         if self.is_gradient:
             return self.octet_pairs * self.octets * 4
+        if self.streamed_runs:
+            return (4 * self.streamed_runs + 2 * (STREAM_DEPTH + 1)) * self.octets + 5 * self.streamed_runs
         return self.conv.taps * self.unit_sources * self.conv.dtype.itemsize // CHUNK_BYTES * self.octets
+
+    @property
+    def registers(self) -> int:
+        """ptxas's count, roughly."""
+        others = 44 + 3 * self.octet_pairs if self.is_gradient else 52 + 8 * self.octets * (not self.streamed_runs)
+        return self.fragment_registers + others + 24 * self.conv.channels_first
 
     def resident(self, card: Card) -> int:
         """The blocks that fit on a multiprocessor."""
-        others = 44 + 3 * self.octet_pairs if self.is_gradient else 52 + 8 * self.octets  # ptxas's count, roughly
-        return card.resident_blocks(self.threads, self.fragment_registers + others, self.shared_bytes)
+        return card.resident_blocks(self.threads, self.registers, self.shared_bytes)
 
     @property
     def needs(self) -> Needs:
@@ -158,7 +156,11 @@ class GroupedPlan:
 
     def slower(self, card: Card) -> str | None:
         conv = self.conv
-        if conv.width % FULL_WIDTH or (self.is_gradient and has_slow_gradient(conv)):
+        if not is_common(conv) or (self.is_gradient and has_slow_gradient(conv)):
+            return cudnn_wins(conv) if conv.width > _WIDEST else None
+        if conv.width > _WIDEST:
+            return cudnn_wins(conv)
+        if conv.width % FULL_WIDTH:
             return None
         is_narrow, is_strided = conv.dtype.itemsize == 2, any(a.up * a.down > 1 for a in (conv.rows, conv.columns))
         keeps = not is_narrow if self.is_gradient else is_strided and (is_narrow or conv.is_transposed)
@@ -173,40 +175,3 @@ class GroupedPlan:
         from pallas_ops._conv.grouped import correlate
 
         return correlate.run(self, source, partner)
-
-
-def _divisors(n: int) -> list[int]:
-    return [d for d in range(1, min(n, 16) + 1) if n % d == 0]
-
-
-def _warp_shares(card: Card, conv: Pass, is_gradient: bool) -> Iterator[GroupedPlan]:
-    """The ways to share a slab among a block's warps, with tiles of one pixel for now."""
-    packed = groups_per_unit(conv)
-    rows, columns = Tiling(conv.rows, 1), Tiling(conv.columns, 1)
-    all_octets = packed * conv.target_width // OCTET
-    tap_choices = (1, 2, 3, 4, 6, 9, 12) if is_gradient else (1,)
-    choices = itertools.product(_divisors(conv.groups // packed), _divisors(all_octets), tap_choices, (1, 2, 4))
-    for units, octets, tap_splits, pixel_splits in choices:
-        plan = GroupedPlan(conv, is_gradient, rows, columns, units, octets, tap_splits, pixel_splits, 2, 1)
-        warps = math.prod(plan.warp_grid)
-        chunks = max(plan.source_buffer.channels, plan.target_buffer.channels) * conv.dtype.itemsize // CHUNK_BYTES
-        fits = plan.fragment_registers <= (144 if is_gradient else 168) and chunks <= plan.threads
-        if fits and warps <= _MOST_WARPS and warps * WARP >= 0.75 * plan.threads and plan.resident(card):
-            yield plan
-
-
-def candidates(card: Card, conv: Pass, is_gradient: bool) -> Iterator[GroupedPlan]:
-    conv = conv.as_row()
-    if conv.groups % groups_per_unit(conv) or max(conv.rows.up, conv.columns.up) > _MOST_STRIDE:
-        return
-    widths = (16, 32, 64, 128, 256) if conv.rows.targets == 1 else (8, 16, 32)
-    heights = dict.fromkeys(Tiling.even(conv.rows, most) for most in (1, 2, 4, 7, 10, 16))
-    tiles = list(itertools.product(heights, dict.fromkeys(Tiling.even(conv.columns, most) for most in widths)))
-    for share, (rows, columns) in itertools.product(_warp_shares(card, conv, is_gradient), tiles):
-        plan = dataclasses.replace(share, rows=rows, columns=columns)
-        for resident in range(1, min(plan.resident(card), 4) + 1):
-            most = max(1, resident * card.multiprocessors // (plan.slabs * conv.copies))
-            count = math.prod(plan.tile_grid)
-            if is_gradient:  # A run is up to two products, and the tensor cores truncate, which doubles their error.
-                most = max(min(most, conv.most_parts), ceil_div(4 * count * plan.runs, conv.longest_sum))
-            yield dataclasses.replace(plan, workers=ceil_div(count, ceil_div(count, most)))

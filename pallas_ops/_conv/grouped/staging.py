@@ -1,15 +1,16 @@
 """Moves a block's tiles between global and shared memory, for the tensor-core kernels."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_ops._conv.grid import Tile, pixel
-from pallas_ops._conv.grouped.plan import CHUNK_BYTES, RUN, Buffer, GroupedPlan
+from pallas_ops._conv.grouped import moves
+from pallas_ops._conv.grouped.buffer import Buffer
+from pallas_ops._conv.grouped.plan import RUN, GroupedPlan
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
 
@@ -19,14 +20,14 @@ class Staging:
 
     def __init__(self, plan: GroupedPlan, thread: simt.Thread):
         self.plan, self.conv, self.thread = plan, plan.conv, thread
-        self.slab, self.worker, self.copy = simt.digits(thread.block, (plan.slabs, plan.workers, plan.conv.copies))
+        self.window_part, self.slab, self.worker, self.copy = simt.digits(thread.block, plan.block_grid)
         self.count = simt.divide(math.prod(plan.tile_grid) + (plan.workers - 1) - self.worker, plan.workers)[0]
-        self.chunk = CHUNK_BYTES // plan.conv.dtype.itemsize
 
     def pipeline[T](self, fetch: Callable[[Scalar, Scalar], None]) -> Callable[[Callable[..., T], T], T]:
         """Starts `fetch(turn, stage)` for the first tiles, and returns the loop over `use(turn, stage, carry)`.
 
-        The loop's barrier publishes this turn's stage, and frees the one that the last turn used.
+        The loop's barrier publishes this turn's stage, and frees the one that the last turn used. A lone stage
+        needs a barrier for each.
         """
         stages = self.plan.stages
 
@@ -36,14 +37,19 @@ class Staging:
 
         def loop(use: Callable[..., T], carry: T) -> T:
             def one_tile(turn: Scalar, carry: T) -> T:
-                simt.wait_copies(stages - 2)
+                if stages == 1:
+                    simt.sync_block()
+                    start(turn)
+                simt.wait_copies(max(stages - 2, 0))
                 simt.sync_block()
-                start(turn + (stages - 1))
+                if stages > 1:
+                    start(turn + (stages - 1))
                 return use(turn, simt.divide(turn, stages)[1], carry)
 
             return lax.fori_loop(0, self.count, one_tile, carry)
 
-        lax.fori_loop(0, stages - 1, start, None)
+        if stages > 1:
+            lax.fori_loop(0, stages - 1, start, None)
         return loop
 
     def fetch_sources(self, turn: Scalar, array: Pointer, shared: Pointer) -> None:
@@ -51,76 +57,101 @@ class Staging:
         buffer = self.plan.source_buffer
         locate = self._locator(turn, array, buffer, is_source=True)
 
-        def one_chunk(number: Scalar, channel: Scalar) -> None:
-            row, column = simt.divide(number, buffer.columns)
-            at, exists = locate(row, column, channel)
-            simt.copy_async(shared + (row * buffer.row_pitch + column * buffer.pitch + channel), at, self.chunk, exists)
+        def one_bundle(number: Scalar, channel: Scalar) -> None:
+            position = _position(number, (buffer.planes, buffer.rows, buffer.columns))
+            moves.fetch(buffer, shared + (buffer.offset(*position, simt.divide) + channel), locate(position, channel))
 
-        self._each_chunk(buffer.pixels, buffer, one_chunk)
+        self._each_bundle(buffer.pixels, buffer, one_bundle)
 
     def fetch_partners(self, turn: Scalar, array: Pointer, shared: Pointer) -> None:
         """Starts to copy a tile of targets, with zeros to fill its last run of pixels."""
         buffer, plan = self.plan.target_buffer, self.plan
         locate = self._locator(turn, array, buffer, is_source=False)
 
-        def one_chunk(slot: Scalar, channel: Scalar) -> None:
-            at, exists = locate(*simt.divide(slot, plan.columns.targets), channel)
-            exists = simt.both(exists, buffer.pixels == plan.pixels or slot < plan.pixels)
-            simt.copy_async(shared + (slot * buffer.pitch + channel), at, self.chunk, exists)
+        def one_bundle(slot: Scalar, channel: Scalar) -> None:
+            position = _position(slot, [tiling.targets for tiling in plan.tilings])
+            place = locate(position, channel, buffer.pixels == plan.pixels or slot < plan.pixels)
+            moves.fetch(buffer, shared + (slot * buffer.pitch + channel), place)
 
-        self._each_chunk(buffer.pixels, buffer, one_chunk)
+        self._each_bundle(buffer.pixels, buffer, one_bundle)
 
     def store_targets(self, turn: Scalar, shared: Pointer, array: Pointer) -> None:
-        """Copies a tile out. In shared memory, targets that share their taps lie together."""
-        buffer, plan, conv = self.plan.target_buffer, self.plan, self.conv
-        locate = self._locator(turn, array, buffer, is_source=False)
+        """Copies a tile out. In shared memory, the targets of a kind lie together."""
+        buffer, plan = self.plan.target_buffer, self.plan
+        locate, sizes = self._locator(turn, array, buffer, is_source=False), [t.targets for t in plan.tilings]
 
-        def one_chunk(number: Scalar, channel: Scalar) -> None:
-            row, column = simt.divide(number, plan.columns.targets)
-            (y, row_kind), (x, column_kind) = simt.divide(row, conv.rows.up), simt.divide(column, conv.columns.up)
-            slot = (row_kind * conv.columns.up + column_kind) * (plan.runs * RUN) + y * plan.columns.periods + x
-            at, exists = locate(row, column, channel)
-            simt.store_words(at, simt.load_words(shared + (slot * buffer.pitch + channel), self.chunk), exists)
+        def one_bundle(number: Scalar, channel: Scalar) -> None:
+            position, kind, slot = _position(number, sizes), 0, 0
+            for tiling, index in zip(plan.tilings, position, strict=True):
+                period, own = simt.divide(index, tiling.axis.period_targets)
+                kind, slot = kind * tiling.axis.period_targets + own, slot * tiling.periods + period
+            at = shared + ((kind * (plan.runs * RUN) + slot) * buffer.pitch + channel)
+            moves.store(buffer, at, locate(position, channel))
 
-        self._each_chunk(plan.rows.targets * plan.columns.targets, buffer, one_chunk)
+        self._each_bundle(math.prod(sizes), buffer, one_bundle)
 
     def window_start(self, number: Scalar) -> Scalar:
         """Where the window of a tile's pixel starts in the source buffer. Pixels past the end repeat the last."""
-        plan, conv, buffer = self.plan, self.conv, self.plan.source_buffer
+        plan, buffer = self.plan, self.plan.source_buffer
         if plan.pixels < plan.runs * RUN:
             number = jnp.minimum(number, plan.pixels - 1)
-        row, column = simt.divide(number, plan.columns.periods)
+        position = _position(number, [tiling.periods for tiling in plan.tilings])
         # A stride beyond the buffer, which may not fit in an int32, has a tile of one pixel.
-        down, across = min(conv.rows.down, buffer.rows), min(conv.columns.down, buffer.columns)
-        return row * (down * buffer.row_pitch) + column * (across * buffer.pitch)
+        deep, down, across = (min(tiling.axis.period_sources, tiling.sources) for tiling in plan.tilings)
+        steps = buffer.offset(deep, 0, 0), buffer.offset(0, down, 0), max(across // buffer.stride, 1) * buffer.pitch
+        return sum(index * step for index, step in zip(position, steps, strict=True))
 
-    def _locator(self, turn: Scalar, array: Pointer, buffer: Buffer, *, is_source: bool) -> Callable[..., Any]:
-        """A function from a place in this turn's tile to its address in `array`, and whether it is inside."""
-        plan, conv = self.plan, self.conv
-        column_tile, row_tile, image = simt.digits(self.worker + turn * plan.workers, plan.tile_grid)
-        rows, columns = Tile(plan.rows, row_tile), Tile(plan.columns, column_tile)
-        top, left = (rows.source, columns.source) if is_source else (rows.target, columns.target)
-        *_, height, width, channels = shape = conv.source_shape if is_source else conv.target_shape
-        origin = pixel(array, shape, self.copy, image, 0, 0) + self.slab * buffer.channels
+    def _locator(self, turn: Scalar, array: Pointer, buffer: Buffer, *, is_source: bool) -> Callable[..., moves.Place]:
+        """A function from a position in this turn's tile, and a channel of the buffer, to their place in `array`."""
+        plan, conv, rank = self.plan, self.conv, len(self.conv.axes)
+        *numbers, image = simt.digits(self.worker + turn * plan.workers, plan.tile_grid)
+        tiles = list(map(Tile, plan.tilings, numbers[::-1]))[-rank:]
+        shape = conv.source_shape if is_source else conv.target_shape
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(2, len(shape))]
+        channel_stride, sizes = strides.pop(0 if conv.channels_first else -1), shape[2 + conv.channels_first :][:rank]
+        origin = pixel(array, shape, self.copy, image).at(self.slab * (buffer.units * buffer.width), channel_stride)
 
-        def locate(row: Scalar, column: Scalar, channel: Scalar) -> tuple[Pointer, Scalar]:
-            row, column = top + row * conv.rows.pitch, left + column * conv.columns.pitch
-            if height * width * channels < 2**31:
-                at = origin + ((row * width + column) * channels + channel)
+        def locate(position: list[Scalar], channel: Scalar, exists: Scalar = True) -> moves.Place:
+            index = [
+                (tile.source if is_source else tile.target) + i * tile.axis.pitch
+                for tile, i in zip(tiles, position[-rank:], strict=True)
+            ]
+            exists, left = simt.both(*map(simt.within, index, sizes), exists), None
+            if buffer.is_padded:
+                unit, own = simt.divide(channel, buffer.padded_width)
+                channel, left = unit * buffer.width + own, buffer.width - own
+            if math.prod(shape[2:]) < 2**31:
+                number = 0
+                for i, size in zip(index, sizes, strict=True):
+                    number = number * size + i
+                at = origin + (number * strides[-1] + channel * channel_stride)
             else:
-                at = origin.at(row, width * channels).at(column, channels) + channel
-            return at, simt.within(row, height) & simt.within(column, width)
+                at = origin.at(channel, channel_stride)
+                for i, stride in zip(index, strides, strict=True):
+                    at = at.at(i, stride)
+            return moves.Place(at, channel_stride, exists, left)
 
         return locate
 
-    def _each_chunk(self, pixels: int, buffer: Buffer, action: Callable[[Scalar, Scalar], None]) -> None:
-        """Shares out `action(pixel, channel)`. A thread keeps its channel and steps over pixels."""
-        chunks, threads = buffer.channels // self.chunk, self.plan.threads
-        step = threads // chunks
-        first, chunk = simt.divide(self.thread.index, chunks)
+    def _each_bundle(self, pixels: int, buffer: Buffer, action: Callable[[Scalar, Scalar], None]) -> None:
+        """Shares out `action(pixel, channel)`, so that adjacent threads have adjacent addresses."""
+        bundles, threads = buffer.channels // buffer.bundle, self.plan.threads
+        if buffer.channels_first:
+            first, step, stop = self.thread.index, threads, pixels * bundles
+        else:  # A thread keeps its channel and steps over pixels.
+            (first, bundle), step, stop = simt.divide(self.thread.index, bundles), threads // bundles, pixels
+            first = jnp.where(first < step, first, pixels)
 
         def advance(number: Scalar) -> Scalar:
-            action(number, chunk * self.chunk)
+            own, place = simt.divide(number, pixels) if buffer.channels_first else (bundle, number)
+            action(place, own * buffer.bundle)
             return number + step
 
-        lax.while_loop(lambda number: number < pixels, advance, jnp.where(first < step, first, pixels))
+        lax.while_loop(lambda number: number < stop, advance, first)
+
+
+def _position(number: Scalar, sizes: Sequence[int]) -> list[Scalar]:
+    """The plane, row and column of a pixel of a box. Numbers past its end give one that is outside it."""
+    planes, rows, columns = sizes
+    row, column = simt.divide(number, columns)
+    return [*(simt.divide(row, rows) if planes > 1 else (0, row)), column]
