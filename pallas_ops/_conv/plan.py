@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from pallas_ops._conv import direct, grouped, rolling
+from pallas_ops._conv import banded, direct, grouped, rolling
+from pallas_ops._conv.banded.plan import BandedPlan
 from pallas_ops._conv.family import Plan
 from pallas_ops._conv.geometry import Axis, Pass
 from pallas_ops._conv.reference import Settings
@@ -15,8 +16,6 @@ from pallas_ops._conv.relaid import Relaid
 from pallas_ops._conv.rolling.plan import RollingPlan
 from pallas_ops._core.card import Card
 from pallas_ops._core.precision import allows_tf32
-
-_FAMILIES: tuple[Any, ...] = rolling, grouped, direct  # The first that has a plan is the fastest.
 
 _MOST_TAPS = {1: 256, 2: 63, 3: 7}  # on a side, by the number of axes
 _MOST_POSITIONS = 2**30  # along an axis, since they are int32
@@ -62,23 +61,39 @@ def gradient_pass(conv: Pass) -> Pass:
     return conv.transposed() if conv.is_spread and all(axis.down == 1 for axis in conv.axes) else conv
 
 
+def _cycles(card: Card, plan: RollingPlan | BandedPlan) -> float:
+    return banded.cost.cycles(card, plan) if isinstance(plan, BandedPlan) else rolling.cost.cycles(card, plan)
+
+
+@functools.lru_cache(maxsize=1024)
+def _depthwise(card: Card, conv: Pass, is_gradient: bool, *, fused: bool = False) -> RollingPlan | BandedPlan | None:
+    """Two families have depthwise passes, and their costs are on one scale."""
+    plans = (family.best(card, conv, is_gradient, fused=fused) for family in (rolling, banded))
+    return min(filter(None, plans), key=functools.partial(_cycles, card), default=None)
+
+
 @functools.lru_cache(maxsize=1024)
 def choose(card: Card, conv: Pass, *, is_gradient: bool = False) -> Plan:
     """The best kernel for a pass's target or, with `is_gradient`, for the kernel gradient of a `gradient_pass`."""
-    for family in _FAMILIES:
-        if plan := family.best(card, conv, is_gradient):
+    for best in (_depthwise, grouped.best, direct.best):  # The first that has a plan is the fastest.
+        if plan := best(card, conv, is_gradient):
             return plan
     assert conv.channels_first, "the direct kernels take every pass with channels last"
     return Relaid(conv, choose(card, dataclasses.replace(conv, channels_first=False), is_gradient=is_gradient))
 
 
 @functools.lru_cache(maxsize=1024)
-def fused_backward(card: Card, conv: Pass) -> RollingPlan | Relaid | None:
+def fused_backward(card: Card, conv: Pass) -> RollingPlan | BandedPlan | Relaid | None:
     """One kernel for both gradients of a forward pass, where that beats two."""
+    if fused := _depthwise(card, conv.transposed(), True, fused=True):
+        apart = _depthwise(card, conv.transposed(), False), _depthwise(card, gradient_pass(conv), True)
+        if all(apart) and any(isinstance(plan, BandedPlan) for plan in (fused, *apart)):
+            return fused if _cycles(card, fused) <= sum(_cycles(card, plan) for plan in filter(None, apart)) else None
+        return fused
     if not conv.channels_first:
-        return rolling.best(card, conv.transposed(), True, fused=True)
-    apart = choose(card, conv.transposed()), choose(card, gradient_pass(conv), is_gradient=True)
-    if not all(isinstance(plan, Relaid) for plan in apart):
         return None
-    fused = fused_backward(card, dataclasses.replace(conv, channels_first=False))
-    return fused and Relaid(conv.transposed(), fused)
+    passes = choose(card, conv.transposed()), choose(card, gradient_pass(conv), is_gradient=True)
+    if not all(isinstance(plan, Relaid) for plan in passes):
+        return None
+    inner = fused_backward(card, dataclasses.replace(conv, channels_first=False))
+    return inner and Relaid(conv.transposed(), inner)

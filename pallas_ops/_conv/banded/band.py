@@ -59,7 +59,7 @@ class Cut:
         return round_up(max(last + 1 - self.first, 1), self.unit)
 
     def offsets(self, width: int) -> range:
-        """Of all the patches with `width` sources that hold a tap, whether or not a tile has them."""
+        """Of all the patches with `width` sources that overlap the window, whether or not a tile has them."""
         axis = self.axis
         least = -axis.up * (width - 1)
         return range(least + (axis.pad - least) % width, extent(axis) + axis.down * (OCTET - 1), width)
@@ -67,8 +67,11 @@ class Cut:
 
 @functools.lru_cache(maxsize=256)
 def patches(cut: Cut, width: int) -> tuple[Patch, ...]:
-    """Those of a tile whose sources are in pieces of `width`."""
-    axis, offsets = cut.axis, cut.offsets(width)
+    """Those that hold a tap, in a tile whose sources are in pieces of `width`."""
+    axis = cut.axis
+    places = range(0, extent(axis), axis.dilation)
+    within = {axis.up * i - axis.down * j for i in range(width) for j in range(OCTET)}
+    offsets = {offset for offset in cut.offsets(width) if any(offset + n in places for n in within)}
     return tuple(
         Patch(piece, octet, offset)
         for piece in range(cut.sources // width)

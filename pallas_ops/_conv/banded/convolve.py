@@ -72,17 +72,18 @@ class Convolver:
     def _multiply(self, channel: Scalar, line: Scalar, start: Scalar) -> list[list[Scalar]]:
         """Lanes 0 to 15 point `ldmatrix` at one chunk of the lines, and the others at the next."""
         tile, axis, lane, taps = self.tile, self.view.columns, self.lane, self.view.rows.taps
-        own = (lane & 3) * (axis.up * 4 // self.dtype.itemsize) - (lane >> 2) * axis.down
-        table = self.table + (channel * tile.table_pitch + own) + -tile.table_row.start
+        place = (lane & 3) * (axis.up * 4 // self.dtype.itemsize) - (lane >> 2) * axis.down
+        table = self.table + (channel * tile.table_pitch + place) + -tile.table_row.start
         offsets = {(patch.piece, patch.octet): patch.offset for patch in tile.target_patches}
-        chunks = range(tile.target_patches[0].piece, tile.target_patches[-1].piece + 1)
+        chunks = sorted({patch.piece for patch in tile.target_patches})
 
         def one_row(row_tap: Scalar, sums: list[list[Scalar]]) -> list[list[Scalar]]:
-            sources = self.walk.source_line(channel, line, row_tap) + (lane >> 4) * tile.chunk
+            sources = self.walk.source_line(channel, line, row_tap)
             row, sums = table + row_tap * len(tile.table_row), list(sums)
             band = functools.cache(lambda offset: simt.load_words(row + offset, 1)[0])
             for pair in itertools.batched(chunks, 2):
-                pixels = simt.load_matrices(sources + pair[0] * tile.chunk, 2 * len(pair))
+                own = sources.at(lane >> 4, max(1, pair[-1] - pair[0]) * tile.chunk) + pair[0] * tile.chunk
+                pixels = simt.load_matrices(own, 2 * len(pair))
                 for octet in range(tile.octets):
                     if used := [i for i, chunk in enumerate(pair) if (chunk, octet) in offsets]:
                         words = [band(offsets[pair[i], octet]) for i in used]
@@ -112,12 +113,7 @@ class Convolver:
             own_line, own_column = line + half * (RUN // 2), column + octet * OCTET + odd
             at, where = walk.target_line(channel, own_line)
             target = walk.target_of(turn, channel, own_line, own_column)
-
-            def term(tap: Scalar) -> Scalar:
-                taps = simt.divide(tap, view.columns.taps)
-                return exact.product(view, self.sources, target, taps, self.weights + view.weight(target.channel, *taps), True)
-
-            exact.redo(at + own_column, where & exact.exists(view, target), start, view.conv.taps, term)
+            exact.redo(view, self.sources, self.weights, target, start, at + own_column, where)
 
         is_clean = exact.is_finite(sum(own[0] + own[2] for own in sums))
         lax.fori_loop(0, jnp.where(is_clean, 0, 4 * self.tile.octets), redo, None)

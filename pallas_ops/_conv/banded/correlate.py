@@ -5,18 +5,16 @@ and each tap's gradient is the sum of a diagonal.
 """
 
 import itertools
-from typing import Any
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._conv.banded import exact
 from pallas_ops._conv.banded.band import OCTET
-from pallas_ops._conv.banded.staging import Walk, element
+from pallas_ops._conv.banded.staging import Walk
 from pallas_ops._core import simt
 from pallas_ops._core.card import WARP
-from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
 
 Sums = dict[tuple[int, int, int], list[Scalar]]  # for each of the warp's channels and pairs, and each offset
@@ -24,10 +22,9 @@ _NO_SUMS = [np.float32(0)] * 4
 
 
 class Correlator:
-    def __init__(self, walk: Walk, sources: Pointer, partners: Pointer):
+    def __init__(self, walk: Walk):
         self.walk, self.work, self.tile, self.view = walk, walk.work, walk.tile, walk.tile.view
-        self.sources, self.partners, self.lane = sources, partners, walk.thread.lane
-        work, self.dtype, self.depth = walk.work, walk.work.conv.dtype, 2 * walk.tile.chunk
+        work, self.lane, self.dtype, self.depth = walk.work, walk.thread.lane, walk.work.conv.dtype, 2 * walk.tile.chunk
         self.channel, share, self.split = simt.digits(
             walk.thread.warp, (self.tile.channels // work.held, work.shares, work.splits)
         )
@@ -37,7 +34,7 @@ class Correlator:
         offsets = {patch.offset for patch in self.tile.gradient_patches}
         return dict.fromkeys(itertools.product(range(self.work.held), range(self.work.pairs), offsets), _NO_SUMS)
 
-    def _channel(self, held: Scalar) -> Scalar:
+    def _channel(self, held: int) -> Scalar:
         return self.channel + held * self.work.warps
 
     def correlate(self, sums: Sums) -> Sums:
@@ -67,10 +64,12 @@ class Correlator:
             lines = [walk.or_zeros(*walk.target_line(channel, n)) + (lane >> 2) for n in self._float_lines(first)]
             return [[simt.load_words(line + column, 1)[0] for line in lines] for column in columns]
         line = walk.or_zeros(*walk.target_line(channel, first + (lane & 15))) + (lane >> 4) * OCTET
-        loaded = [simt.load_matrices(line + two[0], 2 * len(two), transposed=True) for two in itertools.batched(columns, 2)]
+        loaded = [
+            simt.load_matrices(line + two[0], 2 * len(two), transposed=True) for two in itertools.batched(columns, 2)
+        ]
         return [list(own) for words in loaded for own in itertools.batched(words, 2)]
 
-    def _source_loader(self, channel: Scalar, first: Scalar, row_tap: Scalar) -> Any:
+    def _source_loader(self, channel: Scalar, first: Scalar, row_tap: Scalar) -> Callable[[int], list[Scalar]]:
         """A function from a column to the first operand, whose upper half is for the next row of taps."""
         walk, lane = self.walk, self.lane
         if self.dtype.itemsize == 4:
@@ -91,39 +90,15 @@ class Correlator:
         part = (self.walk.copy * self.walk.plan.workers + self.walk.worker) * work.splits + self.split
         partials = partials.at(part, work.conv.weights)
 
-        def result(held: Scalar, row: Scalar, first: Scalar) -> tuple[Pointer, Scalar]:
-            channel, row_tap, tap = self.walk.channel + self._channel(held), self.row_tap + row, first + lane
-            where = (channel < work.conv.groups) & (row_tap < self.view.rows.taps) & (tap < axis.taps)
-            return partials + self.view.weight(channel, row_tap, tap), where
-
-        check, rows = np.float32(0), min(2 * work.pairs, self.view.rows.taps)
-        for held, row in itertools.product(range(work.held), range(rows)):
+        for held, row in itertools.product(range(work.held), range(min(2 * work.pairs, self.view.rows.taps))):
             for offset, i in itertools.product(self.tile.line.offsets(OCTET), range(2)):
-                simt.store(own + (offset + i * across), [sums.get((held, row // 2, offset), _NO_SUMS)[row % 2 * 2 + i]])
+                value = sums.get((held, row // 2, offset), _NO_SUMS)[row % 2 * 2 + i]
+                simt.store(own + (offset + i * across), [value])
             simt.sync_warp()
-            for first in range(0, axis.taps, WARP):
-                at, where = result(held, row, first)
-                diagonal = scratch.at(lane, axis.dilation) + first * axis.dilation
+            channel, row_tap = self.walk.channel + self._channel(held), self.row_tap + row
+            for tap in (first + lane for first in range(0, axis.taps, WARP)):
+                where = (channel < work.conv.groups) & (row_tap < self.view.rows.taps) & (tap < axis.taps)
+                diagonal = scratch.at(tap, axis.dilation)
                 total = sum(simt.load(diagonal + i * width, 1, where)[0] for i in range(OCTET))
-                simt.store(at, [total], where)
-                check += total
+                simt.store(partials + self.view.weight(channel, row_tap, tap), [total], where)
             simt.sync_warp()
-
-        def redo(number: Scalar, _: None) -> None:
-            held, row, step = simt.digits(number, sizes)
-            self._redo(*result(held, row, step * WARP), self._channel(held), (self.row_tap + row, step * WARP + lane))
-
-        sizes = work.held, rows, ceil_div(axis.taps, WARP)
-        lax.fori_loop(0, jnp.where(exact.is_finite(check), 0, int(np.prod(sizes))), redo, None)
-
-    def _redo(self, result: Pointer, where: Scalar, channel: Scalar, taps: tuple[Scalar, Scalar]) -> None:
-        sizes = self.tile.line.targets, self.depth, self.work.gradient_runs
-
-        def term(number: Scalar) -> Scalar:
-            column, line, run, turn = simt.digits(number, (*sizes, self.walk.plan.turns))
-            line += (run * self.work.splits + self.split) * self.depth
-            target = self.walk.target_of(turn, channel, line, column)
-            partner = element(self.view, False, self.partners, target)
-            return exact.product(self.view, self.sources, target, taps, partner, line < self.tile.lines)
-
-        exact.redo(result, where, np.float32(0), self.walk.turns * int(np.prod(sizes)), term)

@@ -5,12 +5,13 @@ import math
 from pallas_ops._conv.banded.layout import Planes
 from pallas_ops._conv.banded.plan import RUN, BandedPlan, Work
 from pallas_ops._conv.cost import PARTIAL_BYTES_PER_CYCLE, smooth_max, waves
-from pallas_ops._core.card import LINE_BYTES, WARP, Card
+from pallas_ops._core.card import LINE_BYTES, Card
 from pallas_ops._core.integers import ceil_div
 
 _BYTES_PER_CYCLE = 1650
 _SLAB_WASTE = 10  # bytes lost to partly used cache lines, for each contiguous piece of a tile
-_PRODUCT_CYCLES, _LINE_CYCLES, _INSTRUCTION_CYCLES = 1.07, 1.0, 0.35  # of a multiprocessor
+_PRODUCT_CYCLES = {(8, 0): 2.0, (9, 0): 1.07, (10, 0): 1.07}  # Other cards' tensor cores are slower still.
+_SLOW_PRODUCT_CYCLES, _LINE_CYCLES, _INSTRUCTION_CYCLES = 6.0, 1.0, 0.35  # of a multiprocessor
 _MOVE_INSTRUCTIONS, _ROW_INSTRUCTIONS, _RUN_INSTRUCTIONS = 10, 5, 50
 _TILE_WAIT, _LOAD_WAIT, _RUN_WAIT, _INSTRUCTION_WAIT = 400, 1200, 150, 4  # cycles of one warp
 _BLOCK_WAIT, _ENTRY_WAIT, _DIAGONAL_WAIT = 3000, 120, 150
@@ -61,17 +62,26 @@ def cycles(card: Card, plan: BandedPlan) -> float:
     products, alone = 0.0, _TILE_WAIT + instructions / work.warps * _INSTRUCTION_WAIT
     for is_gradient in [False] * work.with_target + [True] * work.with_gradient:
         runs, own_memory, own_products, own = _multiplying(work, is_gradient)
-        memory, products, instructions = memory + runs * own_memory, products + runs * own_products, instructions + runs * own
+        memory, products, instructions = (
+            memory + runs * own_memory,
+            products + runs * own_products,
+            instructions + runs * own,
+        )
         alone += ceil_div(runs, work.warps) * (_RUN_WAIT + own * _INSTRUCTION_WAIT)
     alone = max(alone, _LOAD_WAIT) if work.fetches_ahead else alone + _LOAD_WAIT * ceil_div(work.tile_words, 32)
-    busy = math.hypot(smooth_max(memory, products * _PRODUCT_CYCLES, 3), instructions * _INSTRUCTION_CYCLES)
+    busy = math.hypot(
+        smooth_max(memory, products * _PRODUCT_CYCLES.get(card.capability, _SLOW_PRODUCT_CYCLES), 3),
+        instructions * _INSTRUCTION_CYCLES,
+    )
     setup = _BLOCK_WAIT + work.buffers["table"] / (4 * work.threads) * _ENTRY_WAIT
     setup += 2 * work.held * work.pairs * _DIAGONAL_WAIT * work.with_gradient
 
     blocks = math.prod(plan.block_grid)
     running = waves(card, blocks, work.resident(card), plan.turns * busy + setup / 8, plan.turns * alone + setup)
     traffic = sum(
-        math.prod(planes.view.shape(planes.is_source)) * planes.dtype.itemsize * (1 + _SLAB_WASTE / _piece_bytes(planes))
+        math.prod(planes.view.shape(planes.is_source))
+        * planes.dtype.itemsize
+        * (1 + _SLAB_WASTE / _piece_bytes(planes))
         for planes in moved
     )
     partials = plan.parts * conv.weights * 4 * work.with_gradient

@@ -38,7 +38,7 @@ def _body(plan: BandedPlan, thread: simt.Thread, inputs: Any, outputs: Any, shar
     )
     movers = [Mover(walk, planes, array) for planes, array in zip(work.fetched, (source, partner), strict=False)]
     convolver = Convolver(walk, source, weights, bias) if work.with_target else None
-    correlator = Correlator(walk, source, partner) if work.with_gradient else None
+    correlator = Correlator(walk) if work.with_gradient else None
 
     def moves(turn: Scalar) -> list[tuple[Mover, Move]]:
         return [(mover, move) for mover in movers for move in mover.moves(turn)]

@@ -18,6 +18,7 @@ RUN = 16  # lines in one product of the target
 BATCH_WORDS = 32  # that a thread has in flight, where a whole tile does not fit in registers
 
 _MOST_STRIDE, _MOST_EXTENT = 4, 320  # Beyond these, the band is mostly zeros.
+_FEW_TAPS = 25  # Channels last, the rolling kernel does that many at about the speed of a copy.
 _MOST_OCTETS = 8  # in a line
 _MOST_MOVES = 32  # of a tile, which are unrolled
 _OTHER_REGISTERS = 40  # addresses, bounds and counters
@@ -300,6 +301,8 @@ def _plans(card: Card, work: Work) -> Iterator[BandedPlan]:
 def candidates(card: Card, conv: Pass, *, with_target: bool, with_gradient: bool) -> Iterator[BandedPlan]:
     stride = max(max(axis.up, axis.down) for axis in (conv.rows, conv.columns))
     if not conv.is_depthwise or conv.is_exact or not conv.planes.is_trivial or stride > _MOST_STRIDE:
+        return
+    if conv.taps <= _FEW_TAPS and not conv.channels_first:
         return
     slabs = [n for n in (1, 2, 4, 8, 16, 32, 64) if n < 2 * conv.groups]
     for view in _views(conv):

@@ -73,7 +73,9 @@ class Walk:
         """What a row of taps reads for a line of targets."""
         tile, planes = self.tile, self.tile.sources
         segment, row, image = simt.digits(line, (tile.segments, tile.height, tile.images))
-        start = self.plane(planes, channel) + (image * (planes.size.row * planes.row_pitch) + segment * planes.line_pitch)
+        start = self.plane(planes, channel) + (
+            image * (planes.size.row * planes.row_pitch) + segment * planes.line_pitch
+        )
         source, exists = source_of(tile.view.rows, row, row_tap, tile.rows.first, planes.size.row)
         return self.or_zeros(start + source * planes.row_pitch, exists & (line < tile.lines))
 

@@ -45,7 +45,11 @@ def unpack(words: Sequence[Scalar], dtype: Any) -> list[Scalar]:
 def swap_halves(a: Sequence[Scalar], b: Sequence[Scalar]) -> list[Scalar]:
     """Transposes 16-bit values. Each position of `a` and `b` gives a word of their low halves and one of their high."""
     n = len(a)
-    lines = (f"prmt.b32 ${2 * i + half}, ${2 * n + i}, ${3 * n + i}, {('0x5410', '0x7632')[half]};" for i in range(n) for half in range(2))
+    lines = (
+        f"prmt.b32 ${2 * i + half}, ${2 * n + i}, ${3 * n + i}, {('0x5410', '0x7632')[half]};"
+        for i in range(n)
+        for half in range(2)
+    )
     return emit("swap_halves", " ".join(lines), [jnp.uint32] * (2 * n), *a, *b, pure=True)
 
 
