@@ -29,7 +29,7 @@ class Convolver:
     def fill_table(self) -> None:
         """Every patch is a shifted view of one row of the table, whose words hold the taps of neighbouring sources."""
         tile, walk, axis, index = self.tile, self.walk, self.view.columns, self.walk.thread.index
-        sizes, threads = (tile.channels, len(tile.table_row), self.view.rows.taps), walk.work.threads
+        sizes, threads = (tile.channels, len(tile.table_row), self.view.row_taps), walk.work.threads
         entries = int(np.prod(sizes))
         steps = ceil_div(entries, threads * _ENTRIES_IN_FLIGHT)
         batch = ceil_div(entries, threads * steps)
@@ -71,7 +71,7 @@ class Convolver:
 
     def _multiply(self, channel: Scalar, line: Scalar, start: Scalar) -> list[list[Scalar]]:
         """Lanes 0 to 15 point `ldmatrix` at one chunk of the lines, and the others at the next."""
-        tile, axis, lane, taps = self.tile, self.view.columns, self.lane, self.view.rows.taps
+        tile, axis, lane, taps = self.tile, self.view.columns, self.lane, self.view.row_taps
         place = (lane & 3) * (axis.up * 4 // self.dtype.itemsize) - (lane >> 2) * axis.down
         table = self.table + (channel * tile.table_pitch + place) + -tile.table_row.start
         offsets = {(patch.piece, patch.octet): patch.offset for patch in tile.target_patches}

@@ -90,14 +90,14 @@ class Correlator:
         part = (self.walk.copy * self.walk.plan.workers + self.walk.worker) * work.splits + self.split
         partials = partials.at(part, work.conv.weights)
 
-        for held, row in itertools.product(range(work.held), range(min(2 * work.pairs, self.view.rows.taps))):
+        for held, row in itertools.product(range(work.held), range(min(2 * work.pairs, self.view.row_taps))):
             for offset, i in itertools.product(self.tile.line.offsets(OCTET), range(2)):
                 value = sums.get((held, row // 2, offset), _NO_SUMS)[row % 2 * 2 + i]
                 simt.store(own + (offset + i * across), [value])
             simt.sync_warp()
             channel, row_tap = self.walk.channel + self._channel(held), self.row_tap + row
             for tap in (first + lane for first in range(0, axis.taps, WARP)):
-                where = (channel < work.conv.groups) & (row_tap < self.view.rows.taps) & (tap < axis.taps)
+                where = (channel < work.conv.groups) & (row_tap < self.view.row_taps) & (tap < axis.taps)
                 diagonal = scratch.at(tap, axis.dilation)
                 total = sum(simt.load(diagonal + i * width, 1, where)[0] for i in range(OCTET))
                 simt.store(partials + self.view.weight(channel, row_tap, tap), [total], where)

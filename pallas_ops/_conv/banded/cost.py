@@ -48,7 +48,7 @@ def _multiplying(work: Work, is_gradient: bool) -> tuple[int, float, float, floa
         runs, rows = work.gradient_runs * work.held * work.warps, work.pairs
         products, loads, cycles = len(patches), pieces * (4 if itemsize == 4 else 1), 4 * pieces * conflicts
     else:
-        runs, rows = tile.channels * ceil_div(tile.lines, RUN), tile.view.rows.taps
+        runs, rows = tile.channels * ceil_div(tile.lines, RUN), tile.view.row_taps
         products, words = len({(p.piece // 2, p.octet) for p in patches}), len({p.offset for p in patches})
         loads, cycles = pieces / 2 + 2 * words, 2 * pieces * conflicts + words
     instructions = rows * (products + loads + _ROW_INSTRUCTIONS) + _RUN_INSTRUCTIONS + 6 * tile.octets

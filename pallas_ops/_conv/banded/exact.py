@@ -27,11 +27,12 @@ def redo(
     def add_term(state: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
         tap, total = state
         row_tap, column_tap = simt.divide(tap, view.columns.taps)
-        row, has_row = source_of(view.rows, target.row, row_tap, 0, view.rows.sources)
-        column, has_column = source_of(view.columns, target.column, column_tap, 0, view.columns.sources)
-        source = element(view, True, sources, target._replace(row=row, column=column))
+        taps = column_tap, *simt.digits(row_tap, (view.rows.taps, view.depths.taps))
+        axes = zip((view.columns, view.rows, view.depths), target[1:4], taps, strict=True)
+        place, exists = zip(*(source_of(axis, index, own, 0, axis.sources) for axis, index, own in axes), strict=True)
+        source = element(view, True, sources, Place._make((target.channel, *place, target.image)))
         weight = weights + view.weight(target.channel, row_tap, column_tap)
-        a, b = (simt.load(at, 1, has_row & has_column)[0] for at in (source, weight))
+        a, b = (simt.load(at, 1, simt.both(*exists))[0] for at in (source, weight))
         return tap + 1, total + a * b
 
     def goes_on(state: tuple[Scalar, Scalar]) -> Scalar:

@@ -18,12 +18,13 @@ class Place(NamedTuple):
     channel: Any
     column: Any
     row: Any
+    depth: Any
     image: Any
 
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """A depthwise pass whose band runs along `columns`. With `is_swapped`, those are the image's rows."""
+    """A depthwise pass whose band runs along `columns`. With `is_swapped`, those are a 2-D image's rows."""
 
     conv: Pass
     is_swapped: bool
@@ -36,15 +37,24 @@ class View:
     def columns(self) -> Axis:
         return self.conv.rows if self.is_swapped else self.conv.columns
 
+    @property
+    def depths(self) -> Axis:
+        return self.conv.planes
+
+    @property
+    def row_taps(self) -> int:
+        """The rows of the window, which are numbered through its whole depth."""
+        return self.depths.taps * self.rows.taps
+
     def shape(self, is_source: bool) -> Place:
-        sizes = (axis.sources if is_source else axis.targets for axis in (self.columns, self.rows))
-        return Place(self.conv.groups, next(sizes), next(sizes), self.conv.batch)
+        sizes = (axis.sources if is_source else axis.targets for axis in (self.columns, self.rows, self.depths))
+        return Place._make((self.conv.groups, *sizes, self.conv.batch))
 
     def strides(self, is_source: bool) -> Place:
-        channels, width, height, _ = self.shape(is_source)
-        channel, pixel = (width * height, 1) if self.conv.channels_first else (1, channels)
+        channels, width, height, depth, _ = self.shape(is_source)
+        channel, pixel = (width * height * depth, 1) if self.conv.channels_first else (1, channels)
         column, row = (height, 1) if self.is_swapped else (1, width)
-        return Place(channel, column * pixel, row * pixel, channels * width * height)
+        return Place(channel, column * pixel, row * pixel, width * height * pixel, channels * width * height * depth)
 
     def weight(self, channel: Any, row_tap: Any, column_tap: Any) -> Any:
         """Where a weight is in a copy's."""
@@ -84,7 +94,7 @@ class Planes:
 
     @property
     def plane(self) -> int:
-        return self.size.image * self.size.row * self.row_pitch
+        return self.size.image * self.size.depth * self.size.row * self.row_pitch
 
     @functools.cached_property
     def parcel(self) -> Place:
@@ -92,8 +102,8 @@ class Planes:
         conv = self.view.conv
         widest = VECTOR_BYTES // self.dtype.itemsize
         if conv.channels_first:
-            return Place(1, math.gcd(widest, self.view.shape(self.is_source).column), 1, 1)
-        return Place(math.gcd(widest, conv.groups, self.size.channel), 4 // self.dtype.itemsize, 1, 1)
+            return Place(1, math.gcd(widest, self.view.shape(self.is_source).column), 1, 1, 1)
+        return Place(math.gcd(widest, conv.groups, self.size.channel), 4 // self.dtype.itemsize, 1, 1, 1)
 
     @functools.cached_property
     def parcel_pitch(self) -> int:
@@ -112,9 +122,15 @@ class Planes:
         return self.parcels.channel * self.parcel_pitch
 
     @property
+    def pitches(self) -> Place:
+        """Between neighbouring parcels."""
+        depth = self.size.row * self.row_pitch
+        return Place(self.parcel_pitch, self.parcel.column, self.row_pitch, depth, self.size.depth * depth)
+
+    @property
     def order(self) -> tuple[int, ...]:
         """The axes of a `Place`, from the one whose neighbours are closest in global memory."""
-        return (1, 2, 0, 3) if self.view.conv.channels_first else (0, 1, 2, 3)
+        return (1, 2, 3, 0, 4) if self.view.conv.channels_first else (0, 1, 2, 3, 4)
 
     @property
     def parcel_words(self) -> int:

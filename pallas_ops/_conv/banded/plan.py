@@ -36,6 +36,11 @@ class Tile:
     height: int
     segments: int  # the lines in a row
     octets: int
+    depth: int = 1
+
+    @functools.cached_property
+    def depths(self) -> Cut:
+        return Cut(self.view.depths, self.depth)
 
     @functools.cached_property
     def rows(self) -> Cut:
@@ -47,13 +52,17 @@ class Tile:
 
     @property
     def lines(self) -> int:
-        return self.images * self.height * self.segments
+        return math.prod(self.line_grid)
+
+    @property
+    def line_grid(self) -> tuple[int, int, int, int]:
+        return self.segments, self.height, self.depth, self.images
 
     @functools.cached_property
     def grid(self) -> Place:
         conv = self.view.conv
         slabs, batches = ceil_div(conv.groups, self.channels), ceil_div(conv.batch, self.images)
-        return Place(slabs, ceil_div(self.line.count, self.segments), self.rows.count, batches)
+        return Place(slabs, ceil_div(self.line.count, self.segments), self.rows.count, self.depths.count, batches)
 
     @property
     def count(self) -> int:
@@ -63,12 +72,12 @@ class Tile:
     @functools.cached_property
     def sources(self) -> Planes:
         width = (self.segments - 1) * self.line.step + self.line.sources
-        size = Place(self.channels, width, self.rows.sources, self.images)
+        size = Place(self.channels, width, self.rows.sources, self.depths.sources, self.images)
         return Planes(self.view, True, size, self.segments, self.line.step)
 
     @functools.cached_property
     def targets(self) -> Planes:
-        size = Place(self.channels, self.segments * self.line.targets, self.height, self.images)
+        size = Place(self.channels, self.segments * self.line.targets, self.height, self.depth, self.images)
         return Planes(self.view, False, size, self.segments, self.line.targets)
 
     @property
@@ -97,7 +106,7 @@ class Tile:
     @property
     def table_pitch(self) -> int:
         """The words of a channel's bands. It is odd, so that neighbouring channels lie in different banks."""
-        return self.view.rows.taps * len(self.table_row) | 1
+        return self.view.row_taps * len(self.table_row) | 1
 
     @property
     def diagonals(self) -> range:
@@ -132,7 +141,7 @@ class Work:
     @property
     def pairs(self) -> int:
         """Of rows of taps, whose gradients a warp sums."""
-        return ceil_div(self.tile.view.rows.taps, 2 * self.shares * self.teams)
+        return ceil_div(self.tile.view.row_taps, 2 * self.shares * self.teams)
 
     @property
     def splits(self) -> int:
@@ -239,14 +248,14 @@ class BandedPlan:
 
 def _views(conv: Pass) -> Iterator[View]:
     """The band follows the longer side of the window, if that side is contiguous or no side is."""
-    for is_swapped in (False, True):
+    for is_swapped in (False, True)[: 1 + (len(conv.axes) == 2)]:
         view = View(conv, is_swapped)
         rows, columns = view.rows, view.columns
         if conv.channels_first:
             is_wanted = not is_swapped or rows.is_trivial
         else:
             is_wanted = not is_swapped or columns.taps > rows.taps
-        is_narrow = extent(columns) <= _MOST_EXTENT and extent(rows) <= _MOST_EXTENT
+        is_narrow = max(map(extent, conv.axes)) <= _MOST_EXTENT
         if is_wanted and is_narrow and min(columns.up, columns.down) == 1:
             yield view
 
@@ -257,18 +266,20 @@ def _even(size: int, mosts: tuple[int, ...], multiple: int = 1) -> list[int]:
     return list(dict.fromkeys(min(size, each) for each in found))
 
 
-def _shapes(view: View) -> Iterator[tuple[int, int, int, int]]:
-    """Images, rows, segments and octets. A run's lines are rows where there are enough, and else segments."""
+def _shapes(view: View) -> Iterator[tuple[int, int, int, int, int]]:
+    """Images, rows, segments, octets and depth. A run's lines are rows where there are enough, and else segments."""
     rows, across, up = view.rows, ceil_div(view.columns.targets, OCTET), view.columns.up
-    lines = [(1, octets) for octets in _even(across, (_MOST_OCTETS,), up)]
-    if rows.targets < RUN and across > _MOST_OCTETS:
+    lines = [(1, octets) for octets in _even(across, (_MOST_OCTETS, _MOST_OCTETS // 2)[: len(view.conv.axes) - 1], up)]
+    if rows.targets * view.depths.targets < RUN and across > _MOST_OCTETS:
         lengths = (round_up(octets, up) for octets in (3, 5, 7))  # An odd one has no bank conflicts.
         lines = [(n, octets) for octets in lengths for n in _even(ceil_div(across, octets), (RUN, 2 * RUN, 4 * RUN))]
-    for segments, octets in lines:
-        for height in _even(rows.targets, (RUN, 2 * RUN, 4 * RUN), rows.up):
-            counts = {max(1, n * RUN // (height * segments)) for n in (1, 2, 4, 7, 8, 16)}
-            for images in _even(view.conv.batch, (1, *sorted(counts)) if height == rows.targets else (1,)):
-                yield images, height, segments, octets
+    heights = _even(rows.targets, (RUN, 2 * RUN, 4 * RUN), rows.up)
+    depths = _even(view.depths.targets, (1, 2, 4, 8, 16), view.depths.up)
+    for (segments, octets), height, depth in itertools.product(lines, heights, depths):
+        counts = {max(1, n * RUN // (depth * height * segments)) for n in (1, 2, 4, 7, 8, 16)}
+        is_whole = (depth, height) == (view.depths.targets, rows.targets)
+        for images in _even(view.conv.batch, (1, *sorted(counts)) if is_whole else (1,)):
+            yield images, height, segments, octets, depth
 
 
 def _works(card: Card, tile: Tile, with_target: bool, with_gradient: bool) -> Iterator[Work]:
@@ -276,7 +287,7 @@ def _works(card: Card, tile: Tile, with_target: bool, with_gradient: bool) -> It
     for warps in (4, 8, 16):
         divisions = [(1, 1)]
         if with_gradient:
-            spare, pairs = max(1, warps // tile.channels), ceil_div(tile.view.rows.taps, 2)
+            spare, pairs = max(1, warps // tile.channels), ceil_div(tile.view.row_taps, 2)
             divisions = [(min(n, spare), ceil_div(n, spare)) for n in (1, 2, 4, 8, 16, 32) if n < 2 * pairs]
         works = (Work(tile, with_target, with_gradient, warps, *division) for division in divisions)
         if tile.sources.sweep(warps * WARP).moves <= _MOST_MOVES >= tile.targets.sweep(warps * WARP).moves:
@@ -299,8 +310,8 @@ def _plans(card: Card, work: Work) -> Iterator[BandedPlan]:
 
 
 def candidates(card: Card, conv: Pass, *, with_target: bool, with_gradient: bool) -> Iterator[BandedPlan]:
-    stride = max(max(axis.up, axis.down) for axis in (conv.rows, conv.columns))
-    if not conv.is_depthwise or conv.is_exact or not conv.planes.is_trivial or stride > _MOST_STRIDE:
+    stride = max(max(axis.up, axis.down) for axis in conv.axes)
+    if not conv.is_depthwise or conv.is_exact or stride > _MOST_STRIDE:
         return
     if conv.taps <= _FEW_TAPS and not conv.channels_first:
         return
@@ -309,6 +320,6 @@ def candidates(card: Card, conv: Pass, *, with_target: bool, with_gradient: bool
         for shape, channels in itertools.product(_shapes(view), slabs):
             tile = Tile(view, channels, *shape)
             fits = (tile.sources.elements + tile.targets.elements) * conv.dtype.itemsize <= card.shared_bytes
-            if fits and tile.rows.is_regular and tile.line.is_regular and tile.target_patches:
+            if fits and all(cut.is_regular for cut in (tile.depths, tile.rows, tile.line)) and tile.target_patches:
                 for work in _works(card, tile, with_target, with_gradient):
                     yield from _plans(card, work)

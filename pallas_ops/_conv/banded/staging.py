@@ -43,19 +43,19 @@ class Walk:
     def corner(self, turn: Scalar, is_source: bool) -> Place:
         """Where a tile starts in its array. After the block's last turn, that is past the last image."""
         tile = self.tile
-        across, down, batch = simt.digits(self.worker + turn * self.plan.workers, tile.grid[1:])
-        column, row = (
+        across, down, deep, batch = simt.digits(self.worker + turn * self.plan.workers, tile.grid[1:])
+        column, row, depth = (
             cut.first + n * cut.step if is_source else n * cut.targets
-            for cut, n in ((tile.line, across * tile.segments), (tile.rows, down))
+            for cut, n in ((tile.line, across * tile.segments), (tile.rows, down), (tile.depths, deep))
         )
-        return Place(self.channel, column, row, batch * tile.images)
+        return Place(self.channel, column, row, depth, batch * tile.images)
 
     def target_of(self, turn: Scalar, channel: Scalar, line: Scalar, column: Scalar) -> Place:
         """Where a column of a line is in the array of targets."""
         tile, corner = self.tile, self.corner(turn, False)
-        segment, row, image = simt.digits(line, (tile.segments, tile.height, tile.images))
+        segment, *rest = simt.digits(line, tile.line_grid)
         column += segment * tile.line.targets
-        return Place(*(start + own for start, own in zip(corner, (channel, column, row, image), strict=True)))
+        return Place(*(start + own for start, own in zip(corner, (channel, column, *rest), strict=True)))
 
     def plane(self, planes: Planes, channel: Scalar) -> Pointer:
         parcel, own = simt.divide(channel, planes.parcel.channel)
@@ -72,12 +72,15 @@ class Walk:
     def source_line(self, channel: Scalar, line: Scalar, row_tap: Scalar) -> Pointer:
         """What a row of taps reads for a line of targets."""
         tile, planes = self.tile, self.tile.sources
-        segment, row, image = simt.digits(line, (tile.segments, tile.height, tile.images))
-        start = self.plane(planes, channel) + (
-            image * (planes.size.row * planes.row_pitch) + segment * planes.line_pitch
-        )
-        source, exists = source_of(tile.view.rows, row, row_tap, tile.rows.first, planes.size.row)
-        return self.or_zeros(start + source * planes.row_pitch, exists & (line < tile.lines))
+        segment, row, depth, image = simt.digits(line, tile.line_grid)
+        start = self.plane(planes, channel) + (image * planes.pitches.image + segment * planes.line_pitch)
+        exists = line < tile.lines
+        if not tile.view.depths.is_trivial:
+            depth_tap, row_tap = simt.divide(row_tap, tile.view.rows.taps)
+            depth, has_depth = source_of(tile.view.depths, depth, depth_tap, tile.depths.first, planes.size.depth)
+            start, exists = start + depth * planes.pitches.depth, exists & has_depth
+        row, has_row = source_of(tile.view.rows, row, row_tap, tile.rows.first, planes.size.row)
+        return self.or_zeros(start + row * planes.row_pitch, exists & has_row)
 
     def or_zeros(self, line: Pointer, exists: Scalar) -> Pointer:
         """Rows of padding take no room. One line of zeros stands for them all."""
@@ -103,7 +106,9 @@ class Mover:
         self.vector = planes.parcel.channel * (1 if self.is_transposing else planes.parcel.column)
         box = planes.sweep(walk.work.threads).box
         digits = simt.digits(walk.thread.index, box)
-        self.box, self.own = (Place(*(each[planes.order.index(axis)] for axis in range(4))) for each in (box, digits))
+        self.box, self.own = (
+            Place(*(each[planes.order.index(axis)] for axis in range(len(box)))) for each in (box, digits)
+        )
         self.is_active = math.prod(box) == walk.work.threads or walk.thread.index < math.prod(box)
 
     def moves(self, turn: Scalar) -> Iterator[Move]:
@@ -111,7 +116,7 @@ class Mover:
         corner, shape = self.walk.corner(turn, is_source), self.view.shape(is_source)
         first = Place(*(start + i * n for start, i, n in zip(corner, own, planes.parcel, strict=True)))
         origin = element(self.view, is_source, self.array, first)
-        pitches = planes.parcel_pitch, planes.parcel.column, planes.row_pitch, planes.size.row * planes.row_pitch
+        pitches = planes.pitches
         shared = self.walk.plane(planes, 0) + sum(i * pitch for i, pitch in zip(own, pitches, strict=True))
 
         @functools.cache
