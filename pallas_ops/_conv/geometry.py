@@ -15,6 +15,7 @@ import numpy as np
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.precision import longest_sum
 
+MOST_POSITIONS = 2**30  # along an axis, since they are int32
 _SMALL_SCRATCH_BYTES = 4 * 2**20  # Small layers may exceed their input's size, or they could not fill the chip.
 
 
@@ -82,7 +83,11 @@ class Axis:
         return sorted(found)
 
 
-TRIVIAL = Axis(1, 1, 1, 1, 0, 1)
+def _pointwise(size: int) -> Axis:
+    return Axis(size, size, 1, 1, 0, 1)
+
+
+TRIVIAL = _pointwise(1)
 
 
 def _step(distance: int) -> int:
@@ -202,6 +207,14 @@ class Pass:
 
     def as_row(self) -> "Pass":
         return self._swapped() if self.columns.is_trivial else self
+
+    def flattened(self) -> "Pass":
+        """A pass that takes each pixel alone, with its pixels in one row. Others stay as they are."""
+        images = 1 if self.channels_first else self.batch
+        pixels = images * math.prod(axis.sources for axis in self.axes)
+        if pixels > MOST_POSITIONS or any(axis != _pointwise(axis.sources) for axis in self.axes):
+            return self
+        return dataclasses.replace(self, batch=self.batch // images, axes=(TRIVIAL, _pointwise(pixels)))
 
     def _swapped(self) -> "Pass":
         return dataclasses.replace(self, axes=(*self.axes[:-2], self.columns, self.rows))

@@ -9,11 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from pallas_ops._conv import plan, reference, relaid
-from pallas_ops._conv.family import Plan
+from pallas_ops._conv.family import FULL_WIDTH, Plan
 from pallas_ops._conv.geometry import Pass
 from pallas_ops._conv.reference import Settings
 from pallas_ops._core import binding
 from pallas_ops._core.card import Card
+
+_ONE_GROUP = "cuDNN is faster at convolutions with one group"
 
 
 class Weights(NamedTuple):
@@ -44,9 +46,13 @@ class Conv(binding.Op):
 
     def slower(self, card: Card, data: Any, weights: Weights) -> str | None:
         conv = self._pass(data, weights)
-        if conv.groups == 1:
-            return "cuDNN is faster at convolutions with one group"
+        if conv.groups == 1 and conv.width >= FULL_WIDTH:
+            return _ONE_GROUP
         return relaid.too_close(card, conv) if self.is_relaid else None
+
+    def slower_unmapped(self, data: Any, weights: Weights) -> str | None:
+        """XLA makes one grouped convolution of a dense layer's copies, and is slow at it if they are narrow."""
+        return _ONE_GROUP if reference.groups_of(data, weights.kernel, self.settings.channel_axis) == 1 else None
 
     def plan(self, card: Card, data: Any, weights: Weights, wanted: Any) -> list[binding.Part]:
         """Backward, there is a part for each wanted gradient of `x` and the kernel, or one for both."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from pallas_ops._conv import direct, grouped, rolling
 from pallas_ops._conv.family import Plan
-from pallas_ops._conv.geometry import Axis, Pass
+from pallas_ops._conv.geometry import MOST_POSITIONS, Axis, Pass
 from pallas_ops._conv.reference import Settings
 from pallas_ops._conv.relaid import Relaid
 from pallas_ops._conv.rolling.plan import RollingPlan
@@ -19,7 +19,6 @@ from pallas_ops._core.precision import allows_tf32
 _FAMILIES: tuple[Any, ...] = rolling, grouped, direct  # The first that has a plan is the fastest.
 
 _MOST_TAPS = {1: 256, 2: 63, 3: 7}  # on a side, by the number of axes
-_MOST_POSITIONS = 2**30  # along an axis, since they are int32
 
 
 def _axis(sources: int, taps: int, dilation: int, pads: tuple[int, int], stride: int, up: int) -> Axis:
@@ -48,12 +47,12 @@ def limit(settings: Settings, conv: Pass) -> str | None:
         window = "×".join(str(axis.taps) for axis in conv.axes if rank > 1 or not axis.is_trivial)
         return f"the kernels take {rank}-D windows up to {_MOST_TAPS[rank]} a side, not {window}"
     for axis, pads in zip(conv.axes, settings.padding, strict=True):
-        if axis.sources * axis.up + sum(map(abs, pads)) > _MOST_POSITIONS:
-            return f"the kernels take up to {_MOST_POSITIONS} positions along a padded axis"
-    if max(conv.planes.sources * conv.rows.sources, conv.planes.targets * conv.rows.targets) > _MOST_POSITIONS:
-        return f"the kernels take volumes of up to {_MOST_POSITIONS} rows"
-    if conv.batch > _MOST_POSITIONS:
-        return f"the kernels take batches of up to {_MOST_POSITIONS}, not {conv.batch}"
+        if axis.sources * axis.up + sum(map(abs, pads)) > MOST_POSITIONS:
+            return f"the kernels take up to {MOST_POSITIONS} positions along a padded axis"
+    if max(conv.planes.sources * conv.rows.sources, conv.planes.targets * conv.rows.targets) > MOST_POSITIONS:
+        return f"the kernels take volumes of up to {MOST_POSITIONS} rows"
+    if conv.batch > MOST_POSITIONS:
+        return f"the kernels take batches of up to {MOST_POSITIONS}, not {conv.batch}"
     return None
 
 

@@ -41,7 +41,8 @@ class Relaid:
         return self._first(target), partials
 
     def _first(self, target: jax.Array) -> jax.Array:
-        return jnp.moveaxis(target, -1, 2).reshape(self.conv.target_shape)
+        copies, batch, channels, *space = self.conv.target_shape
+        return jnp.moveaxis(target.reshape(copies, batch, *space, channels), -1, 2)
 
 
 def _last(array: jax.Array) -> jax.Array:

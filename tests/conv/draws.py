@@ -1,43 +1,60 @@
 """Random convolutions, for `tests.comparison`."""
 
+import dataclasses
 import math
 
-import jax.numpy as jnp
-
-import pallas_ops
 from pallas_ops._conv.direct.plan import DirectPlan
 from pallas_ops._conv.grouped.plan import GroupedPlan
+from pallas_ops._conv.relaid import Relaid
 from pallas_ops._conv.rolling.plan import RollingPlan
 from tests.comparison.case import Arrays, Case, pick, size
-from tests.conv import oracle
 from tests.conv.layers import Layer
 from tests.support.accuracy import DTYPES
 from tests.support.data import normal
 
 
-def _layer(rng, large):
-    width, outputs = pick(
+def _widths(rng, large):
+    """A group's input and output channels."""
+    return pick(
         rng,
-        *[(1, 1)] * 3,
+        *[(1, 1)] * 4,
         (1, size(rng, 4, 2)),
         (size(rng, 7), size(rng, 7)),
+        (size(rng, 140 if large else 20, 5), size(rng, 140 if large else 20, 5)),
         (pick(rng, 2, 4, 8, 16, 32),) * 2,
         (pick(rng, 4, 8, 24, 64), pick(rng, 4, 8, 16, 64)),
     )
+
+
+def _space(rng, large):
+    """The image's size, and the window's."""
+    rank = pick(rng, 1, 2, 2, 2, 3)
+    most_taps = {1: 256, 2: 63, 3: 7}[rank] if large else {1: 80, 2: 4, 3: 3}[rank]
+    taps = [
+        pick(rng, *[1, 2, 3, 3, 3, 5, 7] * large, size(rng, most_taps), size(rng, most_taps, 3)) for _ in range(rank)
+    ]
+    longest = {1: 3000, 2: 70, 3: 24}[rank] if large else {1: 30, 2: 9, 3: 5}[rank]
+    image, window = tuple(size(rng, longest, 2) for _ in range(rank)), tuple(pick(rng, taps, taps[:1] * rank))
+    return ((1, *image), (1, *window)) if rank == 1 and rng.random() < 0.5 else (image, window)
+
+
+def _layer(rng, large):
+    (width, outputs), (image, window) = _widths(rng, large), _space(rng, large)
     groups = max(1, size(rng, (400 if large else 24) // width)) * pick(rng, 1, 2, 4)
-    taps = [pick(rng, 1, 2, 3, 3, 3, 5, 7, size(rng, 31, 4)) if large else size(rng, 4) for _ in range(2)]
-    window = tuple(pick(rng, taps, taps[:1] * 2))
-    image = size(rng, 70 if large else 7, 2), size(rng, 70 if large else 9, 2)
-    if rng.random() < 0.2:
-        image, window = (1, size(rng, 3000 if large else 30, 4)), (1, window[1])
     batch = size(rng, 100 if large else 3)
     if large and rng.random() < 0.1:
-        batch, image = size(rng, 1000, 100), (size(rng, 8, 3),) * 2
-    strides, dilation = (tuple(pick(rng, *[1] * odds, 2, 2, size(rng, 6)) for _ in range(2)) for odds in (5, 10))
-    explicit = tuple(tuple(int(rng.integers(n + 1)) for _ in range(2)) for n in window)
-    x = batch, *image, groups * width
+        batch, image = size(rng, 1000, 100), (size(rng, 8, 3),) * len(window)
+    strides, dilation, spread = (
+        tuple(pick(rng, *[1] * odds, 2, 2, size(rng, 6)) for _ in window) for odds in (5, 10, 1)
+    )
+    explicit = tuple(tuple(int(rng.integers(-1, n + 1)) for _ in range(2)) for n in window)
     padding, precision = pick(rng, "SAME", "SAME", "VALID", explicit), pick(rng, None, None, None, "highest")
-    return Layer(x, window, groups, groups * outputs, strides, padding, dilation, precision)
+    layer = Layer(
+        (batch, *image, groups * width), window, groups, groups * outputs, strides, padding, dilation, precision
+    )
+    if rng.random() < 0.2:
+        layer = dataclasses.replace(layer, lhs_dilation=spread, strides=pick(rng, 1, 1, strides))
+    return dataclasses.replace(layer, channels_first=rng.random() < 0.25, is_widened=rng.random() < 0.1)
 
 
 def draw(rng, large):
@@ -45,19 +62,13 @@ def draw(rng, large):
         layer = _layer(rng, large)
         x, kernel, _, y = map(math.prod, layer.shapes)
         products = y * kernel // layer.features
-        if min(x, kernel, y) >= 8 and max(x, y) <= 3e6 and products <= (6e7 if large else 1e5):
+        if min(x, kernel, y) >= 8 and max(x, y) <= 3e6 and products <= (2e8 if large else 1e5):
             break
-    dtype, layout = pick(rng, *DTYPES), pick(rng, *[None] * 4, "NHWC", "NCHW")
-    has_bias = layout is None and layer.features >= 4 and rng.random() < 0.7
+    dtype, is_conv2d = pick(rng, *DTYPES), layer.is_conv2d and rng.random() < 0.8
+    has_bias = is_conv2d and layer.features >= 4 and rng.random() < 0.7
 
     def function(x, weights, _):
-        if layout is None:
-            return layer.function(None)(x, *weights)
-        pads, _, _ = oracle.geometry(layer.x[1:3], layer.window, **layer.settings)
-        x = jnp.einsum(f"NHWC->{layout}", x)
-        options = layer.dilation, (layout, "HWIO", layout), layer.groups, 1, layer.precision
-        y = pallas_ops.conv_general_dilated(x, weights[0], layer.strides, pads, None, *options)
-        return jnp.einsum(f"{layout}->NHWC", y)
+        return (layer.function(None) if is_conv2d else layer.through_lax_interface)(x, *weights).astype(dtype)
 
     def arrays(seed):
         x, kernel, bias, cotangent = (normal(shape, dtype, 4 * seed + i) for i, shape in enumerate(layer.shapes))
@@ -68,17 +79,22 @@ def draw(rng, large):
         return y, (dx, tuple(grads[: len(weights)]))
 
     own = {"channel multiplier and bias": has_bias and layer.shapes[1][2] == 1 and layer.features > layer.groups}
-    text = f"{layer}, {dtype}, {layout or 'conv2d'}, bias={has_bias}"
+    text = f"{layer}, {dtype}, {is_conv2d=}, bias={has_bias}"
     return Case(text, function, arrays, expected, lambda _: layer.bound(dtype), own)
 
 
 def _geometry(conv):
-    axes = conv.rows, conv.columns
+    axes = conv.axes
     return {
         "strided": any(axis.down > 1 for axis in axes),
         "strided input gradient": any(axis.up > 1 for axis in axes),
         "dilated": any(axis.dilation > 1 for axis in axes),
         "1-D": any(axis.is_trivial for axis in axes),
+        "3-D": len(axes) == 3,
+        "lhs_dilation": conv.is_spread,
+        "lhs_dilation and a stride": any(axis.up > 1 and axis.down > 1 for axis in axes),
+        "cropped": any(axis.pad < 0 for axis in axes) and not conv.is_transposed,
+        "float32 result": conv.is_widened,
         "mapped weights": conv.copies > 1,
         **{dtype: conv.dtype.name == dtype for dtype in DTYPES},
     }
@@ -93,6 +109,7 @@ def _rolling(plan):
         **{f"{n} channels a thread": work.channels == n for n in (1, 2, 4)},
         "several images a thread": plan.images > 1,
         "several periods a step": work.step.periods > 1,
+        "several planes a thread": work.planes.periods > 1,
         "several strips": plan.rows.count > 1,
     }
 
@@ -102,6 +119,14 @@ def _grouped(plan):
         "target": not plan.is_gradient,
         "kernel gradient": plan.is_gradient,
         "packed groups": plan.packed > 1,
+        "padded groups": plan.is_padded,
+        "odd widths": plan.source_buffer.is_gathered and not plan.conv.channels_first,
+        "channels first": plan.conv.channels_first,
+        "streamed weights": plan.streamed_runs > 0,
+        "several blocks a gradient": plan.window_parts > 1,
+        "one stage": plan.stages == 1 and not plan.conv.channels_first,
+        "interleaved columns": plan.source_buffer.stride > 1,
+        "several planes a tile": plan.tilings[0].periods > 1,
         "several units": plan.units > 1,
         "several octets": plan.octets > 1,
         "split taps": plan.tap_splits > 1,
@@ -115,13 +140,15 @@ def _direct(plan):
         "target": not plan.is_gradient,
         "kernel gradient": plan.is_gradient,
         "large window": plan.conv.columns.taps > 7,
+        "several pieces": len(plan.pieces) > 1,
         "several parts": plan.parts > 1,
         "compensated": plan.is_compensated,
     }
 
 
 def branches(plans):
-    found = {}
+    found = {"transposed to channels last": any(isinstance(plan, Relaid) for plan in plans)}
+    plans = [plan.inner if isinstance(plan, Relaid) else plan for plan in plans]
     for kind, describe in ((RollingPlan, _rolling), (GroupedPlan, _grouped), (DirectPlan, _direct)):
         family, own = describe.__name__[1:], [describe(plan) for plan in plans if isinstance(plan, kind)]
         found[family] = bool(own)

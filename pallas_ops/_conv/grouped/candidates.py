@@ -86,7 +86,7 @@ def _stages(plan: GroupedPlan) -> tuple[int, ...]:
 
 
 def candidates(card: Card, conv: Pass, is_gradient: bool) -> Iterator[GroupedPlan]:
-    conv = conv.as_row()
+    conv = conv.flattened().as_row()
     kinds = math.prod(axis.period_targets for axis in conv.axes)
     if kinds > _MOST_KINDS or (is_gradient and any(axis.up > 1 for axis in conv.axes)):
         return

@@ -151,7 +151,7 @@ class Staging:
 
 
 def _position(number: Scalar, sizes: Sequence[int]) -> list[Scalar]:
-    """The plane, row and column of a pixel of a box. Numbers past its end give one that is outside it."""
+    """The plane, row and column of a pixel of a box."""
     planes, rows, columns = sizes
     row, column = simt.divide(number, columns)
     return [*(simt.divide(row, rows) if planes > 1 else (0, row)), column]

@@ -73,6 +73,11 @@ class Job(abc.ABC):
         """Why XLA is faster at the whole job, if it is."""
         return None
 
+    @property
+    def slower_unmapped(self) -> str | None:
+        """Why XLA is faster unless a `vmap` maps both data and weights, if it is."""
+        return None
+
     @abc.abstractmethod
     def plan(self, card: Card, operands: Types, results: Types) -> Sequence[Part]:
         """A part with no plan has no kernel, even under "mosaic"."""

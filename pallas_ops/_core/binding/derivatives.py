@@ -62,6 +62,10 @@ class Forward(Job):
         """Not once the call is differentiated: XLA would then run the forward pass again for the backward one."""
         return None if self.save else self.op.slower(card, *self.tree.unflatten(operands))
 
+    @property
+    def slower_unmapped(self) -> str | None:
+        return self.op.slower_unmapped(*self.tree.unflatten([slot.type for slot in self.arguments]))
+
     def plan(self, card: Card, operands: Types, results: Types) -> Sequence[Part]:
         return self.op.plan(card, *self.tree.unflatten(operands), wanted=None)  # type: ignore[misc]
 
@@ -92,6 +96,10 @@ class _Derivative(Job):
     @property
     def moving_slots(self) -> tuple[Slot, ...]:
         return tuple(self.forward.arguments[number] for number in self.moving)
+
+    @property
+    def slower_unmapped(self) -> str | None:
+        return self.forward.slower_unmapped
 
     def arguments[T](self, operands: Sequence[T], otherwise: Sequence[T]) -> Sequence[T]:
         """The forward call's, or stand-ins if they were not kept."""

@@ -58,6 +58,10 @@ class Op(abc.ABC):
         """Why XLA is faster at the whole op, if it is."""
         return None
 
+    def slower_unmapped(self, data: Any, weights: Any) -> str | None:
+        """The same for one example, unless a `vmap` maps both data and weights. That is known only at lowering."""
+        return None
+
     @abc.abstractmethod
     def plan(self, card: Card, data: Any, weights: Any, wanted: Any) -> Sequence[Part]:
         """The parts of `forward` if `wanted` is None, else of `backward`. Their plans are those methods' `plans`."""

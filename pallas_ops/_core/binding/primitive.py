@@ -52,6 +52,10 @@ def result_types(*types: Any, call: Call) -> list[Any]:
 def _batch(operands: Arrays, dims: Sequence[int | None], *, call: Call) -> tuple[Arrays, list[int]]:
     job, size = call.job, next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
     mapped_weight = any(not slot.batched and dim is not None for slot, dim in zip(job.operands, dims, strict=True))
+    mapped_data = any(slot.batched and dim is not None for slot, dim in zip(job.operands, dims, strict=True))
+    if not (mapped_data or any(call.is_group)) and (request := call.request.slower(job.slower_unmapped)).reason:
+        results = jax.vmap(functools.partial(run_reference, call), tuple(dims))(*operands)  # on one copy of the data
+        return request.on_xla(operands, results), [0] * len(results)
     is_group = mapped_weight or not all(slot.batched for slot in job.results)
     operands = [
         batching.bdim_at_front(x, dim, size) if is_group or slot.batched else x
@@ -115,6 +119,8 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call, on_gpu: boo
         call = dataclasses.replace(call, request=dataclasses.replace(request, at_hand=None))
     shard = Shard.of(call, ctx.avals_in)
     request = dispatch.screen(shard)
+    if not (request.reason or any(call.is_group)):
+        request = request.slower(call.job.slower_unmapped)
     if not (on_gpu or (request.site and request.is_named)):
         request = request.limited(
             f"{devices.NEED}, and this is compiled for {'/'.join(ctx.platforms or module.platforms)}"
