@@ -1,4 +1,4 @@
-"""A convolution layer as the benchmarks run it: `"SAME"` padding and no bias."""
+"""A convolution layer as the benchmarks run it: `"SAME"` padding, as `lax.conv_transpose` has it too, and no bias."""
 
 import dataclasses
 import functools
@@ -26,13 +26,14 @@ _TENSOR_FMAS = {"bfloat16": 495e6, "float32": 247e6}
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    x: tuple[int, int, int, int]  # channels last
+    x: tuple[int, ...]  # channels last
     out: int
-    kernel: tuple[int, int]
+    kernel: tuple[int, ...]
     stride: int
     groups: int
     dilation: int = 1
     channels_first: bool = False
+    up: int = 1  # `lhs_dilation`
 
     @classmethod
     def of(cls, spec: dict[str, Any]) -> "Layer":
@@ -42,7 +43,7 @@ class Layer:
     def shapes(self, channels_first: bool) -> list[tuple[int, ...]]:
         """Of the input, the kernel and the output."""
         batch, *size, channels = self.x
-        out_size, width = [-(-n // self.stride) for n in size], channels // self.groups
+        out_size, width = [-(-n * self.up // self.stride) for n in size], channels // self.groups
         if channels_first:
             return [(batch, channels, *size), (self.out, width, *self.kernel), (batch, self.out, *out_size)]
         return [self.x, (*self.kernel, width, self.out), (batch, *out_size, self.out)]
@@ -54,11 +55,15 @@ class Layer:
         """Of one pass."""
         x, kernel, y = map(math.prod, self.shapes(False))
         rate = _FMAS if self.groups == self.x[-1] else _TENSOR_FMAS[dtype]
-        return max((x + y) * jnp.dtype(dtype).itemsize / COPY_BYTES_PER_US, y * kernel / self.out / rate)
+        return max(
+            (x + y) * jnp.dtype(dtype).itemsize / COPY_BYTES_PER_US,
+            y * kernel / self.out / self.up ** len(self.kernel) / rate,
+        )
 
     @property
     def has_slices_peer(self) -> bool:
-        return self.groups == self.x[-1] == self.out and math.prod(self.kernel) <= _MOST_SLICES
+        is_plain = len(self.kernel) == 2 and self.up == 1
+        return is_plain and self.groups == self.x[-1] == self.out and math.prod(self.kernel) <= _MOST_SLICES
 
     def sum_of_slices(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """A depthwise layer as a shifted slice of the input for each tap. XLA fuses the sum, so float32 is free."""
@@ -81,6 +86,8 @@ class Layer:
 
     def passes(self, implementation: Any, *names: str) -> Callable[..., dict[str, jax.Array]]:
         """A function from the input, the kernel and the cotangent to those of `forward`, `dx` and `dkernel` named."""
+        rank = len(self.kernel)
+        space, spare = "DHW"[-rank:], [taps + self.up - 2 for taps in self.kernel]
 
         def convolve(arrays: dict[str, jax.Array]) -> jax.Array:
             if implementation == SLICES:
@@ -88,10 +95,11 @@ class Layer:
             return conv_general_dilated(
                 arrays["dx"],
                 arrays["dkernel"],
-                (self.stride,) * 2,
-                "SAME",
-                rhs_dilation=(self.dilation,) * 2,
-                dimension_numbers=None if self.channels_first else ("NHWC", "HWIO", "NHWC"),
+                (self.stride,) * rank,
+                "SAME" if self.up == 1 else [(n - n // 2, n // 2) for n in spare],
+                lhs_dilation=(self.up,) * rank,
+                rhs_dilation=(self.dilation,) * rank,
+                dimension_numbers=None if self.channels_first else (f"N{space}C", f"{space}IO", f"N{space}C"),
                 feature_group_count=self.groups,
                 implementation=implementation,
             )

@@ -68,31 +68,46 @@ class ConvCase(Case):
 
         return AfterWarmUp(warm_up, measure)
 
+    @property
+    def torch_layouts(self) -> tuple[str, ...]:
+        return () if self.layer.channels_first else ("last",)
+
     def measure_torch(self) -> Row:
+        """Each pass in the layout that is the faster over all three, and each layout's total."""
+        times = {layout: self._torch_passes(layout) for layout in self.torch_layouts}
+        totals = {f"torch_{layout}": sum(own.values()) for layout, own in times.items()}
+        return min(times.values(), key=lambda own: sum(own.values()), default={}) | totals
+
+    def _torch_passes(self, layout: str) -> Row:
         import torch
 
-        layer = self.layer
-        if layer.channels_first:
-            return {}
+        layer, is_transposed = self.layer, self.layer.up > 1
+        x_shape, (out, width, *window), _ = layer.shapes(True)
+        if len(window) == 1:  # PyTorch has channels last only for images and volumes.
+            x_shape, window = (*x_shape[:2], 1, x_shape[2]), [1, *window]
+        shapes = (
+            x_shape,
+            (width * layer.groups, out // layer.groups, *window) if is_transposed else (out, width, *window),
+        )
         # PyTorch pads both sides alike. The work is the same, but that an even window gives one output fewer.
-        padding = [layer.dilation * (taps - 1) // 2 for taps in layer.kernel]
-        strides, dilation = [layer.stride] * 2, [layer.dilation] * 2
+        padding = [max(0, layer.dilation * (taps - layer.up) // 2) for taps in window]
+        strides = [layer.stride * layer.up if size > 1 else 1 for size in x_shape[2:]]
+        settings = strides, padding, [layer.dilation] * len(window), is_transposed, [0] * len(window), layer.groups
+        last = torch.channels_last if len(window) == 2 else torch.channels_last_3d
 
         def draw(shape: tuple[int, ...]) -> Any:
             array = torch.randn(shape, device="cuda", dtype=getattr(torch, self.dtype))
-            return array.contiguous(memory_format=torch.channels_last)
+            return array.contiguous(memory_format=last) if layout == "last" else array
 
         def run(name: str, x: Any, kernel: Any, cotangent: Any) -> Any:
             if name == "forward":
-                return torch.nn.functional.conv2d(x, kernel, None, strides, padding, dilation, layer.groups)
+                return torch.ops.aten.convolution(x, kernel, None, *settings)
             wanted = [name == "dx", name == "dkernel", False]
-            return torch.ops.aten.convolution_backward(
-                cotangent, x, kernel, None, strides, padding, dilation, False, [0, 0], layer.groups, wanted
-            )
+            return torch.ops.aten.convolution_backward(cotangent, x, kernel, None, *settings, wanted)
 
         # A graph has no dispatch to hide, so a few inputs, to keep each out of the L2 cache, are enough.
         count = min(4, timing.copies_for(8 * layer.floor_us(self.dtype)))
-        inputs = [list(map(draw, layer.shapes(True)[:2])) for _ in range(count)]
+        inputs = [list(map(draw, shapes)) for _ in range(count)]
         sets = [(x, kernel, draw(run("forward", x, kernel, None).shape)) for x, kernel in inputs]
         calls = {name: [functools.partial(run, name, *arrays) for arrays in sets] for name in PASSES}
         return {f"torch_{name}": timing.torch_us(own) for name, own in calls.items()}
@@ -112,12 +127,12 @@ def cases() -> list[Case]:
     return [ConvCase(name, dtype, layer) for name, layer in layers.items() for dtype in DTYPES]
 
 
-def report(rows: list[Row]) -> str:
+def columns() -> dict[str, Any]:
     def times(who: str, names: tuple[str, ...] = PASSES) -> Callable[[Row], str | None]:
         keys = [f"{who}_{name}" for name in names]
         return lambda row: " + ".join(f"{row[key]:,.0f}" for key in keys) if keys[0] in row else None
 
-    columns = {
+    return {
         "Workload": "workload",
         "Dtype": "dtype",
         "pallas_ops, forward + backward": times("ours", ("forward", "backward")),
@@ -131,9 +146,12 @@ def report(rows: list[Row]) -> str:
         "Compile, s": "compile_s",
         "Speed-up": tables.speedup,
     }
+
+
+def report(rows: list[Row]) -> str:
     return (
         "Times are µs for the output + the input gradient + the kernel gradient. The speed-up is of the first column, "
         "where one kernel may compute both gradients, over the fastest peer at each pass, or over the slices' own "
         "program for both gradients where that is faster still. The floor is for three separate passes on an H100. "
-        "`/nchw` rows are channels first, beside XLA in the same layout.\n\n" + tables.table(rows, columns)
+        "`/nchw` rows are channels first, beside XLA in the same layout.\n\n" + tables.table(rows, columns())
     )

@@ -1,29 +1,21 @@
-"""Every distinct grouped layer of four image models at 224×224, forward and backward, beside XLA and slices."""
+"""Every distinct grouped layer of timm's models in `timm_layers.json`, forward and backward, beside XLA and slices."""
 
 import dataclasses
+import json
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from benchmarks import tables, timing
 from benchmarks.case import AfterWarmUp, Case, Row, compile_check, speedup_over
 from benchmarks.suites._conv import BOUNDS, SLICES, Layer
 
-# The input's side, its channels, the window's side and the stride. EfficientNet's first three are MobileNet's.
-DEPTHWISE = {
-    "convnext-t": [(56, 96, 7, 1), (28, 192, 7, 1), (14, 384, 7, 1), (7, 768, 7, 1)],
-    "mobilenet-v2": [
-        *[(112, 32, 3, 1), (112, 96, 3, 2), (56, 144, 3, 1), (56, 144, 3, 2), (28, 192, 3, 1)],
-        *[(28, 192, 3, 2), (14, 384, 3, 1), (14, 576, 3, 1), (14, 576, 3, 2), (7, 960, 3, 1)],
-    ],
-    "efficientnet-b0": [
-        *[(56, 144, 5, 2), (28, 240, 5, 1), (28, 240, 3, 2), (14, 480, 3, 1), (14, 480, 5, 1)],
-        *[(14, 672, 5, 1), (14, 672, 5, 2), (7, 1152, 5, 1), (7, 1152, 3, 1)],
-    ],
-}
-RESNEXT = [(56, 128, 1), (56, 256, 2), (28, 256, 1), (28, 512, 2), (14, 512, 1), (14, 1024, 2), (7, 1024, 1)]
-RESNEXT_GROUPS = 32
 RUNS = ((64, "bfloat16"), (2, "bfloat16"), (8, "float32"))  # a batch size and a dtype
+IN_EVERY_RUN = 4  # families. The rest take the first run alone.
+_SLOWEST = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,18 +63,21 @@ def _peers(row: Row) -> list[float]:
     return [row[key] for key in ("xla", "slices") if key in row]
 
 
-def cases() -> list[Case]:
-    specs = [(model, *spec, spec[1]) for model, own in DEPTHWISE.items() for spec in own]
-    specs += [("resnext-50", side, channels, 3, stride, RESNEXT_GROUPS) for side, channels, stride in RESNEXT]
-    return [
-        SweepCase(
-            f"{model}/{side}x{side}x{channels}-k{window}-s{stride}",
-            dtype,
-            Layer((batch, side, side, channels), channels, (window, window), stride, groups),
-        )
-        for model, side, channels, window, stride, groups in specs
-        for batch, dtype in RUNS
-    ]
+def _name(layer: Layer) -> str:
+    (_, side, _, channels), (height, width) = layer.x, layer.kernel
+    window = f"{height}" if height == width else f"{height}x{width}"
+    return f"{side}x{side}x{channels}{f'-o{layer.out}' * (layer.out != channels)}-k{window}-s{layer.stride}"
+
+
+def cases() -> list[SweepCase]:
+    families = json.loads((Path(__file__).parent.parent / "timm_layers.json").read_text())["families"]
+    found = []
+    for number, (family, model) in enumerate(families.items()):
+        for side, channels, out, *window, stride, groups in model["layers"]:
+            for batch, dtype in RUNS if number < IN_EVERY_RUN else RUNS[:1]:
+                layer = Layer((batch, side, side, channels), out, tuple(window), stride, groups)
+                found.append(SweepCase(f"{family}/{_name(layer)}", dtype, layer))
+    return found
 
 
 def _label(row: Row) -> str:
@@ -90,13 +85,39 @@ def _label(row: Row) -> str:
 
 
 def report(rows: list[Row]) -> str:
-    layers: dict[str, Row] = {}
-    for row in rows:
-        cell = " / ".join(f"{us:,.0f}" for us in (row["ours"], *_peers(row))) + f": {tables.speedup(row)}"
-        layers.setdefault(row["workload"], {"Layer": row["workload"]})[_label(row)] = cell
-    columns = {heading: heading for heading in ("Layer", *map(_label, rows))}
-    heading = "µs for the output and both gradients, as pallas_ops / XLA / the slices where timed, and the speed-up."
-    return f"{heading}\n\n{tables.table(list(layers.values()), columns)}"
+    floors = {(case.workload, case.variant): 3 * case.layer.floor_us(case.dtype) for case in cases()}
+
+    def over_floor(row: Row) -> float:
+        return row["ours"] / floors.get((row["workload"], row["variant"]), math.nan)
+
+    def spread(value: Callable[[Row], float]) -> Callable[[Row], str]:
+        return lambda group: " / ".join(f"{x:.2f}×" for x in np.quantile([*map(value, group["rows"])], (0, 0.5, 1)))
+
+    groups: dict[tuple[str, str], Row] = {}
+    for row in sorted(rows, key=lambda row: -row["batch"]):
+        family = row["workload"].partition("/")[0]
+        for key in ((_label(row), "all"), *[(_label(row), family)] * (row["batch"] == RUNS[0][0])):
+            groups.setdefault(key, {"run": key[0], "family": key[1], "rows": []})["rows"].append(row)
+    summary = {
+        "Run": "run",
+        "Family": "family",
+        "Layers": lambda group: len(group["rows"]),
+        "Speed-up: least / median / most": spread(lambda row: row["speedup"]),
+        "Time over the floor: the same": spread(over_floor),
+    }
+    slowest = {
+        "Layer": "workload",
+        "Run": _label,
+        "pallas_ops": "ours",
+        "XLA": "xla",
+        "Slices": "slices",
+        "Speed-up": tables.speedup,
+    }
+    return (
+        f"{tables.table(list(groups.values()), summary)}\n\n"
+        "The layers that gain least, in µs for the output and both gradients:\n\n"
+        f"{tables.table(sorted(rows, key=lambda row: row['speedup'])[:_SLOWEST], slowest)}"
+    )
 
 
 def chart(rows: list[Row], figure: Any) -> None:

@@ -23,6 +23,7 @@ CASES = [
     *(("gru_options", {"workload": "rl-h128", "option": o}) for o in ("masks", "batch-major", "seeds", "one step")),
     ("gru_sweep", {"batch": 1, "hidden": 8}),
     ("conv", {"layer": LAYER}),
+    ("conv_wide", {"layer": Layer((1, 2, 3, 2, 2), 2, (2, 1, 2), 1, 2, up=2)}),
     ("conv_sweep", {"layer": dataclasses.replace(LAYER, channels_first=True)}),
     ("causal", {"shape": (2, 9, 4), "segments": True, "option": "all options"}),
     ("pool", {"shape": (2, 5, 6, 3), "size": (2, 4)}),
@@ -47,7 +48,9 @@ def measured(name, changes, monkeypatch):
 @pytest.mark.parametrize(("name", "changes"), CASES, ids=[f"{name} {c.get('option', '')}" for name, c in CASES])
 def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
     row = measured(name, changes, monkeypatch)
-    assert row["error"] < 1e-4 and any(key.startswith("slices") for key in row) == name.startswith(("conv", "causal"))
+    assert row["error"] < 1e-4 and any(key.startswith("slices") for key in row) == (
+        name in ("conv", "conv_sweep", "causal")
+    )
     assert f"{row['speedup']:.2f}×" in results.suite(name).report([row])
 
 
@@ -56,7 +59,11 @@ def test_ours_alone_is_still_checked_and_no_peer_is_tuned(name, changes, monkeyp
     tuned = []
     monkeypatch.setattr(compiling, "tuned", lambda lowered, *_: (tuned.append(lowered) or lowered.compile(), 0))
     row = measured(name, changes | {"contenders": ("ours",)}, monkeypatch)
-    assert row["error"] < 1e-4 and "speedup" not in row and len(tuned) == {"conv": 4, "pool": 2}.get(name, 1)
+    assert (
+        row["error"] < 1e-4
+        and "speedup" not in row
+        and len(tuned) == {"conv": 4, "conv_wide": 4, "pool": 2}.get(name, 1)
+    )
     assert not any(key.startswith(("xla", "slices", "scan", "unrolled", "optax", "baseline_")) for key in row)
     assert case.name_of(row) in report.beside_recorded(name, [row])
 
