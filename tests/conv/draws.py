@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from pallas_ops._conv.banded.plan import BandedPlan
 from pallas_ops._conv.direct.plan import DirectPlan
 from pallas_ops._conv.grouped.plan import GroupedPlan
 from pallas_ops._conv.relaid import Relaid
@@ -114,6 +115,28 @@ def _rolling(plan):
     }
 
 
+def _banded(plan):
+    work, tile = plan.work, plan.work.tile
+    return _geometry(work.conv) | {
+        "target": not work.with_gradient,
+        "kernel gradient": not work.with_target,
+        "both gradients": work.with_target and work.with_gradient,
+        "channels first": work.conv.channels_first,
+        "band down the columns": tile.view.is_swapped,
+        "segments": tile.segments > 1,
+        "several images a tile": tile.images > 1,
+        **{f"several tiles along the {name}s": getattr(tile.grid, name) > 1 for name in ("column", "row", "depth")},
+        "several tiles a block": plan.turns > 1,
+        "channels to spare": work.conv.groups % tile.channels > 0,
+        "single elements": math.prod(tile.sources.parcel) <= 2,
+        "no tile ahead": not work.fetches_ahead,
+        "several channels a warp": work.with_gradient and work.held > 1,
+        "split lines": work.with_gradient and work.splits > 1,
+        "taps split between warps": work.shares > 1,
+        "taps split between blocks": work.teams > 1,
+    }
+
+
 def _grouped(plan):
     return _geometry(plan.conv) | {
         "target": not plan.is_gradient,
@@ -149,7 +172,12 @@ def _direct(plan):
 def branches(plans):
     found = {"transposed to channels last": any(isinstance(plan, Relaid) for plan in plans)}
     plans = [plan.inner if isinstance(plan, Relaid) else plan for plan in plans]
-    for kind, describe in ((RollingPlan, _rolling), (GroupedPlan, _grouped), (DirectPlan, _direct)):
+    for kind, describe in (
+        (RollingPlan, _rolling),
+        (BandedPlan, _banded),
+        (GroupedPlan, _grouped),
+        (DirectPlan, _direct),
+    ):
         family, own = describe.__name__[1:], [describe(plan) for plan in plans if isinstance(plan, kind)]
         found[family] = bool(own)
         found |= {f"{family}, {name}": any(each[name] for each in own) for first in own[:1] for name in first}

@@ -1,0 +1,254 @@
+"""The banded kernel: each kind of plan against float64, and the layers for which the planner chooses it."""
+
+import dataclasses
+import functools
+import math
+
+import jax
+import numpy as np
+import pytest
+
+import pallas_ops
+from pallas_ops._conv import plan
+from pallas_ops._conv.banded.plan import BandedPlan, candidates
+from pallas_ops._conv.reference import Settings
+from pallas_ops._core.card import CARDS, H100
+from tests.conv import oracle
+from tests.conv.layers import Layer, all_passes
+from tests.support import interpreter, offline
+from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close, assert_same_bits
+from tests.support.data import normal, tiled_noise
+from tests.support.resources import kernel_resources
+
+first = functools.partial(Layer, channels_first=True)
+
+
+def stored(layer, array):
+    return np.moveaxis(array, -1, 1 if layer.channels_first else -1)[None]
+
+
+def forward_pass(layer, dtype):
+    rank = len(layer.window)
+    strides, dilation, spread = (oracle.each_axis(n, rank) for n in (layer.strides, layer.dilation, layer.lhs_dilation))
+    pads, _, _ = oracle.geometry(layer.x[1:-1], layer.window, **layer.settings, lhs_dilation=spread)
+    layout = {"channels_first": layer.channels_first, "is_widened": layer.is_widened}
+    settings = Settings(strides, tuple(pads), dilation, spread, jax.lax.Precision.DEFAULT, **layout)
+    shape = stored(layer, np.broadcast_to(0, layer.x)).shape
+    return plan.forward_pass(settings, shape, (1, *layer.shapes[1]), jax.numpy.dtype(dtype))
+
+
+def forced(conv, wanted=lambda work: True, **roles):
+    """The first wanted plan with as many channels as a tile can have, and one block for all of a slab's tiles."""
+    plans = [each for each in candidates(CARDS["L4"], conv, **roles) if wanted(each.work)]
+    return dataclasses.replace(max(plans, key=lambda each: each.work.tile.channels), workers=1)
+
+
+def run(layer, arrays, *, fused=True, wanted=lambda work: True):
+    """Returns `y, (dx, dkernel)`. `wanted` picks the plan that has the kernel gradient."""
+    x, kernel, bias, dy = arrays
+    conv, x, dy = forward_pass(layer, x.dtype), stored(layer, x), stored(layer, dy)
+    narrow = dataclasses.replace(conv, is_widened=False)
+    target = functools.partial(forced, with_target=True, with_gradient=False)
+    gradient = forced(narrow.transposed() if fused else narrow, wanted, with_target=fused, with_gradient=True)
+
+    @jax.jit
+    def passes(x, kernel, bias, dy):
+        y = target(conv).target(x, kernel, bias)
+        if fused:
+            return y, *gradient.run(dy, weights=kernel, partner=x)
+        return y, target(narrow.transposed()).target(dy, kernel, None), gradient.partial_gradients(x, dy)
+
+    *images, partials = map(np.asarray, passes(x, kernel, bias, dy))
+    y, dx = (np.moveaxis(array[0], 1 if layer.channels_first else -1, -1) for array in images)
+    return y, (dx, partials.sum(1).reshape(kernel.shape))
+
+
+def expected(layer, arrays):
+    y, gradients = layer.expected(*arrays)
+    return y, gradients[:2]
+
+
+KINDS = {  # a layer, its dtype, whether one launch gives both gradients, and what that launch's plan must have
+    "strips, and a slab with channels to spare": (
+        Layer((2, 19, 11, 24), (7, 5)),
+        "bfloat16",
+        True,
+        lambda work: work.tile.rows.count > 1 and work.tile.channels == 16 and work.held > 1,
+    ),
+    "several images, and odd channels": (
+        Layer((5, 5, 7, 3), (6, 9), padding=((1, 5), (9, -1))),
+        "float16",
+        False,
+        lambda work: 1 < work.tile.images < 5 and work.splits > 1,
+    ),
+    "rows of taps shared by warps and blocks": (
+        Layer((1, 9, 10, 2), (63, 63)),
+        "float32",
+        False,
+        lambda work: work.shares > 1 and work.teams > 1,
+    ),
+    "a band down the columns": (
+        Layer((1, 70, 5, 2), (15, 2)),
+        "bfloat16",
+        True,
+        lambda work: work.tile.view.is_swapped,
+    ),
+    "the longest window, in segments": (
+        first((2, 1, 150, 2), (1, 256), padding=((0, 0), (255, 0))),
+        "float16",
+        True,
+        lambda work: work.tile.segments > 1,
+    ),
+    "strides, and tiles across": (
+        first((1, 7, 135, 2), (3, 4), strides=(3, 2)),
+        "bfloat16",
+        False,
+        lambda work: True,
+    ),
+    "spread and dilated": (
+        first((2, 5, 18, 2), (2, 3), lhs_dilation=(2, 3), dilation=(3, 20)),
+        "float32",
+        False,
+        lambda work: True,
+    ),
+    "a volume, widened": (
+        first((2, 5, 4, 8, 2), (3, 2, 3), strides=(2, 1, 1), is_widened=True),
+        "bfloat16",
+        True,
+        lambda work: work.tile.depths.count > 1,
+    ),
+    "a tile too large for registers": (
+        Layer((1, 30, 33, 16), (3, 9)),
+        "bfloat16",
+        False,
+        lambda work: not work.fetches_ahead,
+    ),
+}
+
+
+@pytest.mark.parametrize(("layer", "dtype", "fused", "wanted"), KINDS.values(), ids=KINDS)
+def test_each_kind_of_plan(layer, dtype, fused, wanted):
+    arrays = layer.arrays(dtype)
+    got, want = run(layer, arrays, fused=fused, wanted=wanted), expected(layer, arrays)
+    assert_close(got, want, BOUNDS[dtype])
+    if layer.is_widened:
+        assert_close(got[0], want[0], EXACT_FLOAT32)
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype"), [(Layer((2, 7, 20, 2), (4, 7)), "bfloat16"), (first((2, 7, 20, 2), strides=2), "float32")]
+)
+def test_what_is_not_finite_reaches_only_its_own_windows(layer, dtype):
+    x, kernel, bias, dy = layer.arrays(dtype)
+    x[0, 3, 9, 0], x[0, 0, 19, 0], dy[0, 2, 4, 0], dy[0, 3, 0, 0] = np.nan, np.inf, -np.inf, np.nan
+    (y, (dx, dkernel)), (want_y, (want_dx, want_dkernel)) = (f(layer, (x, kernel, bias, dy)) for f in (run, expected))
+    for got, want in ((y, want_y), (dx, want_dx)):
+        is_finite = np.isfinite(want)
+        assert np.isinf(want).any() and is_finite[0, ..., 0].any()
+        np.testing.assert_array_equal(got[~is_finite].astype(np.float64), want[~is_finite])
+        assert_close(got[is_finite], want[is_finite], BOUNDS[dtype])
+    assert_close(dkernel[..., 1], want_dkernel[..., 1], BOUNDS[dtype])
+
+
+def test_mapped_weights_and_scaled_cotangents_through_the_public_function():
+    layer, scales = first((1, 6, 9, 2), (3, 5)), np.float32([1e-12, 1e8])
+    *arrays, dy = (normal((2, *shape), "float32", seed) for seed, shape in enumerate(layer.shapes))
+    arrays.append(dy * scales.reshape(2, 1, 1, 1, 1))
+    interpreter.launches.clear()
+    got = jax.jit(functools.partial(all_passes, jax.vmap(layer.function("mosaic"))))(*arrays)
+    for copy in range(2):
+        own = jax.tree.map(lambda array: np.asarray(array)[copy], (got, arrays))  # noqa: B023
+        assert_close(own[0], layer.expected(*own[1]), BOUNDS["float32"])
+    assert set(interpreter.launches) == ({"conv_banded"} if jax.default_backend() == "cpu" else set())
+
+
+LARGE = {
+    "13x13": Layer((64, 28, 28, 160), (13, 13)),
+    "31x31": Layer((32, 56, 56, 128), (31, 31)),
+    "63x63": Layer((4, 90, 90, 36), (63, 63)),
+    "51x5": Layer((64, 56, 56, 96), (51, 5)),
+    "256 taps": Layer((8, 1, 4000, 256), (1, 256)),
+    "7x7x7": Layer((2, 24, 24, 24, 48), (7, 7, 7)),
+    "channels first": first((128, 56, 56, 144)),
+    "channels first, strided": first((32, 57, 57, 96), (5, 5), strides=2),
+}
+
+
+def chosen(card, conv):
+    fused = plan.fused_backward(card, conv)
+    backward = [fused] if fused else [plan.choose(card, conv.transposed()), plan.choose(card, conv, is_gradient=True)]
+    return [plan.choose(card, conv), *backward]
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype"), list(zip(LARGE.values(), ["bfloat16", "float32"] * 4, strict=True)), ids=LARGE
+)
+@pytest.mark.parametrize("card", ["H100", "L4"])
+def test_it_is_chosen_for_large_windows_and_channels_first(card, layer, dtype):
+    for each in chosen(CARDS[card], forward_pass(layer, dtype)):
+        assert isinstance(each, BandedPlan) and CARDS[card].lacks(each.needs) is None
+
+
+def test_it_leaves_small_windows_and_exact_products_to_other_kernels():
+    exact = dataclasses.replace(forward_pass(LARGE["13x13"], "float32"), is_exact=True)
+    for conv in (exact, forward_pass(Layer((128, 56, 56, 144)), "bfloat16")):
+        assert not any(isinstance(each, BandedPlan) for each in chosen(H100, conv))
+
+
+@pytest.mark.lowering
+def test_channels_first_compiles_with_no_spills_and_no_transposed_copy():
+    x, kernel = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((64, 96, 56, 56), (96, 1, 7, 7)))
+    layer = functools.partial(pallas_ops.conv_general_dilated, feature_group_count=96, implementation="mosaic")
+
+    def passes(x, kernel, dy):
+        y, pull_back = jax.vjp(lambda x, kernel: layer(x, kernel, (1, 1), "SAME"), x, kernel)
+        return y, pull_back(dy)
+
+    resources = kernel_resources(passes, x, kernel, x)
+    assert len(resources) >= 2 and not any(spilled for _, spilled in resources)
+    assert offline.compile_for(passes, x, kernel, x).memory_analysis().temp_size_in_bytes < math.prod(x.shape) // 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        (Layer((3, 13, 11, 23), (13, 15)), "float16"),
+        (Layer((3, 1, 301, 6), (1, 75)), "float32"),
+        (first((3, 13, 11, 5), (5, 3), strides=2), "bfloat16"),
+        (first((2, 5, 7, 9, 3), (3, 3, 3)), "float32"),
+    ],
+)
+def test_small_odd_shapes(layer, dtype):
+    """Small enough to run under compute-sanitizer."""
+    arrays = layer.arrays(dtype)
+    assert_close(run(layer, arrays), expected(layer, arrays), BOUNDS[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("most_of_the_memory")
+@pytest.mark.parametrize(
+    ("layer", "dtype"),
+    [
+        *zip(LARGE.values(), ["float32", "bfloat16"] * 4, strict=True),
+        (first((2100, 128, 128, 64)), "bfloat16"),
+        (Layer((2100, 128, 128, 64), (9, 9)), "float16"),
+    ],
+    ids=[*LARGE, "two billion elements, channels first", "two billion elements"],
+)
+def test_full_size_is_right_and_repeatable(layer, dtype):
+    """Checks the last channel of the last image. The other images' cotangents are zero."""
+
+    @jax.jit
+    def make():
+        *arrays, dy = (tiled_noise(shape, dtype, seed) for seed, shape in enumerate(layer.shapes))
+        return *arrays, dy.at[:-1].set(0)
+
+    def sample(arrays):
+        is_data = [True, False, False, True, True, True, False, False]
+        return [(array[-1:] if flag else array)[..., -1:] for array, flag in zip(arrays, is_data, strict=True)]
+
+    arrays = make()
+    once, again = (jax.jit(sample)([*arrays, *jax.tree.leaves(layer.passes("mosaic")(*arrays))]) for _ in range(2))
+    assert_close(once[4:], dataclasses.replace(layer, x=once[0].shape).expected(*once[:4]), BOUNDS[dtype])
+    assert_same_bits(once, again)
