@@ -123,6 +123,7 @@ def _banded(plan):
         "both gradients": work.with_target and work.with_gradient,
         "channels first": work.conv.channels_first,
         "band down the columns": tile.view.is_swapped,
+        "sources flush with the window": tile.is_flush,
         "segments": tile.segments > 1,
         "several images a tile": tile.images > 1,
         **{f"several tiles along the {name}s": getattr(tile.grid, name) > 1 for name in ("column", "row", "depth")},

@@ -73,7 +73,7 @@ KINDS = {  # a layer, its dtype, whether one launch gives both gradients, and wh
         Layer((2, 19, 11, 24), (7, 5)),
         "bfloat16",
         True,
-        lambda work: work.tile.rows.count > 1 and work.tile.channels == 16 and work.held > 1,
+        lambda work: work.tile.rows.count > 1 and work.tile.channels == 16 and work.held > 1 and work.tile.is_flush,
     ),
     "several images, and odd channels": (
         Layer((5, 5, 7, 3), (6, 9), padding=((1, 5), (9, -1))),

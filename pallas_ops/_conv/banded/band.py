@@ -25,11 +25,15 @@ class Patch(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
-    """An axis in tiles of `targets`. Their sources start and end on multiples of `unit`, so that copies are aligned."""
+    """An axis in tiles of `targets`. Each has a multiple of `unit` sources.
+
+    They start on a multiple of it too, so that copies are aligned, or with `is_flush` just where the window does.
+    """
 
     axis: Axis
     targets: int
     unit: int = 1
+    is_flush: bool = False
 
     @functools.cached_property
     def count(self) -> int:
@@ -47,9 +51,11 @@ class Cut:
 
     @functools.cached_property
     def first(self) -> int:
-        """The first tile's first source. A tile that is the whole axis leaves out the padding."""
-        first = ceil_div(-self.axis.pad, self.axis.up) // self.unit * self.unit
-        return first if self.count > 1 else max(first, 0)
+        """The first tile's first source. An aligned tile that is the whole axis leaves out the padding."""
+        first = ceil_div(-self.axis.pad, self.axis.up)
+        if self.is_flush:
+            return first
+        return (first if self.count > 1 else max(first, 0)) // self.unit * self.unit
 
     @functools.cached_property
     def sources(self) -> int:
@@ -62,7 +68,9 @@ class Cut:
         """Of all the patches with `width` sources that overlap the window, whether or not a tile has them."""
         axis = self.axis
         least = -axis.up * (width - 1)
-        return range(least + (axis.pad - least) % width, extent(axis) + axis.down * (OCTET - 1), width)
+        return range(
+            least + (axis.up * self.first + axis.pad - least) % width, extent(axis) + axis.down * (OCTET - 1), width
+        )
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,89 +1,140 @@
-"""Estimates the banded kernel's time."""
+"""Estimates the banded kernel's cycles."""
 
 import math
+from typing import NamedTuple
 
 from pallas_ops._conv.banded.layout import Planes
-from pallas_ops._conv.banded.plan import RUN, BandedPlan, Work
+from pallas_ops._conv.banded.plan import BATCH_WORDS, RUN, BandedPlan, Work
 from pallas_ops._conv.cost import PARTIAL_BYTES_PER_CYCLE, smooth_max, waves
-from pallas_ops._core.card import LINE_BYTES, Card
-from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.card import LINE_BYTES, RESERVED_BYTES, VECTOR_BYTES, Card
+from pallas_ops._core.integers import ceil_div, round_up
 
-_BYTES_PER_CYCLE = 1650
-_SLAB_WASTE = 10  # bytes lost to partly used cache lines, for each contiguous piece of a tile
-_PRODUCT_CYCLES = {(8, 0): 2.0, (9, 0): 1.07, (10, 0): 1.07}  # Other cards' tensor cores are slower still.
-_SLOW_PRODUCT_CYCLES, _LINE_CYCLES, _INSTRUCTION_CYCLES = 6.0, 1.0, 0.35  # of a multiprocessor
-_MOVE_INSTRUCTIONS, _ROW_INSTRUCTIONS, _RUN_INSTRUCTIONS = 10, 5, 50
-_TILE_WAIT, _LOAD_WAIT, _RUN_WAIT, _INSTRUCTION_WAIT = 400, 1200, 150, 4  # cycles of one warp
-_BLOCK_WAIT, _ENTRY_WAIT, _DIAGONAL_WAIT = 3000, 120, 150
+_SECTOR_BYTES = 32
+_BYTES_PER_CYCLE = 1660
+_PIECE_WASTE = 7.1  # bytes lost for each contiguous piece of a tile
+_SECTOR_WASTE = 1.8  # for stores of less than a sector, times the share of it that they leave out
+# Loads in flight hold lines of the L1 cache, which has what shared memory leaves of their common space.
+_LEAST_CACHE_BYTES, _CACHE_STEP_BYTES = 28 * 1024, 32 * 1024
+
+# Cycles of a multiprocessor
+_PRODUCT_CYCLES = {(8, 0): 2.0, (9, 0): 1.07, (10, 0): 1.07}
+_SLOW_PRODUCT_CYCLES = 6.0  # on the other cards, from their data sheets
+_LINE_CYCLES = 1.4
+_BANK_CYCLES = 1.1
+_INSTRUCTION_CYCLES = 0.56
+_ENTRY_CYCLES = 0.16
+
+# Cycles that a warp waits
+_BLOCK_WAIT = 750
+_TILE_WAIT = 100
+_LOAD_WAIT = 180
+_CACHE_WAIT = 650  # each time that a tile's loads fill the L1 cache
+_BYTE_WAIT = 0.051  # for each byte of a tile that nothing hides
+_RUN_WAIT = 100
+_INSTRUCTION_WAIT = 2.7
+_ENTRY_WAIT = 92
+_DIAGONAL_WAIT = 330
+
+_MOVE_INSTRUCTIONS = 1.7
+_ROW_INSTRUCTIONS = 0.9
+_RUN_INSTRUCTIONS = 12
 
 
-def _piece_bytes(planes: Planes) -> float:
+class _Load(NamedTuple):
+    """What one phase of a tile asks of a multiprocessor."""
+
+    memory: float  # cycles of shared memory and the L1 cache
+    instructions: float  # of all the warps
+    products: float = 0
+    runs: int = 0
+
+
+def _piece_bytes(planes: Planes) -> int:
     """How much of a tile is contiguous in global memory."""
-    size, shape, piece = planes.size, planes.view.shape(planes.is_source), planes.dtype.itemsize
+    view, size, piece = planes.view, planes.size, planes.dtype.itemsize
+    shape = view.shape(planes.is_source)
     for axis in planes.order:
         piece *= min(size[axis], shape[axis])
-        if size[axis] < shape[axis] or (planes.view.is_swapped and not planes.view.conv.channels_first):
+        if size[axis] < shape[axis] or (view.is_swapped and not view.conv.channels_first):
             break
     return piece
 
 
-def _moving(work: Work, planes: Planes) -> tuple[float, float]:
-    """The cycles of the L1 cache, and the warps' instructions, that move one tile."""
+def _bytes(planes: Planes) -> int:
+    return math.prod(map(min, planes.size, planes.view.shape(planes.is_source))) * planes.dtype.itemsize
+
+
+def _cache_lines(planes: Planes) -> float:
+    return _bytes(planes) / min(LINE_BYTES, _piece_bytes(planes))
+
+
+def _moving(work: Work, planes: Planes) -> _Load:
     moves = planes.sweep(work.threads).moves * work.warps
-    size = math.prod(planes.size) * planes.dtype.itemsize
     accesses = moves * planes.parcel.channel
-    lines = size / min(LINE_BYTES, _piece_bytes(planes))
-    cycles = max(accesses, size / LINE_BYTES) + max(lines * _LINE_CYCLES, moves)
-    return cycles, moves * (_MOVE_INSTRUCTIONS + 2 * planes.parcel_words) + accesses
+    memory = max(accesses, _bytes(planes) / LINE_BYTES) * _BANK_CYCLES + _cache_lines(planes) * _LINE_CYCLES
+    return _Load(memory, moves * (_MOVE_INSTRUCTIONS + planes.parcel_words) + accesses)
 
 
-def _multiplying(work: Work, is_gradient: bool) -> tuple[int, float, float, float]:
-    """The runs of a tile, and for each its cycles of shared memory, its products and its instructions."""
+def _multiplying(work: Work, is_gradient: bool) -> _Load:
     tile, itemsize = work.tile, work.conv.dtype.itemsize
     patches = tile.gradient_patches if is_gradient else tile.target_patches
     pieces = len({patch.piece for patch in patches})
-    line_pitch = tile.line.step * itemsize // 16 if tile.segments > 1 else tile.view.rows.down
-    conflicts = math.gcd(line_pitch, 8)
+    line_pitch = tile.line.step * itemsize // VECTOR_BYTES if tile.segments > 1 else tile.view.rows.down
+    conflicts = math.gcd(line_pitch, LINE_BYTES // VECTOR_BYTES)
     if is_gradient:
-        runs, rows = work.gradient_runs * work.held * work.warps, work.pairs
-        products, loads, cycles = len(patches), pieces * (4 if itemsize == 4 else 1), 4 * pieces * conflicts
+        runs, rows, products = work.gradient_runs * work.held * work.warps, work.pairs, len(patches)
+        loads, banks = pieces * (4 if itemsize == 4 else 1), 4 * pieces * conflicts
     else:
         runs, rows = tile.channels * ceil_div(tile.lines, RUN), tile.view.row_taps
-        products, words = len({(p.piece // 2, p.octet) for p in patches}), len({p.offset for p in patches})
-        loads, cycles = pieces / 2 + 2 * words, 2 * pieces * conflicts + words
-    instructions = rows * (products + loads + _ROW_INSTRUCTIONS) + _RUN_INSTRUCTIONS + 6 * tile.octets
-    return runs, rows * cycles + tile.octets * itemsize, rows * products, instructions
+        products, words = len(patches) / 2, len({patch.offset for patch in patches})
+        loads, banks = pieces / 2 + 2 * words, 2 * pieces * conflicts + words
+    instructions = (
+        rows * (products + loads + _ROW_INSTRUCTIONS) + _RUN_INSTRUCTIONS + 6 * tile.octets * (not is_gradient)
+    )
+    memory = (rows * banks + tile.octets * itemsize) * _BANK_CYCLES
+    return _Load(runs * memory, runs * instructions, runs * rows * products, runs)
+
+
+def _traffic(planes: Planes, *, is_stored: bool) -> float:
+    """What a pass moves of one array, or costs as much as moving."""
+    piece, size = _piece_bytes(planes), math.prod(planes.view.shape(planes.is_source)) * planes.dtype.itemsize
+    return size * (1 + _PIECE_WASTE / piece + is_stored * _SECTOR_WASTE * max(0, _SECTOR_BYTES / piece - 1))
 
 
 def cycles(card: Card, plan: BandedPlan) -> float:
-    work, tile, conv = plan.work, plan.work.tile, plan.work.conv
-    moved = [*work.fetched, *[tile.targets] * work.with_target]
-    memory, instructions = map(sum, zip(*(_moving(work, planes) for planes in moved), strict=True))
-    products, alone = 0.0, _TILE_WAIT + instructions / work.warps * _INSTRUCTION_WAIT
-    for is_gradient in [False] * work.with_target + [True] * work.with_gradient:
-        runs, own_memory, own_products, own = _multiplying(work, is_gradient)
-        memory, products, instructions = (
-            memory + runs * own_memory,
-            products + runs * own_products,
-            instructions + runs * own,
-        )
-        alone += ceil_div(runs, work.warps) * (_RUN_WAIT + own * _INSTRUCTION_WAIT)
-    alone = max(alone, _LOAD_WAIT) if work.fetches_ahead else alone + _LOAD_WAIT * ceil_div(work.tile_words, 32)
-    busy = math.hypot(
-        smooth_max(memory, products * _PRODUCT_CYCLES.get(card.capability, _SLOW_PRODUCT_CYCLES), 3),
-        instructions * _INSTRUCTION_CYCLES,
-    )
-    setup = _BLOCK_WAIT + work.buffers["table"] / (4 * work.threads) * _ENTRY_WAIT
-    setup += 2 * work.held * work.pairs * _DIAGONAL_WAIT * work.with_gradient
+    work, tile, conv, blocks = plan.work, plan.work.tile, plan.work.conv, math.prod(plan.block_grid)
+    stored = [tile.targets] * work.with_target
+    loads = [_moving(work, planes) for planes in (*work.fetched, *stored)]
+    loads += [_multiplying(work, flag) for flag in [False] * work.with_target + [True] * work.with_gradient]
+    memory, instructions, products, _ = map(sum, zip(*loads, strict=True))
+    multiplying = products * _PRODUCT_CYCLES.get(card.capability, _SLOW_PRODUCT_CYCLES)
+    busy = math.hypot(memory, multiplying, instructions * _INSTRUCTION_CYCLES)
 
-    blocks = math.prod(plan.block_grid)
-    running = waves(card, blocks, work.resident(card), plan.turns * busy + setup / 8, plan.turns * alone + setup)
-    traffic = sum(
-        math.prod(planes.view.shape(planes.is_source))
-        * planes.dtype.itemsize
-        * (1 + _SLAB_WASTE / _piece_bytes(planes))
-        for planes in moved
+    alone = _TILE_WAIT
+    for load in loads:
+        turns = ceil_div(load.runs, work.warps)
+        share = turns / load.runs if load.runs else 1 / work.warps
+        alone += turns * _RUN_WAIT + load.instructions * share * _INSTRUCTION_WAIT
+    resident = min(work.resident(card), ceil_div(blocks, card.multiprocessors))
+    unused = card.shared_bytes + 2 * RESERVED_BYTES - work.resident(card) * (work.shared_bytes + RESERVED_BYTES)
+    cache_lines = (_LEAST_CACHE_BYTES + unused // _CACHE_STEP_BYTES * _CACHE_STEP_BYTES) / LINE_BYTES
+    fillings = resident * sum(map(_cache_lines, work.fetched)) / cache_lines
+    fetching = _LOAD_WAIT + sum(map(_bytes, work.fetched)) * _BYTE_WAIT
+    if work.fetches_ahead:
+        stalled = max(0, fillings - 1) * _CACHE_WAIT
+    else:
+        stalled = max(fetching + (ceil_div(work.tile_words, BATCH_WORDS) - 1) * _LOAD_WAIT, fillings * _CACHE_WAIT)
+    tile_time = math.hypot(busy, alone) + stalled
+
+    entries = work.buffers["table"] / 4
+    setup = _BLOCK_WAIT + entries / work.threads * _ENTRY_WAIT + fetching * work.fetches_ahead
+    setup += 2 * work.held * work.pairs * _DIAGONAL_WAIT * work.with_gradient
+    own, whole = plan.turns * busy + entries * _ENTRY_CYCLES, plan.turns * tile_time + setup
+    running = waves(card, blocks, resident, own, math.sqrt(max(0, whole**2 - own**2)))
+
+    moved = sum(_traffic(planes, is_stored=i >= len(work.fetched)) for i, planes in enumerate((*work.fetched, *stored)))
+    partials = plan.parts * conv.weights * 4 * work.with_gradient / PARTIAL_BYTES_PER_CYCLE
+    return (
+        smooth_max(running, conv.copies * moved / (_BYTES_PER_CYCLE * card.size), 4)
+        + conv.copies * partials / card.size
     )
-    partials = plan.parts * conv.weights * 4 * work.with_gradient
-    waiting = conv.copies * traffic / (_BYTES_PER_CYCLE * card.size)
-    return smooth_max(running, waiting, 3) + conv.copies * partials / (PARTIAL_BYTES_PER_CYCLE * card.size)

@@ -8,8 +8,9 @@ For the target, the block keeps a table of its bands, and any warp takes any run
 keeps the sums of the same channels and rows of taps in registers throughout, and stores them as one part.
 
 The first barrier of a tile publishes its planes, and before the first tile the table and the zeros. With both roles, a
-second lets the results replace the partners. The last frees the sources and publishes the results. A thread copies
-out the very places that it next fills with partners, so no barrier comes between those two.
+second lets the results replace the partners: it is a warp's own if each warp has whole channels. The last frees the
+sources and publishes the results. A thread copies out the very places that it next fills with partners, so no barrier
+comes between those two. One more at the end frees all of shared memory for the gradient's diagonals.
 """
 
 import itertools
@@ -62,7 +63,7 @@ def _body(plan: BandedPlan, thread: simt.Thread, inputs: Any, outputs: Any, shar
         simt.sync_block()
         if correlator:
             sums = correlator.correlate(sums)
-            simt.sync_block()
+            (simt.sync_warp if convolver and tile.channels >= work.warps else simt.sync_block)()
         if convolver:
             convolver.convolve(turn)
             simt.sync_block()

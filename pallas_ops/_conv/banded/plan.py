@@ -23,6 +23,7 @@ _MOST_OCTETS = 8  # in a line
 _MOST_MOVES = 32  # of a tile, which are unrolled
 _OTHER_REGISTERS = 40  # addresses, bounds and counters
 _MOST_REGISTERS = 240
+_SPARE_REGISTERS = 1.12, 1.27  # ptxas takes more than it needs where it can, and most for the target.
 _TRUNCATION = 4  # The tensor cores' sums lose this many times as much at each step as rounded ones do.
 
 
@@ -36,7 +37,8 @@ class Tile:
     height: int
     segments: int  # the lines in a row
     octets: int
-    depth: int = 1
+    depth: int
+    is_flush: bool
 
     @functools.cached_property
     def depths(self) -> Cut:
@@ -48,7 +50,7 @@ class Tile:
 
     @functools.cached_property
     def line(self) -> Cut:
-        return Cut(self.view.columns, self.octets * OCTET, OCTET)
+        return Cut(self.view.columns, self.octets * OCTET, OCTET, self.is_flush)
 
     @property
     def lines(self) -> int:
@@ -206,7 +208,8 @@ class Work:
         return max(sum(self.buffers.values()), 4 * self.warps * OCTET * len(self.tile.diagonals) * self.with_gradient)
 
     def resident(self, card: Card) -> int:
-        return card.resident_blocks(self.threads, self.registers, self.shared_bytes)
+        taken = min(self.most_registers, int(self.registers * _SPARE_REGISTERS[self.with_target]))
+        return card.resident_blocks(self.threads, taken, self.shared_bytes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -317,8 +320,10 @@ def candidates(card: Card, conv: Pass, *, with_target: bool, with_gradient: bool
         return
     slabs = [n for n in (1, 2, 4, 8, 16, 32, 64) if n < 2 * conv.groups]
     for view in _views(conv):
-        for shape, channels in itertools.product(_shapes(view), slabs):
-            tile = Tile(view, channels, *shape)
+        aligned, flush = (len(Cut(view.columns, OCTET, OCTET, flag).offsets(OCTET)) for flag in (False, True))
+        starts = (False, True) if flush < aligned and not conv.channels_first else (False,)
+        for shape, channels, is_flush in itertools.product(_shapes(view), slabs, starts):
+            tile = Tile(view, channels, *shape, is_flush)
             fits = (tile.sources.elements + tile.targets.elements) * conv.dtype.itemsize <= card.shared_bytes
             if fits and all(cut.is_regular for cut in (tile.depths, tile.rows, tile.line)) and tile.target_patches:
                 for work in _works(card, tile, with_target, with_gradient):
