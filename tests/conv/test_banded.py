@@ -141,7 +141,9 @@ def test_each_kind_of_plan(layer, dtype, fused, wanted):
 def test_what_is_not_finite_reaches_only_its_own_windows(layer, dtype):
     x, kernel, bias, dy = layer.arrays(dtype)
     x[0, 3, 9, 0], x[0, 0, 19, 0], dy[0, 2, 4, 0], dy[0, 3, 0, 0] = np.nan, np.inf, -np.inf, np.nan
-    (y, (dx, dkernel)), (want_y, (want_dx, want_dkernel)) = (f(layer, (x, kernel, bias, dy)) for f in (run, expected))
+    y, (dx, dkernel) = run(layer, (x, kernel, bias, dy))
+    with np.errstate(invalid="ignore"):
+        want_y, (want_dx, want_dkernel) = expected(layer, (x, kernel, bias, dy))
     for got, want in ((y, want_y), (dx, want_dx)):
         is_finite = np.isfinite(want)
         assert np.isinf(want).any() and is_finite[0, ..., 0].any()

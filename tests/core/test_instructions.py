@@ -55,7 +55,7 @@ def addresses(t):
     number = (simt.as_word(t.values[0]) >> 1).astype(jnp.int32)
     (chosen,) = arguments.choose("probe", [*t.inputs, t.output, t.zeros], [t.inputs], t.thread.block)
     simt.prefetch(t.own, t.values[1] > 0)
-    digits = product_digits(number, 1_000_003, t.thread.index, [77, 2_000_003], limit=2**62)
+    digits = product_digits(simt.unknown(number), 1_000_003, t.thread.index, [77, 2_000_003], limit=2**62)
     return [*simt.load(far, 2), *simt.load(chosen + t.thread.index), *digits]
 
 

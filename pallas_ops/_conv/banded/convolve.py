@@ -67,7 +67,7 @@ class Convolver:
             return number + warps
 
         count = channels * ceil_div(self.tile.lines, RUN)
-        lax.while_loop(lambda number: number < count, one_run, self.walk.thread.warp)
+        lax.while_loop(lambda number: number < count, one_run, simt.unknown(self.walk.thread.warp))
 
     def _multiply(self, channel: Scalar, line: Scalar, start: Scalar) -> list[list[Scalar]]:
         """Lanes 0 to 15 point `ldmatrix` at one chunk of the lines, and the others at the next."""

@@ -51,7 +51,9 @@ class Correlator:
                             sums[key] = simt.mma(sums[key], pixels, partners[octet], self.dtype)
             return line + self.work.splits * self.depth, sums
 
-        return lax.while_loop(lambda state: state[0] < self.tile.lines, one_run, (self.split * self.depth, sums))[1]
+        return lax.while_loop(
+            lambda state: state[0] < self.tile.lines, one_run, (simt.unknown(self.split * self.depth), sums)
+        )[1]
 
     def _float_lines(self, first: Scalar) -> list[Scalar]:
         """`ldmatrix` cannot transpose float32. Lanes that read every other line meet no bank conflicts."""

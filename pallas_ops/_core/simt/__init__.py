@@ -28,7 +28,7 @@ from pallas_ops._core.simt.cluster import (
     sync_cluster,
     wait_mailbox,
 )
-from pallas_ops._core.simt.indexing import both, digits, divide, within
+from pallas_ops._core.simt.indexing import both, digits, divide, unknown, within
 from pallas_ops._core.simt.launch import Thread, launch
 from pallas_ops._core.simt.memory import (
     commit_copies,
@@ -88,6 +88,7 @@ __all__ = [
     "sync_warp",
     "take_ticket",
     "tanh",
+    "unknown",
     "unpack",
     "wait_copies",
     "wait_mailbox",

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._core.simt.ptx import Scalar
+from pallas_ops._core.simt.ptx import Scalar, emit
 
 
 def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
@@ -35,6 +35,11 @@ def both(*conditions: Scalar) -> Scalar:
         if condition is not True:
             result = condition if result is True else result & condition
     return result
+
+
+def unknown(index: Scalar) -> Scalar:
+    """`index`, hidden from the compiler. What follows from it is not hoisted out of a loop to crowd the registers."""
+    return emit("unknown", "mov.b32 $0, $1;", [jnp.int32], index)[0]
 
 
 def within(index: Scalar, size: Scalar) -> Scalar:

@@ -32,6 +32,11 @@ def thread_index(block):
 
 
 @instruction
+def unknown(block, index):
+    return [index]
+
+
+@instruction
 def advance(block, low, high, index, *, size):
     address = (high.astype(np.int64) << 32 | low.astype(np.uint32)) + index.astype(np.int32).astype(np.int64) * size
     return [address.astype(np.int32), (address >> 32).astype(np.int32)]
