@@ -1,6 +1,7 @@
 """3-D, transposed, long-window and channels-first convolution, beside XLA and PyTorch in both of its layouts."""
 
 import dataclasses
+from typing import Any
 
 from benchmarks import tables
 from benchmarks.case import Case, Row, workloads
@@ -20,7 +21,7 @@ def cases() -> list[Case]:
 
 
 def report(rows: list[Row]) -> str:
-    columns = {}
+    columns: dict[str, Any] = {}
     for heading, cell in conv.columns().items():
         if heading == "PyTorch":
             columns |= {"PyTorch, channels last": "torch_last", "PyTorch, channels first": "torch_first"}

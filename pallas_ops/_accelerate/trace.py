@@ -15,7 +15,9 @@ from jax.extend.core import primitives
 
 from pallas_ops._conv import sharded
 from pallas_ops._conv.lax_api import conv_general_dilated
+from pallas_ops._conv.op import ONE_GROUP
 from pallas_ops._core import options
+from pallas_ops._core.request import Request
 
 # The primitives whose bodies we enter. Any other stays as it is, with all that it holds.
 _TAKE_JAXPRS = {
@@ -71,7 +73,7 @@ def _is_ours(name_stack: source_info_util.NameStack) -> bool:
 
 
 def _dense_too() -> bool:
-    """Whether ours would do more with one group than call lax's."""
+    """Whether convolutions with one group are replaced, or at least reported."""
     return options.current.value.implementation == "mosaic" or options.current.value.record is not None
 
 
@@ -87,9 +89,13 @@ def _convolve_once(settings: tuple[tuple[str, Any], ...], lhs: jax.Array, rhs: j
 
 def _convolve(params: dict[str, Any], lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     """Layers that are alike share one trace, except under `explain`, where each has its row."""
-    if options.current.value.record:
-        return conv_general_dilated(lhs, rhs, **params)
-    return _convolve_once(tuple(params.items()), lhs, rhs)
+    if not options.current.value.record:
+        return _convolve_once(tuple(params.items()), lhs, rhs)
+    if params["feature_group_count"] == 1 and options.current.value.implementation != "mosaic":  # as when it runs
+        request = Request.of("conv_general_dilated", None, [lhs, rhs]).slower(ONE_GROUP)
+        with jax.named_scope(sharded.SCOPE):
+            return request.on_xla([lhs, rhs], primitives.conv_general_dilated_p.bind(lhs, rhs, **params))
+    return conv_general_dilated(lhs, rhs, **params)
 
 
 @linear_util.transformation2

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_ops._conv import plan, reference, relaid
 from pallas_ops._conv.family import FULL_WIDTH, Plan
@@ -15,7 +16,7 @@ from pallas_ops._conv.reference import Settings
 from pallas_ops._core import binding
 from pallas_ops._core.card import Card
 
-_ONE_GROUP = "cuDNN is faster at convolutions with one group"
+ONE_GROUP = "cuDNN is faster at convolutions with one group"
 
 
 class Weights(NamedTuple):
@@ -41,18 +42,22 @@ class Conv(binding.Op):
     def _pass(self, data: Any, weights: Weights) -> Pass:
         return plan.forward_pass(self.settings, data.shape, weights.kernel.shape, data.dtype)
 
+    def _backward_dtype(self, dtype: np.dtype) -> np.dtype:
+        """A float32 cotangent may be rounded to bfloat16, but float16 lacks its range."""
+        return np.dtype(np.float32) if self.settings.is_widened and dtype == np.float16 else dtype
+
     def limit(self, card: Card, data: Any, weights: Weights) -> str | None:
         return plan.limit(self.settings, self._pass(data, weights))
 
     def slower(self, card: Card, data: Any, weights: Weights) -> str | None:
         conv = self._pass(data, weights)
         if conv.groups == 1 and conv.width >= FULL_WIDTH:
-            return _ONE_GROUP
+            return ONE_GROUP
         return relaid.too_close(card, conv) if self.is_relaid else None
 
     def slower_unmapped(self, data: Any, weights: Weights) -> str | None:
         """XLA makes one grouped convolution of a dense layer's copies, and is slow at it if they are narrow."""
-        return _ONE_GROUP if reference.groups_of(data, weights.kernel, self.settings.channel_axis) == 1 else None
+        return ONE_GROUP if reference.groups_of(data, weights.kernel, self.settings.channel_axis) == 1 else None
 
     def plan(self, card: Card, data: Any, weights: Weights, wanted: Any) -> list[binding.Part]:
         """Backward, there is a part for each wanted gradient of `x` and the kernel, or one for both."""
@@ -63,7 +68,8 @@ class Conv(binding.Op):
 
         if wanted is None:
             return [part("output", plan.choose(card, conv))]
-        wants_x, wants_kernel, conv = wanted[0], wanted[1].kernel, dataclasses.replace(conv, is_widened=False)
+        wants_x, wants_kernel = wanted[0], wanted[1].kernel
+        conv = dataclasses.replace(conv, dtype=self._backward_dtype(data.dtype), is_widened=False)
         if wants_x and wants_kernel and (fused := plan.fused_backward(card, conv)) and not fused.slower(card):
             return [part("gradients", fused)]
         parts = [part("input gradient", plan.choose(card, conv.transposed()))] if wants_x else []
@@ -83,10 +89,13 @@ class Conv(binding.Op):
         return [sum((plans[0].target(*pair, None) for pair in rest), plans[0].target(*first, dbias))]
 
     def backward(self, plans: Any, data: Any, weights: Weights, residuals: Any, cotangents: Any, wanted: Any) -> Any:
-        x, kernel, dy, (wants_x, wants) = data, weights.kernel, cotangents[0].astype(data.dtype), wanted
+        x, kernel, dy = (a.astype(self._backward_dtype(data.dtype)) for a in (data, weights.kernel, *cotangents))
+        wants_x, wants = wanted
 
         def on_xla(argument: int) -> jax.Array:
-            return jax.vjp(self._on_xla, x, kernel)[1](cotangents[0])[argument]  # XLA drops the other gradient.
+            return jax.vjp(self._on_xla, data, weights.kernel)[1](*cotangents)[
+                argument
+            ]  # XLA drops the other gradient.
 
         dx = dkernel = None
         if len(plans) < wants_x + wants.kernel:

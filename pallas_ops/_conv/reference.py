@@ -63,8 +63,6 @@ def _on_shard(settings: Settings, x: jax.Array, weights: Any) -> jax.Array:
     if x.ndim > len(space) + 2:
         return jax.vmap(lambda images: _on_shard(settings, images, weights))(x)
     kernel, bias = weights
-    if settings.is_widened:  # lax cannot transpose a convolution whose result is wider than its operands.
-        x, kernel = x.astype(jnp.float32), kernel.astype(jnp.float32)
     with_lax = functools.partial(
         lax_conv,
         window_strides=settings.strides,
@@ -74,6 +72,7 @@ def _on_shard(settings: Settings, x: jax.Array, weights: Any) -> jax.Array:
         dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
         feature_group_count=groups_of(x, kernel),
         precision=settings.precision,
+        preferred_element_type=jnp.float32 if settings.is_widened else None,
     )
     if settings.is_shifted:
         y = shifted.convolve(x, kernel, settings.strides, settings.padding, settings.dilation)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_ops import conv2d
+from pallas_ops import conv2d, explain
 from tests.conv.layers import Layer, all_passes
 from tests.support import offline
 from tests.support.accuracy import EXACT_FLOAT32, assert_close
@@ -118,7 +118,7 @@ def test_the_choice_is_logged_once(layer, message, caplog):
         (Layer((8, 28, 28, 256), groups=2), "bfloat16", 0),
         (Layer((8, 28, 28, 15), groups=5), "bfloat16", 3),
         (Layer((8, 28, 28, 32), groups=2, precision="highest"), "float32", 3),
-        (Layer((8, 1, 500, 96), (1, 31), groups=2), "bfloat16", 1),
+        (Layer((8, 1, 500, 96), (1, 31), groups=2), "bfloat16", 3),
         (Layer((8, 28, 28, 3)), "bfloat16", 1),
     ],
 )
@@ -126,6 +126,17 @@ def test_the_default_leaves_to_xla_the_passes_that_it_wins(layer, dtype, kernels
     with offline.as_on_h100():
         passes = functools.partial(all_passes, layer.function(None))
         assert offline.kernel_count(offline.lower(passes, *layer.types(dtype))) == kernels
+
+
+@pytest.mark.parametrize(
+    ("width", "axes", "path"),
+    [(16, (0, 0), "mosaic"), (16, (None, 0), "xla"), (16, (0, None), "xla"), (64, (0, 0), "xla")],
+)
+def test_a_narrow_dense_layer_takes_the_kernels_if_data_and_weights_are_mapped(width, axes, path):
+    shapes = (8, 10, 10, width), (3, 3, width, width)
+    types = [jax.ShapeDtypeStruct((4,) * (axis == 0) + s, "bfloat16") for axis, s in zip(axes, shapes, strict=True)]
+    with offline.as_on_h100():
+        assert [row.path for row in explain(jax.vmap(jax.jit(conv2d), axes))(*types)] == [path]
 
 
 def test_kernels_run_with_64_bit_types_enabled():

@@ -31,6 +31,18 @@ def test_gaps_between_windows_get_zeros(channels, groups, implementation):
     assert not dx[:, 2::3].any() and not dx[:, :, 2::3].any()
 
 
+@pytest.mark.parametrize(
+    ("channels", "groups", "spread", "stride"), [(2, 2, 4, 1), (8, 1, 4, 3), (6, 2, 6, 4), (2, 2, 50, 1), (2, 2, 4, 3)]
+)
+def test_lhs_dilation_beyond_the_window_gives_exact_zeros(channels, groups, spread, stride, implementation):
+    layer = Layer((1, 7, channels), (2,), groups, strides=stride, padding=((-1, 2),), lhs_dilation=spread)
+    x, kernel, bias, cotangent = layer.arrays()
+    got, want = (f(x, kernel, 0 * bias, cotangent) for f in (layer.passes(implementation), layer.expected))
+    assert_close(got, want, BOUNDS["float32"])
+    assert (want[0] == 0).any()
+    np.testing.assert_array_equal(np.asarray(got[0]) == 0, want[0] == 0)
+
+
 @pytest.mark.parametrize("channels", [23, 24, 25])
 def test_kernel_gradient_counts_each_taps_pixels(channels, implementation):
     layer = Layer((1, 6, 6, channels), strides=2, padding=1)

@@ -17,10 +17,17 @@ from tests.support.data import tiled_noise
 
 pytestmark = pytest.mark.gpu
 
-WORKLOADS = {
-    name: Layer(tuple(w["x"]), tuple(w["kernel"]), w["groups"], w["out"], w["stride"], dilation=w["dilation"])
-    for name, w in workloads("conv2d").items()
-}
+
+def _layer(spec):
+    options = {
+        "dilation": spec["dilation"],
+        "lhs_dilation": spec.get("up", 1),
+        "channels_first": "channels_first" in spec,
+    }
+    return Layer(tuple(spec["x"]), tuple(spec["kernel"]), spec["groups"], spec["out"], spec["stride"], **options)
+
+
+WORKLOADS = {name: _layer(spec) for name, spec in (workloads("conv2d") | workloads("conv")).items()}
 
 
 def check_on_device(layer, dtype, images):
@@ -33,7 +40,7 @@ def check_on_device(layer, dtype, images):
     def make():
         *arrays, cotangent = (tiled_noise(shape, dtype, seed) for seed, shape in enumerate(layer.shapes))
         is_kept = jnp.isin(jnp.arange(len(cotangent)), np.array([*images]))
-        return *arrays, jnp.where(is_kept[:, None, None, None], cotangent, 0)
+        return *arrays, jnp.where(jnp.expand_dims(is_kept, range(1, cotangent.ndim)), cotangent, 0)
 
     def sample(array, is_data):
         return jnp.stack([array[image] for image in images]) if is_data else array
@@ -63,6 +70,16 @@ def test_workload_is_right_and_repeatable(name, dtype):
         (Layer((2, 9, 17, 5), (13, 11), features=15, strides=(1, 2)), "bfloat16"),
         (Layer((3, 11, 13, 24), groups=6, strides=2), "float16"),
         (Layer((3, 9, 7, 72), (3, 2), groups=3, features=48, dilation=2), "float32"),
+        (Layer((2, 5, 7, 9, 6), (3, 2, 3), strides=(2, 1, 1)), "bfloat16"),
+        (Layer((2, 5, 3, 7, 3), (7, 5, 7), features=6, precision="highest"), "float32"),
+        (Layer((3, 5, 7, 6), (4, 3), padding=((-1, 3), (2, -2)), strides=(1, 2), lhs_dilation=(2, 3)), "float16"),
+        (Layer((2, 3, 5, 7, 24), (3, 2, 3), groups=3, lhs_dilation=2, is_widened=True), "bfloat16"),
+        (Layer((3, 77, 3), (101,), features=6, strides=3), "float32"),
+        (Layer((3, 83, 60), (67,), groups=3, features=126, strides=2), "bfloat16"),
+        (Layer((3, 7, 9, 27), groups=3, features=33), "float16"),
+        (Layer((3, 7, 5, 136), (1, 1), groups=2), "bfloat16"),
+        (Layer((3, 7, 9, 36), groups=3, features=21, channels_first=True), "bfloat16"),
+        (Layer((3, 9, 5, 24), groups=6, strides=2, channels_first=True), "float32"),
     ],
 )
 def test_small_odd_shapes(layer, dtype):

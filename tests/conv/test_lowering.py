@@ -6,6 +6,7 @@ import math
 import jax
 import pytest
 
+from pallas_ops import conv_general_dilated
 from tests.conv.layers import FAMILIES, Layer, all_passes, each_family
 from tests.support import offline
 from tests.support.resources import kernel_resources
@@ -22,6 +23,8 @@ pytestmark = pytest.mark.lowering
         (Layer((32, 56, 56, 128), (31, 31)), "float16"),
         (Layer((64, 56, 56, 128), groups=32), "bfloat16"),
         (Layer((128, 28, 28, 216), groups=9), "float32"),
+        (Layer((2, 96, 96, 96, 32), (3, 3, 3)), "bfloat16"),
+        (Layer((32, 500, 768), (128,), groups=16), "bfloat16"),
     ],
 )
 def test_kernels_compile_without_spills(layer, dtype):
@@ -33,6 +36,16 @@ def test_kernels_compile_without_spills(layer, dtype):
 def test_scratch_memory_is_less_than_the_input(layer):
     compiled = offline.compile_for(layer.passes("mosaic"), *layer.types("bfloat16"))
     assert compiled.memory_analysis().temp_size_in_bytes < 2 * math.prod(layer.x)
+
+
+def test_groups_with_channels_first_are_not_transposed():
+    def passes(x, kernel, cotangent):
+        options = {"dimension_numbers": ("NCHW", "HWIO", "NCHW"), "feature_group_count": 32, "implementation": "mosaic"}
+        y, pull_back = jax.vjp(lambda *arrays: conv_general_dilated(*arrays, (1, 1), "SAME", **options), x, kernel)
+        return y, pull_back(cotangent)
+
+    x, kernel = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((128, 512, 14, 14), (3, 3, 16, 512)))
+    assert offline.compile_for(passes, x, kernel, x).memory_analysis().temp_size_in_bytes < 2 * x.size
 
 
 @each_family
@@ -52,7 +65,13 @@ def test_code_does_not_grow_with_the_image_the_stride_or_the_dilation():
         return len(offline.lower(layer.passes("mosaic"), *layer.types()).as_text())
 
     base = size(Layer((2, 60, 60, 32)))
-    for settings in ({}, {"strides": 500}, {"dilation": 700}, {"strides": 2, "dilation": 700}):
+    for settings in (
+        {},
+        {"strides": 500},
+        {"dilation": 700},
+        {"strides": 2, "dilation": 700},
+        {"lhs_dilation": 600, "strides": 900},
+    ):
         assert size(Layer((2, 6000, 6000, 32), **settings)) < 3 * base
 
 

@@ -9,7 +9,8 @@ import pytest
 from jax import lax
 
 from pallas_ops import conv_general_dilated
-from tests.conv.layers import FAMILIES, all_passes, both_paths, each_family
+from tests.conv.layers import FAMILIES, Layer, all_passes, both_paths, each_family
+from tests.support import offline
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
 from tests.support.data import normal
 
@@ -70,6 +71,17 @@ def test_second_derivatives(implementation):
 def test_xla_path_has_forward_mode():
     _, tangent = jax.jvp(lambda x: LAYER.function("xla")(x, KERNEL), [2 * X], [X])
     assert_close(tangent, WANT[0] - BIAS, BOUNDS["float32"])
+
+
+@four_devices
+def test_channels_that_come_first_stay_sharded():
+    layer = Layer((2, 3, 4, 32), (1, 2), groups=4, channels_first=True)
+    arrays, last = layer.arrays(), jax.P(None, None, None, "d")
+    with jax.set_mesh(jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))):
+        placed = jax.device_put(arrays, [last, last, jax.P("d"), last])
+        compiled = layer.passes("mosaic").lower(*placed).compile()
+        assert_close(compiled(*placed), layer.expected(*arrays), BOUNDS["float32"])
+    assert offline.collectives(compiled) == []
 
 
 @four_devices

@@ -30,6 +30,14 @@ LAYERS = {
     "width 4 to 12, 1-D": (Layer((2, 1, 40, 8), (1, 2), groups=2, features=24), "bfloat16"),
     "width 8, exact": (Layer((1, 4, 5, 16), groups=2, precision="highest"), "float32"),
     "dense, 3 to 5": (Layer((2, 7, 6, 3), (3, 2), groups=1, features=5, strides=(2, 1)), "float16"),
+    "3-D, tiles of several planes": (Layer((1, 5, 3, 4, 2), (3, 2, 2), strides=(1, 2, 1)), "bfloat16"),
+    "3-D, width 8": (Layer((1, 3, 3, 4, 16), (2, 1, 2), groups=2, strides=(2, 1, 1)), "float16"),
+    "70 taps, multiplier 2": (Layer((1, 9, 2), (70,), features=4, strides=3, padding=40), "float32"),
+    "width 24, 64 taps": (Layer((1, 20, 24), (64,), groups=1, features=48, strides=2), "bfloat16"),
+    "width 12, padded": (Layer((1, 3, 5, 36), (1, 1), groups=3), "bfloat16"),
+    "width 7 to 9, padded": (Layer((1, 3, 5, 14), (1, 2), groups=2, features=18), "float16"),
+    "width 8, channels first": (Layer((2, 3, 5, 16), (2, 2), groups=2, channels_first=True), "bfloat16"),
+    "float32 result": (Layer((1, 9, 16), (2,), groups=2, is_widened=True), "bfloat16"),
 }
 
 
@@ -55,6 +63,13 @@ def test_scaled_cotangents(layer, dtype, scale):
     assert_close(layer.passes("mosaic")(*arrays), layer.expected(*arrays), BOUNDS[dtype])
 
 
+def test_a_float32_result_of_float16_takes_cotangents_beyond_its_range():
+    layer = Layer((2, 20, 4), (3,), is_widened=True)
+    x, kernel, bias, cotangent = layer.arrays("float16")
+    arrays = x * 1000, kernel * 1000, bias, cotangent.astype(np.float32) * 1e-7
+    assert_close(layer.passes("mosaic")(*arrays)[1][:2], layer.expected(*arrays)[1][:2], BOUNDS["float16"])
+
+
 def test_default_matmul_precision_reaches_the_kernels():
     layer, _ = FAMILIES["grouped"]
     arrays = layer.arrays()
@@ -75,7 +90,11 @@ def test_mixed_dtypes_are_promoted(implementation):
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 @pytest.mark.parametrize(
     ("layer", "dtype"),
-    [*((layer, dtype) for layer, _ in FAMILIES.values() for dtype in DTYPES[::2]), LAYERS["multiplier 2"]],
+    [
+        *((layer, dtype) for layer, _ in FAMILIES.values() for dtype in DTYPES[::2]),
+        LAYERS["multiplier 2"],
+        LAYERS["width 12, padded"],
+    ],
 )
 def test_non_finite_values_stay_in_their_window_and_group(layer, dtype, poison):
     x, kernel, bias, cotangent = layer.arrays(dtype)
@@ -91,15 +110,18 @@ def test_non_finite_values_stay_in_their_window_and_group(layer, dtype, poison):
 
 @st.composite
 def layers(draw, widths, group_counts, most_taps):
-    def pair(low, high):
-        return draw(st.integers(low, high)), draw(st.integers(low, high))
+    rank = draw(st.sampled_from([2, 2, 1, 3]))
+
+    def each(low, high):
+        return tuple(draw(st.integers(low, high)) for _ in range(rank))
 
     (width, features), groups = draw(st.sampled_from(widths)), draw(st.sampled_from(group_counts))
-    window, dilation = pair(1, most_taps), pair(1, 3)
-    padding = draw(st.sampled_from(["SAME", "VALID", None])) or (pair(0, 5), pair(0, 5))
-    least = [1 if padding == "SAME" else (k - 1) * d + 1 for k, d in zip(window, dilation, strict=True)]
-    x = draw(st.integers(1, 3)), *(n + draw(st.integers(0, 12)) for n in least), width * groups
-    return Layer(x, window, groups, features * groups, pair(1, 3), padding, dilation)
+    window, dilation = each(1, most_taps if rank < 3 else 2), each(1, 3)
+    padding = draw(st.sampled_from(["SAME", "VALID", None])) or tuple(zip(each(-1, 5), each(-1, 5), strict=True))
+    least = [1 if padding == "SAME" else (k - 1) * d + 3 for k, d in zip(window, dilation, strict=True)]
+    x = draw(st.integers(1, 3)), *(n + draw(st.integers(0, 12 if rank < 3 else 1)) for n in least), width * groups
+    spread = each(1, 3 if rank < 3 else 2) if draw(st.booleans()) else 1
+    return Layer(x, window, groups, features * groups, each(1, 3), padding, dilation, None, spread, draw(st.booleans()))
 
 
 @settings(max_examples=15)
@@ -108,8 +130,8 @@ def test_any_depthwise_layer(layer, dtype):
     layer.check("mosaic", dtype)
 
 
-@settings(max_examples=8)
-@given(layers([(4, 4), (8, 8), (16, 8), (2, 4), (4, 12)], [4, 8], 3), st.sampled_from(DTYPES))
+@settings(max_examples=6)
+@given(layers([(4, 4), (8, 8), (16, 8), (2, 4), (4, 12), (9, 6)], [4, 8], 3), st.sampled_from(DTYPES))
 def test_any_tensor_core_layer(layer, dtype):
     layer.check("mosaic", dtype)
 

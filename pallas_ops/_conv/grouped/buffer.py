@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES
@@ -72,8 +73,9 @@ class Buffer:
     def size(self) -> int:
         return self.planes * self.rows * self.row_pitch
 
-    def offset(self, plane: Any, row: Any, column: Any, divide: Any = divmod) -> Any:
+    def offset(self, position: Sequence[Any], divide: Any = divmod) -> Any:
         """Of a pixel. Kernels pass their own `divide` for a column that is not static."""
+        plane, row, column = position
         place, lane = divide(column, self.stride)
         column = place + lane * ceil_div(self.columns, self.stride) if self.stride > 1 else column
         return (plane * self.rows + row if self.planes > 1 else row) * self.row_pitch + column * self.pitch

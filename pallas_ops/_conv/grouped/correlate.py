@@ -46,7 +46,7 @@ class _Warp:
         number = jnp.minimum(number, conv.taps * self.octets_per_tap - 1)
         octet, column, row = simt.digits(number, (self.octets_per_tap, conv.columns.taps, conv.rows.taps))
         plane, row = simt.divide(row, conv.rows.taps) if conv.planes.taps > 1 else (0, row)
-        return buffer.offset(plane, row, column, simt.divide) + octet * OCTET + self.unit * plan.unit_sources
+        return buffer.offset((plane, row, column), simt.divide) + octet * OCTET + self.unit * plan.unit_sources
 
     def add_run(self, sums: Sums, sources: Pointer, partners: Pointer, first: Scalar) -> Sums:
         """Adds the products of the 16 pixels from number `first`."""

@@ -59,7 +59,7 @@ class Staging:
 
         def one_bundle(number: Scalar, channel: Scalar) -> None:
             position = _position(number, (buffer.planes, buffer.rows, buffer.columns))
-            moves.fetch(buffer, shared + (buffer.offset(*position, simt.divide) + channel), locate(position, channel))
+            moves.fetch(buffer, shared + (buffer.offset(position, simt.divide) + channel), locate(position, channel))
 
         self._each_bundle(buffer.pixels, buffer, one_bundle)
 
@@ -98,7 +98,7 @@ class Staging:
         position = _position(number, [tiling.periods for tiling in plan.tilings])
         # A stride beyond the buffer, which may not fit in an int32, has a tile of one pixel.
         deep, down, across = (min(tiling.axis.period_sources, tiling.sources) for tiling in plan.tilings)
-        steps = buffer.offset(deep, 0, 0), buffer.offset(0, down, 0), max(across // buffer.stride, 1) * buffer.pitch
+        steps = buffer.offset((deep, 0, 0)), buffer.offset((0, down, 0)), max(across // buffer.stride, 1) * buffer.pitch
         return sum(index * step for index, step in zip(position, steps, strict=True))
 
     def _locator(self, turn: Scalar, array: Pointer, buffer: Buffer, *, is_source: bool) -> Callable[..., moves.Place]:

@@ -49,8 +49,9 @@ class Held:
     def _chunks(self, kind: Kind) -> list[_Chunk]:
         buffer, rows = self.plan.source_buffer, self.conv.rows.taps
         return [
-            _Chunk(z.tap * rows + y.tap, x.tap, c, buffer.offset(z.source, y.source, x.source) + c)
-            for z, y, x, c in itertools.product(*kind, range(0, self.plan.unit_sources, buffer.chunk))
+            _Chunk(z.tap * rows + y.tap, x.tap, c, buffer.offset((z.source, y.source, x.source)) + c)
+            for z, y, x in itertools.product(*kind)
+            for c in range(0, self.plan.unit_sources, buffer.chunk)
         ]
 
     def _load(self, weights: Pointer, unit: Scalar, target: Scalar) -> dict[_Chunk, Scalar]:
@@ -132,7 +133,7 @@ class Streamed:
             first, second = terms[0], terms[:2][-1]  # Taps and sources both advance evenly.
             tap = tap * tiling.axis.taps + first.tap + index * (second.tap - first.tap)
             position.append(first.source + index * (second.source - first.source))
-        return self.weights + tap * self.tap_size, self.plan.source_buffer.offset(*position, simt.divide)
+        return self.weights + tap * self.tap_size, self.plan.source_buffer.offset(position, simt.divide)
 
     def _load(self, tap: Pointer, product: int) -> list[list[Scalar]]:
         numbers = range(product * self.plan.octets, (product + 1) * self.plan.octets)
@@ -151,7 +152,7 @@ class Streamed:
             )
             for product in range(self.products):
                 is_next, later = divmod(product + ahead, self.products)
-                own, *loading = *loading, self._load(following if is_next else weights, later)
+                own, loading = loading[0], [*loading[1:], self._load(following if is_next else weights, later)]
                 runs = [simt.load_matrices(window + offset + product * plan.depth) for window in windows]
                 all_sums = [
                     [simt.mma(old, pixels, taps, plan.conv.dtype) for old, taps in zip(sums, own, strict=True)]

@@ -144,10 +144,10 @@ class _Strip:
                 else:
                     source_words, partner_words = self.load(number, following, ())
                 own = [z for z in work.planes.terms if z.source == plane]
-                terms = [
-                    (*zip(*axes, strict=True), c)
-                    for *axes, c in itertools.product(step.terms, own, work.columns.terms, self.channels)
+                pixels = [
+                    tuple(zip(*axes, strict=True)) for axes in itertools.product(step.terms, own, work.columns.terms)
                 ]
+                terms = [(o, k, i, c) for o, k, i in pixels for c in self.channels]  # target, tap, source and channel
                 if filters:
                     sums = add_products(sums, (((*o, c), sources[i][c], filters[k][c]) for o, k, i, c in terms))
                     if following is None:
