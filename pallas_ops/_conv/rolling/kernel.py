@@ -59,7 +59,8 @@ def run(
         channel = vector * channels
         rows, columns = Tile(plan.rows, row_tile), Tile(plan.work.columns, column_tile)
         planes = Tile(plan.work.planes, plane_tile)
-        filters, starts, gradient = None, [_ZERO] * channels, {}
+        filters, starts = None, [_ZERO] * channels
+        gradient: Sums = {}
         if inputs.weights:
             first = inputs.weights.at(copy, conv.weights) + conv.first_weight(channel)
             words = {tap: simt.load_words(first + offset, channels) for tap, offset in taps.items()}
