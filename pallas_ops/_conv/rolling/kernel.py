@@ -59,7 +59,8 @@ def run(
         channel = vector * channels
         rows, columns = Tile(plan.rows, row_tile), Tile(plan.work.columns, column_tile)
         planes = Tile(plan.work.planes, plane_tile)
-        filters, starts, gradient = None, [_ZERO] * channels, {}
+        filters, starts = None, [_ZERO] * channels
+        gradient: Sums = {}
         if inputs.weights:
             first = inputs.weights.at(copy, conv.weights) + conv.first_weight(channel)
             words = {tap: simt.load_words(first + offset, channels) for tap, offset in taps.items()}
@@ -144,10 +145,10 @@ class _Strip:
                 else:
                     source_words, partner_words = self.load(number, following, ())
                 own = [z for z in work.planes.terms if z.source == plane]
-                terms = [
-                    (*zip(*axes, strict=True), c)
-                    for *axes, c in itertools.product(step.terms, own, work.columns.terms, self.channels)
+                pixels = [
+                    tuple(zip(*axes, strict=True)) for axes in itertools.product(step.terms, own, work.columns.terms)
                 ]
+                terms = [(o, k, i, c) for o, k, i in pixels for c in self.channels]  # target, tap, source and channel
                 if filters:
                     sums = add_products(sums, (((*o, c), sources[i][c], filters[k][c]) for o, k, i, c in terms))
                     if following is None:
