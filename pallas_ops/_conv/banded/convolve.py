@@ -61,15 +61,17 @@ class Convolver:
 
         def one_run(number: Scalar) -> Scalar:
             run, channel = simt.divide(number, channels)
-            start = simt.load(self.starts + channel)[0] if self.bias else np.float32(0)
-            sums = self._multiply(channel, run * RUN + (self.lane & 15), start)
-            self._store(turn, channel, run * RUN + (self.lane >> 2), sums, start)
+            sums = self._multiply(channel, run * RUN + (self.lane & 15))
+            self._store(turn, channel, run * RUN + (self.lane >> 2), sums)
             return number + warps
 
         count = channels * ceil_div(self.tile.lines, RUN)
         lax.while_loop(lambda number: number < count, one_run, simt.unknown(self.walk.thread.warp))
 
-    def _multiply(self, channel: Scalar, line: Scalar, start: Scalar) -> list[list[Scalar]]:
+    def _start(self, channel: Scalar) -> Scalar:
+        return simt.load(self.starts + channel)[0] if self.bias else np.float32(0)
+
+    def _multiply(self, channel: Scalar, line: Scalar) -> list[list[Scalar]]:
         """Lanes 0 to 15 point `ldmatrix` at one chunk of the lines, and the others at the next."""
         tile, axis, lane, taps = self.tile, self.view.columns, self.lane, self.view.row_taps
         place = (lane & 3) * (axis.up * 4 // self.dtype.itemsize) - (lane >> 2) * axis.down
@@ -94,12 +96,12 @@ class Convolver:
             return functools.reduce(lambda sums, i: one_row(first + i, sums), range(count), sums)
 
         unroll = min(8, max(1, _UNROLLED_PRODUCTS // len(offsets)))
-        sums, steps = [[start] * 4] * tile.octets, taps // unroll * (taps >= 2 * unroll)
+        sums, steps = [[self._start(channel)] * 4] * tile.octets, taps // unroll * (taps >= 2 * unroll)
         if steps:
             sums = lax.fori_loop(0, steps, lambda n, sums: rows(n * unroll, unroll, sums), sums)
         return rows(steps * unroll, taps - steps * unroll, sums)
 
-    def _store(self, turn: Scalar, channel: Scalar, line: Scalar, sums: list[list[Scalar]], start: Scalar) -> None:
+    def _store(self, turn: Scalar, channel: Scalar, line: Scalar, sums: list[list[Scalar]]) -> None:
         """A source that is not finite spoils all the columns of each product that reads it, so one in two tells."""
         walk, view, column = self.walk, self.view, (self.lane & 3) * 2
         for half in range(2):
@@ -112,8 +114,8 @@ class Convolver:
             odd, half, octet = simt.digits(number, (2, 2, self.tile.octets))
             own_line, own_column = line + half * (RUN // 2), column + octet * OCTET + odd
             at, where = walk.target_line(channel, own_line)
-            target = walk.target_of(turn, channel, own_line, own_column)
-            exact.redo(view, self.sources, self.weights, target, start, at + own_column, where)
+            target = walk.target_of(simt.unknown(turn), channel, own_line, own_column)
+            exact.redo(view, self.sources, self.weights, target, self._start(channel), at + own_column, where)
 
         is_clean = exact.is_finite(sum(own[0] + own[2] for own in sums))
         lax.fori_loop(0, jnp.where(is_clean, 0, 4 * self.tile.octets), redo, None)

@@ -10,8 +10,8 @@ from pallas_ops._core.card import LINE_BYTES, RESERVED_BYTES, VECTOR_BYTES, Card
 from pallas_ops._core.integers import ceil_div, round_up
 
 _SECTOR_BYTES = 32
-_BYTES_PER_CYCLE = 1660
-_PIECE_WASTE = 7.1  # bytes lost for each contiguous piece of a tile
+_BYTES_PER_CYCLE = 1630
+_PIECE_WASTE = 10  # bytes lost for each contiguous piece of a tile
 _SECTOR_WASTE = 1.8  # for stores of less than a sector, times the share of it that they leave out
 # Loads in flight hold lines of the L1 cache, which has what shared memory leaves of their common space.
 _LEAST_CACHE_BYTES, _CACHE_STEP_BYTES = 28 * 1024, 32 * 1024
@@ -19,25 +19,25 @@ _LEAST_CACHE_BYTES, _CACHE_STEP_BYTES = 28 * 1024, 32 * 1024
 # Cycles of a multiprocessor
 _PRODUCT_CYCLES = {(8, 0): 2.0, (9, 0): 1.07, (10, 0): 1.07}
 _SLOW_PRODUCT_CYCLES = 6.0  # on the other cards, from their data sheets
-_LINE_CYCLES = 1.4
+_LINE_CYCLES = 1.3
 _BANK_CYCLES = 1.1
-_INSTRUCTION_CYCLES = 0.56
-_ENTRY_CYCLES = 0.16
+_INSTRUCTION_CYCLES = 0.57
+_ENTRY_CYCLES = 0.1
 
 # Cycles that a warp waits
-_BLOCK_WAIT = 750
-_TILE_WAIT = 100
-_LOAD_WAIT = 180
-_CACHE_WAIT = 650  # each time that a tile's loads fill the L1 cache
-_BYTE_WAIT = 0.051  # for each byte of a tile that nothing hides
-_RUN_WAIT = 100
-_INSTRUCTION_WAIT = 2.7
-_ENTRY_WAIT = 92
-_DIAGONAL_WAIT = 330
+_BLOCK_WAIT = 480
+_TILE_WAIT = 81
+_LOAD_WAIT = 90
+_CACHE_WAIT = 670  # each time that a tile's loads fill the L1 cache
+_BYTE_WAIT = 0.054  # for each byte of a tile that nothing hides
+_RUN_WAIT = 48
+_INSTRUCTION_WAIT = 2.4
+_ENTRY_WAIT = 180
+_DIAGONAL_WAIT = 500
 
-_MOVE_INSTRUCTIONS = 1.7
-_ROW_INSTRUCTIONS = 0.9
-_RUN_INSTRUCTIONS = 12
+_MOVE_INSTRUCTIONS = 5.4
+_ROW_INSTRUCTIONS = 0.53
+_RUN_INSTRUCTIONS = 9.6
 
 
 class _Load(NamedTuple):
