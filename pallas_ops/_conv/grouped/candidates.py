@@ -41,9 +41,11 @@ def _large(conv: Pass, is_gradient: bool, packed: int) -> Iterator[GroupedPlan]:
     """For a unit too large for that, or so large that each `ldmatrix` would serve one product."""
     whole = GroupedPlan(conv, is_gradient, packed, 1, 1, 1)
     count = whole.unit_targets // OCTET
-    if whole.fragment_registers * (count if is_gradient else 2) <= (
-        _FULL_BLOCK * _MOST_SUMS if is_gradient else _MOST_WEIGHTS
-    ):
+    if is_gradient:
+        is_small = whole.fragment_registers * count <= _FULL_BLOCK * _MOST_SUMS
+    else:
+        is_small = whole.fragment_registers * min(_divisors(count)[1:], default=2) <= _MOST_WEIGHTS
+    if is_small:
         return
     for octets in {ceil_div(count, shares) for shares in range(1, _MOST_WARPS + 1)} & set(range(1, 9)):
         plan = dataclasses.replace(whole, octets=octets)

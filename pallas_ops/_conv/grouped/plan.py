@@ -11,7 +11,7 @@ import math
 
 import jax
 
-from pallas_ops._conv.family import FULL_WIDTH, cudnn_wins, has_slow_gradient, is_common
+from pallas_ops._conv.family import FULL_WIDTH, cudnn_wins, has_slow_gradient
 from pallas_ops._conv.geometry import Pass, Tiling
 from pallas_ops._conv.grouped.buffer import CHUNK_BYTES, Buffer
 from pallas_ops._core.card import WARP, WARPGROUP, Card, Needs
@@ -22,7 +22,7 @@ RUN = 16  # pixels in one product
 STREAM_DEPTH = 2  # products whose weights are loading
 _FEW_TAPS = 3  # In so short a row of the window, a stride's bank conflicts hide behind the memory's time.
 _MOST_BANK_STRIDE = 8
-_WIDEST = 128
+_WIDEST = 128  # Wider groups fill cuDNN's tiles well enough, whatever their width.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,14 +156,17 @@ class GroupedPlan:
 
     def slower(self, card: Card) -> str | None:
         conv = self.conv
-        if not is_common(conv) or (self.is_gradient and has_slow_gradient(conv)):
-            return cudnn_wins(conv) if conv.width > _WIDEST else None
-        if conv.width > _WIDEST:
+        is_large, is_line = self.streamed_runs or self.window_parts > 1, conv.rows.is_trivial and len(conv.axes) == 2
+        if conv.width > _WIDEST or (len(conv.axes) == 3 and conv.width % FULL_WIDTH == 0):
             return cudnn_wins(conv)
-        if conv.width % FULL_WIDTH:
+        if conv.width % FULL_WIDTH or (is_line and is_large and conv.taps > _FEW_TAPS):
             return None
-        is_narrow, is_strided = conv.dtype.itemsize == 2, any(a.up * a.down > 1 for a in (conv.rows, conv.columns))
-        keeps = not is_narrow if self.is_gradient else is_strided and (is_narrow or conv.is_transposed)
+        if self.window_parts > 1 or (is_large and conv.width > FULL_WIDTH):
+            return cudnn_wins(conv)
+        if self.is_gradient and has_slow_gradient(conv) and conv.taps > 1:
+            return None
+        is_narrow, is_strided = conv.dtype.itemsize == 2, any(a.up * a.down > 1 for a in conv.axes)
+        keeps = not is_narrow if self.is_gradient else is_strided and (is_narrow or any(a.up > 1 for a in conv.axes))
         return card.too_close(f"a group of {conv.width} channels") if keeps or conv.taps == 1 else cudnn_wins(conv)
 
     def target(self, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:

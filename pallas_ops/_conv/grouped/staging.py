@@ -12,7 +12,10 @@ from pallas_ops._conv.grouped import moves
 from pallas_ops._conv.grouped.buffer import Buffer
 from pallas_ops._conv.grouped.plan import RUN, GroupedPlan
 from pallas_ops._core import simt
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
+
+_PREFETCH_BYTES = 64  # that the L2 cache takes from memory at once
 
 
 class Staging:
@@ -62,6 +65,7 @@ class Staging:
             moves.fetch(buffer, shared + (buffer.offset(position, simt.divide) + channel), locate(position, channel))
 
         self._each_bundle(buffer.pixels, buffer, one_bundle)
+        self._prefetch(turn + 1, array, buffer, is_source=True)
 
     def fetch_partners(self, turn: Scalar, array: Pointer, shared: Pointer) -> None:
         """Starts to copy a tile of targets, with zeros to fill its last run of pixels."""
@@ -74,6 +78,26 @@ class Staging:
             moves.fetch(buffer, shared + (slot * buffer.pitch + channel), place)
 
         self._each_bundle(buffer.pixels, buffer, one_bundle)
+        self._prefetch(turn + 1, array, buffer, is_source=False)
+
+    def _prefetch(self, turn: Scalar, array: Pointer, buffer: Buffer, *, is_source: bool) -> None:
+        """Channels first has no second stage, so the next tile waits in the L2 cache."""
+        if not buffer.channels_first:
+            return
+        *outer, columns = (tiling.sources if is_source else tiling.targets for tiling in self.plan.tilings)
+        spacing = min(_PREFETCH_BYTES // buffer.itemsize, columns)
+        sizes = *outer, ceil_div(columns, spacing)
+        locate = self._locator(turn, array, buffer, is_source=is_source)
+
+        def advance(number: Scalar) -> Scalar:
+            channel, point = simt.divide(number, math.prod(sizes))
+            plane, row, column = _position(point, sizes)
+            place = locate([plane, row, column * spacing + spacing // 2], channel)
+            simt.prefetch(place.first, place.has(0))
+            return number + self.plan.threads
+
+        stop = jnp.where(turn < self.count, math.prod(sizes) * buffer.channels, 0)
+        lax.while_loop(lambda number: number < stop, advance, self.thread.index)
 
     def store_targets(self, turn: Scalar, shared: Pointer, array: Pointer) -> None:
         """Copies a tile out. In shared memory, the targets of a kind lie together."""

@@ -12,6 +12,7 @@ _ACCESS = 9  # instructions for one pixel's address, predicate and load or store
 _IMAGE = 150  # instructions to find a strip
 _CYCLES_PER_INSTRUCTION = 0.55
 _STEP_WAIT, _IMAGE_WAIT = 260, 300  # cycles
+_EARLY_LOADS = 60  # registers that ptxas takes, where there are any, to load a 3-D gradient's planes further ahead
 # A stream runs at the copy rate if its accesses are whole vectors, and a wave of its blocks stays in the L2 cache.
 _CACHED_SHARE, _CACHED_REREAD = 0.534, 0.1
 _UNCACHED_SLOWDOWN, _NARROW_SLOWDOWN = 1.2, 1.08
@@ -53,7 +54,8 @@ def cycles(card: Card, plan: RollingPlan) -> float:
 
     parts = math.prod(plan.parts) * conv.copies
     blocks = ceil_div(parts * conv.groups // work.channels, WARPGROUP)
-    resident = card.resident_blocks(WARPGROUP, work.registers)
+    spare = _EARLY_LOADS if work.with_gradient and len(work.source_planes) > 1 else 0
+    resident = card.resident_blocks(WARPGROUP, work.registers + spare)
     running = waves(card, blocks, resident, issuing, issuing + waiting)
     rereads = max(1, sources * rows.count / conv.rows.sources)
     moved = _bytes(card, work, rereads, blocks / (resident * card.multiprocessors))
