@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 
-from pallas_ops._core.card import Card
+from pallas_ops._core.card import WARP, Card
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._rnn.tiling import WARP_UNITS, Layer, Plan
 
@@ -84,4 +84,25 @@ def make_plan(card: Card, layer: Layer, *, backward: bool) -> Plan:
 
     first = far[:2] if near[0].fragments > _MOST_CLUSTER_FRAGMENTS else []
     choices = [*filter(_runs_at_once, first + near), near_turns, near[-1], *filter(_runs_at_once, far), far_turns]
-    return next(plan for plan in (*choices, *reversed(far)) if not card.lacks(plan.needs))
+    chosen = next(plan for plan in (*choices, *reversed(far)) if not card.lacks(plan.needs))
+    # A lone block with a multiprocessor to itself has no wait to hide a projection in.
+    has_slack = chosen.team > 1 or chosen.teams > card.multiprocessors
+    return (has_slack and projecting(chosen)) or chosen
+
+
+def projecting(plan: Plan) -> Plan | None:
+    """The same plan with the input's product inside the forward kernel, if there is room for it."""
+    features = plan.layer.features
+    if plan.backward or plan.splits > 1 or not 0 < features <= _ONE_BLOCK or plan.threads > WARP * plan.tile_sequences:
+        return None
+    plan = dataclasses.replace(plan, projected=max(64, 1 << (features - 1).bit_length()))
+    is_on_chip = plan.fragments <= plan.held and not plan.cached
+    return plan if is_on_chip and features % plan.staged_features == 0 else None
+
+
+def merges_products(layer: Layer) -> bool:
+    """Whether one product gives both matrices' gradients. Small ones are bound by reading the gates' gradients.
+
+    XLA reads the parts of a joined operand in place only if they are whole tiles.
+    """
+    return layer.features == layer.hidden == _ONE_BLOCK

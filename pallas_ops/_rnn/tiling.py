@@ -37,6 +37,7 @@ class Layer:
     dtype: Any
     time_major: bool = False
     reverse: bool = False
+    features: int = 0  # of the input, or 0 if that holds the gates
 
     @property
     def scaled(self) -> bool:
@@ -66,6 +67,7 @@ class Plan:
     stages: int  # of the prefetch ring, a power of two
     held: int  # the most fragments that a thread keeps in registers
     chains: int  # accumulators that one sum alternates between, to hide the tensor cores' latency
+    projected: int = 0  # the padded features that the forward kernel multiplies by their weights itself, if it does
 
     @property
     def threads(self) -> int:
@@ -77,8 +79,22 @@ class Plan:
 
     @property
     def fragments(self) -> int:
-        """For each warp, in either pass."""
+        """Of the recurrent weights, for each warp, in either pass."""
         return self.layer.cell.gates * self.unit_warps * self.team // self.splits
+
+    @property
+    def all_fragments(self) -> int:
+        return self.fragments + self.layer.cell.gates * self.projected // WARP_UNITS
+
+    @property
+    def staged_features(self) -> int:
+        """Those that a thread fetches in each step of a projection."""
+        return self.projected * self.tile_sequences // self.threads
+
+    @property
+    def staged_pitch(self) -> int:
+        """From one sequence's features to the next in shared memory. The gap avoids bank conflicts."""
+        return self.projected + 8
 
     @property
     def tile_sequences(self) -> int:
@@ -142,14 +158,17 @@ class Plan:
             sizes["swap"] = self.tiles * self.columns * cell.gates * 8 * self.threads
         units, read = self.threads * len(self.own_columns) * 2, 1 + sum(cell.saved) if self.backward else cell.gates
         sizes["ring"] = self.stages * units * read * self.layer.dtype.itemsize
+        if self.projected:
+            sizes["ring"] = self.stages * self.threads * self.staged_features * self.layer.dtype.itemsize
+            sizes |= {"staged": 2 * self.tile_sequences * self.staged_pitch * 2, "scales": 2 * self.tile_sequences * 4}
         each = FRAGMENT_BYTES * self.threads
         room = (self.card.shared_bytes - sum(sizes.values())) // each
-        return sizes | {"weights": each * max(0, min(self.fragments - self.held, room))}
+        return sizes | {"weights": each * max(0, min(self.all_fragments - self.held, room))}
 
     @property
     def cached(self) -> int:
         """The fragments that a thread has room for nowhere, and reads from the L2 cache in every step."""
-        return max(0, self.fragments - self.held) - self.shared["weights"] // (FRAGMENT_BYTES * self.threads)
+        return max(0, self.all_fragments - self.held) - self.shared["weights"] // (FRAGMENT_BYTES * self.threads)
 
     @property
     def needs(self) -> Needs:

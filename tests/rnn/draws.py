@@ -3,6 +3,7 @@
 from pallas_ops._core import options
 from pallas_ops._core.card import CARDS
 from pallas_ops._rnn import plan
+from pallas_ops._rnn.plan import merges_products
 from tests.comparison.case import Arrays, Case, pick, size
 from tests.rnn import oracle
 from tests.support.accuracy import BOUNDS, DTYPES
@@ -19,11 +20,14 @@ def draw(rng, large, cell):
     dtype, flags = pick(rng, *DTYPES), {name: rng.random() < 0.3 for name in ("reverse", "time_major")}
     settings = {
         "cell": cell,
-        "features": pick(rng, None, size(rng, 70, 3)),
+        "features": pick(rng, None, size(rng, 70, 3), 8 * size(rng, 16)),
         "lengths": pick(rng, None, True),
         "resets": pick(rng, None, True),
         "without": [name for name in ("bias", "recurrent_bias", "initial_carry") if rng.random() < 0.3],
     }
+
+    if hidden <= 128 and large and rng.random() < 0.15:
+        hidden = settings["features"] = 128
 
     def split(args):
         return tuple({name: x for name, x in args.items() if (name in _DATA) == own} for own in (True, False))
@@ -63,6 +67,8 @@ def branches(plans):
             "8 sequences a tile": plan.columns == 2,
             "two tiles": plan.tiles == 2,
             "weights in shared memory": plan.shared["weights"],
+            "projection in the kernel": plan.projected,
+            "merged products": merges_products(plan.layer),
             "weights in L2": plan.cached,
             "mapped weights": plan.layer.groups > 1,
         }

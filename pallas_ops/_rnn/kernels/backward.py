@@ -44,26 +44,24 @@ class _Inputs(NamedTuple):
     lengths: Any
     resets: Any
     reverse: Any
-    weights: Any
-    unscale: Any
+    weights: fragments.Arranged
 
 
 def backward(plan: Plan, data: Sequences, weights: Weights, slopes: Any, d_carry: Any, d_outputs: Any) -> Gradients:
     """From the forward kernel's slopes and the cotangents of its results. Padding gets zero gradients."""
     layer, cell = plan.layer, plan.layer.cell
     masks = data.lengths, reset_words(plan, data, weights.reverse), weights.reverse
-    inputs = _Inputs(slopes, d_carry, d_outputs, *masks, *fragments.arrange(plan, weights.recurrent_kernel))
+    inputs = _Inputs(slopes, d_carry, d_outputs, *masks, fragments.arrange(plan, weights))
     gates, apart = (jax.ShapeDtypeStruct(layer.sequence_shape(n), layer.dtype) for n in (cell.gates, cell.apart))
     start = [jax.ShapeDtypeStruct(d.shape, d.dtype) for d in d_carry]
-    sums = (cell.gates + cell.apart) * layer.hidden
-    partials = jax.ShapeDtypeStruct((layer.groups, plan.batch_tiles * plan.splits, sums), jnp.float32)
+    rows = layer.groups, plan.batch_tiles * plan.splits, cell.gates * layer.hidden
+    partials = [jax.ShapeDtypeStruct(rows, jnp.float32)] * (2 if cell.apart else 1)
 
     def body(exchange: Exchange, inputs: _Inputs, outputs: Any, shared: Shared) -> None:
         _Backward(exchange, inputs, shared).run(*outputs)
 
     *grads, partials = launch(plan, body, inputs, (gates, apart if cell.apart else None, start, partials))
-    biases = jnp.split(partials.sum(1), cell.gates + cell.apart, -1)
-    return Gradients(*grads, *(jnp.concatenate(own, -1) for own in (biases[: cell.gates], cell.of_products(biases))))
+    return Gradients(*grads, bias=partials[0].sum(1), recurrent_bias=partials[-1].sum(1))
 
 
 class _Backward:
@@ -75,9 +73,8 @@ class _Backward:
         self.weights = fragments.Fragments(plan, thread, owner.group, inputs.weights, shared["weights"])
         arrays = zip((inputs.d_outputs, *inputs.slopes), (1, *self.cell.saved), strict=True)
         self.prefetcher = Prefetcher(owner, shared["ring"], [owner.stream(*each, interleaved=True) for each in arrays])
-        self.unscale = simt.load(inputs.unscale + owner.group)[0] if plan.layer.scaled else 1.0
 
-    def run(self, d_inputs: Pointer, d_apart: Pointer | None, d_start: Sequence[Pointer], partials: Pointer) -> None:
+    def run(self, d_inputs: Pointer, d_apart: Pointer | None, d_start: Sequence[Pointer], partials: Any) -> None:
         """Gradients are nested lists, by sequence, by unit and then as the cell has them."""
         plan, owner, cell = self.plan, self.owner, self.cell
         streams = [(owner.stream(d_inputs, cell.gates), slice(cell.gates))]
@@ -103,7 +100,7 @@ class _Backward:
                 products = self._receive(number)
 
             def earlier(s: int, i: int) -> list[Scalar]:
-                d = _plus_h(products[s][i] * self.unscale, _plus_h(d_outputs[s][i], pulled[s][i].state))
+                d = _plus_h(products[s][i] * self.weights.unscale, _plus_h(d_outputs[s][i], pulled[s][i].state))
                 if not resets:
                     return d
                 fresh = [*[0.0] * (cell.states - 1), d_outputs[s][i]]
@@ -204,13 +201,15 @@ class _Backward:
             totals += map(total, zip(*shares, strict=True))
         return [totals[i : i + 2] for i in range(0, len(totals), 2)]
 
-    def _write_bias_gradients(self, partials: Pointer, sums: Sequence[Scalar]) -> None:
-        """Writes one row for each warp's sequences."""
-        plan, owner, hidden = self.plan, self.owner, self.plan.layer.hidden
+    def _write_bias_gradients(self, partials: Sequence[Pointer], sums: Sequence[Scalar]) -> None:
+        """Writes one row for each warp's sequences: of the input's bias, then of the product's if they differ."""
+        plan, owner, hidden, gates = self.plan, self.owner, self.plan.layer.hidden, self.cell.gates
         sums = simt.across_lanes(sums, (1, 2))  # the lanes with the same units
-        row = partials.at(self.thread.block * plan.splits + owner.split, len(sums) // 2 * hidden) + owner.unit
-        for i in range(0, len(sums), 2):
-            simt.store(row + i // 2 * hidden, sums[i : i + 2], owner.has_units & (owner.quad == 0))
+        pairs = list(zip(sums[0::2], sums[1::2], strict=True))
+        for array, own in zip(partials, (pairs[:gates], self.cell.of_products(pairs)), strict=False):
+            row = array.at(self.thread.block * plan.splits + owner.split, gates * hidden) + owner.unit
+            for gate, pair in enumerate(own):
+                simt.store(row + gate * hidden, pair, owner.has_units & (owner.quad == 0))
 
 
 def _plus_h(term: Scalar, state: Sequence[Scalar]) -> list[Scalar]:

@@ -25,6 +25,7 @@ from pallas_ops._rnn.kernels import weights as fragments
 from pallas_ops._rnn.kernels.exchange import Exchange, Shared, launch
 from pallas_ops._rnn.kernels.ownership import Owner, by_value, total
 from pallas_ops._rnn.kernels.prefetch import Prefetcher
+from pallas_ops._rnn.kernels.projection import Projector
 from pallas_ops._rnn.kernels.steps import NEXT_STEP, THIS_STEP, reset_words, run_steps
 from pallas_ops._rnn.reference import Sequences, Weights, carry_dtypes
 from pallas_ops._rnn.tiling import Plan
@@ -32,24 +33,24 @@ from pallas_ops._rnn.tiling import Plan
 
 class _Inputs(NamedTuple):
     data: Sequences
-    weights: Weights
-    unscale: Any
-    state_scale: Any
+    weights: Weights  # without the two matrices
+    arranged: fragments.Arranged
+    state_size: Any
 
 
 def forward(plan: Plan, data: Sequences, weights: Weights, *, save: bool) -> tuple[Any, jax.Array, Sequence[jax.Array]]:
-    """From input gates without their bias, returns the final states, the outputs and, if `save`, the residuals.
+    """Returns the final states, the outputs and, if `save`, the residuals.
 
-    The slopes of padding are left unwritten.
+    `data.x` holds the input gates without their bias, unless the plan projects. Padding's slopes are left unwritten.
     """
     layer = plan.layer
-    arranged, unscale = fragments.arrange(plan, weights.recurrent_kernel)
-    state_scale = None
+    state_size = None
     if layer.scaled and data.initial_carry:  # `h` never outgrows the larger of its start and 1.
         size = jnp.abs(data.initial_carry[-1].astype(jnp.float32))
-        state_scale = fragments.scale_for(jnp.where(jnp.isfinite(size), size, 0).max(-1, initial=1))
+        state_size = jnp.where(jnp.isfinite(size), size, 0).max(-1)
     packed = data._replace(resets=reset_words(plan, data, weights.reverse))
-    inputs = _Inputs(packed, weights._replace(kernel=None, recurrent_kernel=arranged), unscale, state_scale)
+    others = weights._replace(kernel=None, recurrent_kernel=None)
+    inputs = _Inputs(packed, others, fragments.arrange(plan, weights), state_size)
     rows = layer.groups, layer.batch, layer.hidden
     carry = [jax.ShapeDtypeStruct(rows, dtype) for dtype in carry_dtypes(layer.cell, data)]
     widths = (1, 1, *layer.cell.saved) if save else (1,)
@@ -64,22 +65,26 @@ def forward(plan: Plan, data: Sequences, weights: Weights, *, save: bool) -> tup
 
 class _Forward:
     def __init__(self, exchange: Exchange, inputs: _Inputs, shared: Shared) -> None:
-        plan, thread, (data, weights, _, _) = exchange.plan, exchange.thread, inputs
+        plan, thread, (data, weights, arranged, state_size) = exchange.plan, exchange.thread, inputs
         self.plan, self.thread, self.exchange, self.data, self.shared = plan, thread, exchange, data, shared
         self.cell = plan.layer.cell
         self.owner = owner = Owner(plan, thread, data.lengths, weights.reverse)
-        self.weights = fragments.Fragments(plan, thread, owner.group, weights.recurrent_kernel, shared["weights"])
-        self.prefetcher = Prefetcher(owner, shared["ring"], [owner.stream(data.x, self.cell.gates)])
+        self.weights = fragments.Fragments(plan, thread, owner.group, arranged, shared["weights"])
+        self.gates = (
+            Projector(owner, shared, self.weights, data.x, arranged.row_sizes)
+            if plan.projected
+            else Prefetcher(owner, shared["ring"], [owner.stream(data.x, self.cell.gates)])
+        )
         self.biases = [self._load_bias(bias) for bias in (weights.bias, weights.recurrent_bias)]
 
         self.state_scales: list[Scalar] = [1.0] * len(owner.exists)
         self.unscales: list[Scalar] = self.state_scales
         if plan.layer.scaled:
             self.state_scales = [2.0**fragments.SCALED_EXPONENT] * len(owner.exists)
-            if inputs.state_scale is not None:
-                loaded = zip(owner.load(inputs.state_scale, width=1), owner.exists, strict=True)
-                self.state_scales = [jnp.where(exists, scale, 1.0) for (scale,), exists in loaded]
-            (unscale,) = simt.load(inputs.unscale + owner.group)
+            if state_size:
+                sizes = owner.load(state_size, width=1)
+                self.state_scales = [fragments.scale_for(jnp.maximum(size, 1.0)) for (size,) in sizes]
+            unscale = self.weights.unscale
             self.unscales = [unscale * fragments.inverse(jnp.float32(scale)) for scale in self.state_scales]
 
     def _load_bias(self, bias: Pointer | None) -> list[Any]:
@@ -110,7 +115,7 @@ class _Forward:
 
         def step(number: Scalar, resets: Any, carried: Any) -> Any:
             held, products, gates = carried
-            valid = owner.valid(number) if ragged else [True] * len(held)
+            valid = owner.valid(number, owner.lengths) if ragged else [True] * len(held)
             stepped = [
                 [cell.step(pair[i], self._terms(s, i, gates[s][i::2], products[s][i])) for i in range(2)]
                 for s, pair in enumerate(held)
@@ -145,11 +150,11 @@ class _Forward:
         pl.when(self.owner.has_column)(functools.partial(self._publish, step, state))
         if self.plan.team == 1:  # There is no wait to fill, so the other work goes between the products.
             products = self._multiply(self.exchange.receive(step))
-            (gates,) = self.prefetcher.read(step)
+            (gates,) = self.gates.read(step)
             write()
             return products, gates
         write()
-        (gates,) = self.prefetcher.read(step)
+        (gates,) = self.gates.read(step)
         return self._multiply(self.exchange.receive(step)), gates
 
     def _publish(self, step: Scalar, state: Any) -> None:

@@ -50,10 +50,10 @@ class Owner:
             return back if self.descending else step
         return jnp.where(self.descending, back, step)
 
-    def valid(self, step: Scalar) -> list[Scalar]:
-        """Whether each sequence exists and reaches this step, which may be past the last."""
+    def valid(self, step: Scalar, lengths: Sequence[Scalar]) -> list[Scalar]:
+        """Whether sequences of these lengths reach this step, which may be past the last."""
         time = jnp.asarray(self.time(step)).astype(jnp.uint32)
-        return [time < length.astype(jnp.uint32) for length in self.lengths]
+        return [time < length.astype(jnp.uint32) for length in lengths]
 
     def operand_offset(self, column: int) -> Scalar:
         """Where its units of one of its columns lie in its warp's operand in shared memory.
@@ -98,12 +98,17 @@ class Owner:
         layer = self.plan.layer
         width = per_unit * layer.hidden
         count = interleaved_count(per_unit, array.dtype) if interleaved else 2
-        step_rows, sequence_rows = (layer.batch, 1) if layer.time_major else (1, layer.steps)
-        first = array.at(self.group, layer.batch * layer.steps * width).at(self.sequence, sequence_rows * width)
-        first = first.at(self.unit, count // 2)
+        first, step_stride, stride = self.row_of(array, self.sequence, width)
         pieces = list(range(0, width, count * layer.hidden // 2))
-        offsets = [[s * sequence_rows * width + piece for piece in pieces] for s in self.plan.sequence_offsets]
-        return Stream(self, first, step_rows * width, offsets, count)
+        offsets = [[s * stride + piece for piece in pieces] for s in self.plan.sequence_offsets]
+        return Stream(self, first.at(self.unit, count // 2), step_stride, offsets, count, self.lengths)
+
+    def row_of(self, array: Pointer, sequence: Scalar, width: int) -> tuple[Pointer, int, int]:
+        """Where a sequence starts in an array of `width` features, and the strides of steps and of sequences."""
+        layer = self.plan.layer
+        step_rows, sequence_rows = (layer.batch, 1) if layer.time_major else (1, layer.steps)
+        first = array.at(self.group, layer.batch * layer.steps * width).at(sequence, sequence_rows * width)
+        return first, step_rows * width, sequence_rows * width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,6 +120,7 @@ class Stream:
     step_stride: int
     offsets: list[list[int]]
     count: int
+    lengths: Sequence[Scalar]  # 0 for a sequence that does not exist
 
     def pieces(self, step: Scalar) -> list[list[Pointer]]:
         start = self.first.at(self.owner.time(step), self.step_stride)

@@ -30,8 +30,8 @@ class Prefetcher:
             yield stream, [[first + next(places) for _ in offsets] for offsets in stream.offsets]
 
     def _request(self, step: Scalar) -> None:
-        valid = self.owner.valid(step)
         for stream, every in self._slots(step):
+            valid = self.owner.valid(step, stream.lengths)
             for slots, pieces, flag in zip(every, stream.pieces(step), valid, strict=True):
                 for slot, piece in zip(slots, pieces, strict=True):
                     simt.copy_async(slot, piece, stream.count, flag)

@@ -1,13 +1,22 @@
 """The recurrent weights as tensor-core fragments: how they are arranged, and where a thread keeps them."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._rnn.reference import Weights
 from pallas_ops._rnn.tiling import Plan
 
 SCALED_EXPONENT = 14  # float32 values are scaled so that the largest is in [2^14, 2^15), the top of float16's range.
+
+
+class Arranged(NamedTuple):
+    fragments: Any  # [groups, rank, fragment, thread, 8]
+    size: Any  # [groups, 1], the magnitude that the recurrent weights were scaled for, if they were
+    row_sizes: Any  # [groups, features], the same for each row of a projection's weights
 
 
 def scale_for(largest: jax.Array) -> jax.Array:
@@ -21,19 +30,24 @@ def inverse(scale: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type((254 << 23) - jax.lax.bitcast_convert_type(scale, jnp.int32), jnp.float32)
 
 
-def arrange(plan: Plan, recurrent_kernel: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """Returns the weights as `[groups, rank, fragment, thread, 8]`, and the factor `[groups]` that undoes any scaling.
+def _padded(plan: Plan, matrix: jax.Array, rows: int, size: jax.Array | None) -> jax.Array:
+    layer = plan.layer
+    matrix = matrix if size is None else matrix * scale_for(size)[..., None]
+    by_gate = matrix.astype(layer.operand_dtype).reshape(layer.groups, -1, layer.cell.gates, layer.hidden)
+    return jnp.pad(by_gate, [(0, 0), (0, rows - matrix.shape[1]), (0, 0), (0, plan.padded_hidden - layer.hidden)])
 
-    Forward, a warp's fragments are ordered by 16 input units and then by gate. Backward, they are ordered by the
-    block that the result is for, then by 16 of its own block's units, then by gate.
+
+def arrange(plan: Plan, weights: Weights) -> Arranged:
+    """Forward, a warp's fragments are ordered by 16 input units and then by gate, and those of a projection follow.
+
+    Backward, they are ordered by the block that the result is for, then by 16 of its own block's units, then by gate.
     """
-    layer, gates, unscale = plan.layer, plan.layer.cell.gates, None
-    if layer.scaled:
-        scale = scale_for(jnp.abs(recurrent_kernel).max((1, 2)))
-        recurrent_kernel, unscale = recurrent_kernel * scale[:, None, None], inverse(scale)
-    extra = plan.padded_hidden - layer.hidden
-    by_gate = recurrent_kernel.astype(layer.operand_dtype).reshape(layer.groups, layer.hidden, gates, layer.hidden)
-    padded = jnp.pad(by_gate, [(0, 0), (0, extra), (0, 0), (0, extra)])
+    layer, gates = plan.layer, plan.layer.cell.gates
+    size = jnp.abs(weights.recurrent_kernel).max((1, 2))[:, None] if layer.scaled else None
+    row_sizes = jnp.abs(weights.kernel).max(2) if layer.scaled and plan.projected else None
+    padded = _padded(plan, weights.recurrent_kernel, plan.padded_hidden, size)
+    if plan.projected:
+        padded = jnp.concatenate([padded, _padded(plan, weights.kernel, plan.projected, row_sizes)], 1)
     # A fragment's rows are (r, i) and its columns (h, c, e); `simt.mma` wants (h, i, e) in lane (r, c).
     rows, columns = (8, 2), (2, 4, 2)
     shape: tuple[int, ...]
@@ -44,7 +58,7 @@ def arrange(plan: Plan, recurrent_kernel: jax.Array) -> tuple[jax.Array, jax.Arr
         shape = (plan.splits, -1, *columns, gates, plan.team, plan.unit_warps, *rows)
         order = "gskhcewburi->gbkwsurchie"
     arranged = jnp.einsum(order, padded.reshape(layer.groups, *shape))
-    return arranged.reshape(layer.groups, plan.team, plan.fragments, plan.threads, 8), unscale
+    return Arranged(arranged.reshape(layer.groups, plan.team, -1, plan.threads, 8), size, row_sizes)
 
 
 def _spread(items: list[int], count: int) -> list[int]:
@@ -58,11 +72,14 @@ class Fragments:
     The three kinds are interleaved, so that loads overlap products. A thread reads only what it stored itself.
     """
 
-    def __init__(self, plan: Plan, thread: simt.Thread, group: Scalar, arranged: Pointer, shared: Pointer) -> None:
-        stride, every = plan.threads * 8, list(range(plan.fragments))
-        first = arranged.at(group * plan.team + thread.rank, plan.fragments * stride).at(thread.index, 8)
+    def __init__(self, plan: Plan, thread: simt.Thread, group: Scalar, weights: Arranged, shared: Pointer) -> None:
+        arranged, stride, every = weights.fragments, plan.threads * 8, list(range(plan.all_fragments))
+        self.unscale = inverse(scale_for(simt.load(weights.size + group)[0])) if weights.size else 1.0
+        first = arranged.at(group * plan.team + thread.rank, len(every) * stride).at(thread.index, 8)
         self.sources = [first + number * stride for number in every]
-        loaded = _spread(every, max(0, plan.fragments - plan.held))
+        # No step waits for a projection, so its fragments are the first to leave the registers.
+        leaving = every[plan.fragments :] if plan.projected else every
+        loaded = _spread(leaving, max(0, len(every) - plan.held))
         cached = _spread(loaded, plan.cached)
         own = shared.view(arranged.dtype).at(thread.index, 8)
         for place, number in enumerate(number for number in loaded if number not in cached):
