@@ -19,12 +19,13 @@ WIDTHS = (8, 96, 257, 320, 384, 640, 1000, 1024)
 class Point(Case):
     batch: int
     hidden: int
+    cell: str = "gru"
 
     def prepare(self) -> Callable[[], Row]:
         # Enough steps that one call outlasts its dispatch, and few enough that the largest fits in memory.
         steps = max(32, 1024 // max(1, self.batch * self.hidden // 2**15))
         shape = {"batch": self.batch, "time": steps, "input": self.hidden, "hidden": self.hidden}
-        types, scales = _gru.argument_types(shape, self.dtype)
+        types, scales = _gru.argument_types(shape, self.dtype, cell=self.cell)
         make = timing.random_maker(types, scales)
         ours = timing.Program.compile(_gru.with_gradients(_gru.ours), types)
         scan = timing.Program.compile(_gru.with_gradients(_gru.scan, unroll=8), types) if self.times_xla else None
@@ -56,14 +57,15 @@ def report(rows: list[Row]) -> str:
 
 
 def chart(rows: list[Row], figure: Any) -> None:
-    grid = np.full((len(BATCHES), len(WIDTHS)), np.nan)
+    widths = sorted({row["hidden"] for row in rows})
+    grid = np.full((len(BATCHES), len(widths)), np.nan)
     figure.set_size_inches(8, 3.2)
     axes = figure.subplots()
     for row in rows:
-        y, x = BATCHES.index(row["batch"]), WIDTHS.index(row["hidden"])
+        y, x = BATCHES.index(row["batch"]), widths.index(row["hidden"])
         grid[y, x] = row["speedup"]
         axes.text(x, y, f"{row['speedup']:.1f}×", ha="center", va="center")
-    axes.pcolormesh(range(len(WIDTHS)), range(len(BATCHES)), np.log2(grid), cmap="RdYlGn", vmin=-6, vmax=6)
-    axes.set_xticks(range(len(WIDTHS)), WIDTHS)
+    axes.pcolormesh(range(len(widths)), range(len(BATCHES)), np.log2(grid), cmap="RdYlGn", vmin=-6, vmax=6)
+    axes.set_xticks(range(len(widths)), widths)
     axes.set_yticks(range(len(BATCHES)), BATCHES)
     axes.set(xlabel="hidden units", ylabel="batch", title="Speed-up over the unrolled scan")

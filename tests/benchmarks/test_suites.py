@@ -20,6 +20,8 @@ SMALL = {
 LAYER = Layer((2, 5, 5, 4), 4, (1, 2), 2, 4)
 CASES = [
     ("gru", {"workload": "rl-h128"}),
+    ("lstm", {"workload": "rl-h128"}),
+    ("bidirectional", {"cell": "lstm", "shape": (2, 5, 3), "hidden": 4}),
     *(("gru_options", {"workload": "rl-h128", "option": o}) for o in ("masks", "batch-major", "seeds", "one step")),
     ("gru_sweep", {"batch": 1, "hidden": 8}),
     ("conv", {"layer": LAYER}),

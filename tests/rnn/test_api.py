@@ -44,6 +44,20 @@ def test_bad_input(implementation, change, error, words):
     assert [word for word in words if word not in str(raised.value)] == []
 
 
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"initial_carry": np.ones((5, 6), "f")}, r"the pair \(c, h\), but got an array of shape \(5, 6\)"),
+        ({"initial_carry": (np.ones((5, 6), "f"), np.ones((5, 3), "f"))}, r"initial_carry.*\(5, 3\)"),
+        ({"recurrent_kernel": ARGS["recurrent_kernel"]}, r"\[H, 4H\].*That is a GRU's"),
+        ({"recurrent_kernel": np.ones((24, 6), "f")}, "lstm_from_torch"),
+    ],
+)
+def test_bad_input_to_an_lstm(change, words):
+    with pytest.raises(ValueError, match=words):
+        pallas_ops.lstm(**oracle.problem(5, 4, 6, cell="lstm")[0] | change)
+
+
 def test_bad_input_gates():
     with pytest.raises(ValueError, match=re.escape("input_gates must have shape (5, 4, 18)")):
         pallas_ops.gru_scan(ARGS["x"], ARGS["recurrent_kernel"])

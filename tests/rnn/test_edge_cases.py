@@ -1,4 +1,4 @@
-"""Inputs that have broken GRUs elsewhere, on both paths."""
+"""Inputs that have broken recurrent layers elsewhere, on both paths."""
 
 import jax
 import numpy as np
@@ -11,76 +11,93 @@ from tests.support.accuracy import BOUNDS, assert_close, assert_same_bits
 pytestmark = pytest.mark.parametrize("implementation", ["mosaic", "xla"])
 
 
-def ragged(lengths, **options):
+def ragged(lengths, cell, **options):
     """One shape for several tests, so that it is compiled once."""
-    return oracle.problem(len(lengths), 5, 6, lengths=lengths, resets=np.zeros((len(lengths), 5), bool), **options)
+    resets = np.zeros((len(lengths), 5), bool)
+    return oracle.problem(len(lengths), 5, 6, lengths=lengths, resets=resets, cell=cell, **options)
 
 
+def row(tree, number):
+    return jax.tree.map(lambda array: array[number], tree)
+
+
+@oracle.each_cell
 @pytest.mark.parametrize("lengths", [[0, 5], [0, 0]])
-def test_length_zero(implementation, lengths):
-    args, _, (d_carry, _) = case = ragged(lengths)
+def test_length_zero(implementation, cell, lengths):
+    args, _, (d_carry, _) = case = ragged(lengths, cell)
     (carry, outputs), grads = oracle.check(case, implementation)
-    assert_same_bits((carry[0], grads["initial_carry"][0]), (args["initial_carry"][0], d_carry[0]))
+    assert_same_bits(row((carry, grads["initial_carry"]), 0), row((args["initial_carry"], d_carry), 0))
     assert not outputs[0].any()
 
 
-def test_lengths_are_clamped(implementation):
-    runs = [oracle.actual(*ragged(n), implementation=implementation, reverse=False) for n in ([-3, 99], [0, 5])]
-    assert_same_bits(*runs)
+@oracle.each_cell
+def test_lengths_are_clamped(implementation, cell):
+    assert_same_bits(*(oracle.check(ragged(n, cell), implementation) for n in ([-3, 99], [0, 5])))
 
 
-def test_nan_in_the_padding(implementation):
+@oracle.each_cell
+def test_nan_in_the_padding(implementation, cell):
     runs = []
     for filler in (np.nan, 0):
-        args, masks, cotangents = ragged([3, 5])
+        args, masks, cotangents = ragged([3, 5], cell)
         args["x"][0, 3:] = cotangents[1][0, 3:] = masks["resets"][0, 3:] = filler
         runs.append(oracle.check((args, masks, cotangents), implementation))
     assert_same_bits(*runs)
 
 
 def test_reverse_starts_at_each_rows_last_valid_step(implementation):
-    oracle.check(ragged([4, 5, 1]), implementation, reverse=True)
+    oracle.check(ragged([4, 5, 1], "lstm"), implementation, reverse=True)
 
 
 def test_no_initial_carry_is_zeros(implementation):
-    args, masks, cotangents = ragged([5, 5], without=["initial_carry"])
+    args, masks, cotangents = ragged([5, 5], "gru", without=["initial_carry"])
     implicit, _ = oracle.check((args, masks, cotangents), implementation)
     explicit, _ = oracle.check((args | {"initial_carry": np.zeros((2, 6), "f")}, masks, cotangents), implementation)
     assert_close(implicit, explicit, 1e-6)
 
 
-def test_a_reset_starts_afresh_and_stops_gradients(implementation):
-    args, masks, cotangents = oracle.problem(2, 4, 6, resets=[[0, 0, 2.5, 0]] * 2)
-    cotangents[1][:, :2] = 0
+@oracle.each_cell
+def test_a_reset_starts_afresh_and_stops_gradients(implementation, cell):
+    args, masks, cotangents = ragged([5, 5], cell)
+    masks["resets"][:, 2], cotangents[1][:, :2] = True, 0
     (_, outputs), grads = oracle.check((args, masks, cotangents), implementation)
     fresh = {name: value for name, value in args.items() if name != "initial_carry"} | {"x": args["x"][:, 2:]}
     (_, want), _ = oracle.expected(fresh, {}, (cotangents[0], cotangents[1][:, 2:]))
     assert_close(outputs[:, 2:], want, BOUNDS["float32"])
-    assert not grads["x"][:, :2].any() and not grads["initial_carry"].any()
+    assert not grads["x"][:, :2].any() and not np.any(grads["initial_carry"])
 
 
-def test_a_reset_clears_nan(implementation):
-    args, masks, cotangents = ragged([5, 5])
+def test_any_number_but_zero_resets(implementation):
+    oracle.check(oracle.problem(2, 4, 6, resets=[[0, 0, 2.5, 0]] * 2), implementation)
+
+
+@oracle.each_cell
+def test_a_reset_clears_nan(implementation, cell):
+    args, masks, cotangents = ragged([5, 5], cell)
     masks["resets"][:, 2] = True
     (_, clean), _ = oracle.check((args, masks, cotangents), implementation)
-    args["x"][0, 0], args["initial_carry"][1] = np.nan, np.inf
+    args["x"][0, 0] = np.nan
+    for state in jax.tree.leaves(args["initial_carry"]):
+        state[1] = np.inf
     (_, outputs), _ = oracle.actual(args, masks, cotangents, implementation=implementation, reverse=False)
     assert_close(outputs[:, 2:], clean[:, 2:], 1e-6)
 
 
+@oracle.each_cell
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
-def test_nan_stays_in_its_row(implementation, poison):
-    args, masks, cotangents = ragged([5, 5])
-    clean, clean_grads = oracle.check((args, masks, cotangents), implementation)
-    args["x"][0, 1] = args["initial_carry"][0, 0] = cotangents[1][0, 2] = poison
-    results, grads = oracle.actual(args, masks, cotangents, implementation=implementation, reverse=False)
-    rows = [[y[1] for y in (*r, g["x"], g["initial_carry"])] for r, g in ((results, grads), (clean, clean_grads))]
-    assert_same_bits(*rows)
+def test_nan_stays_in_its_row(implementation, cell, poison):
+    args, masks, cotangents = ragged([5, 5], cell)
+    clean = oracle.check((args, masks, cotangents), implementation)
+    args["x"][0, 1] = jax.tree.leaves(args["initial_carry"])[-1][0, 0] = cotangents[1][0, 2] = poison
+    poisoned = oracle.actual(args, masks, cotangents, implementation=implementation, reverse=False)
+    assert_same_bits(*(row((results, g["x"], g["initial_carry"]), 1) for results, g in (poisoned, clean)))
 
 
-@pytest.mark.parametrize(("batch", "steps", "hidden"), [(1, 1, 4), (2, 5, 1), (3, 4, 13)])
-def test_small_and_odd_sizes(implementation, batch, steps, hidden):
-    oracle.check(oracle.problem(batch, steps, hidden), implementation)
+@pytest.mark.parametrize(
+    ("cell", "batch", "steps", "hidden"), [("lstm", 1, 1, 4), ("gru", 2, 5, 1), ("lstm", 3, 4, 13)]
+)
+def test_small_and_odd_sizes(implementation, cell, batch, steps, hidden):
+    oracle.check(oracle.problem(batch, steps, hidden, cell=cell), implementation)
 
 
 def test_saturated_gates(implementation):
@@ -92,9 +109,11 @@ def test_saturated_gates(implementation):
     assert np.abs(grads["input_gates"]).max() < 1e-5
 
 
+@oracle.each_cell
 @pytest.mark.parametrize(("batch", "steps", "features"), [(0, 3, 7), (2, 0, 7), (2, 3, 0)])
-def test_empty_axes(implementation, batch, steps, features):
-    oracle.check(oracle.problem(batch, steps, 4, features=features, lengths=True, resets=True), implementation)
+def test_empty_axes(implementation, cell, batch, steps, features):
+    case = oracle.problem(batch, steps, 4, features=features, lengths=True, resets=True, cell=cell)
+    oracle.check(case, implementation)
 
 
 @pytest.mark.parametrize("batch_shape", [(), (2, 3)])

@@ -1,4 +1,6 @@
-"""The GRU's kernels on a real GPU."""
+"""The recurrent kernels on a real GPU."""
+
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -13,49 +15,102 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize(
-    ("batch", "steps", "hidden", "dtype"),
+    ("cell", "card", "batch", "steps", "hidden", "features", "dtype"),
     [
-        (1, 1, 1, "float32"),
-        (3, 5, 13, "float16"),
-        (5, 9, 97, "bfloat16"),
-        (9, 6, 257, "float32"),
-        (2, 3, 1023, "bfloat16"),
+        ("gru", None, 1, 1, 1, None, "float32"),
+        ("lstm", None, 3, 5, 13, None, "float16"),
+        ("gru", None, 5, 9, 97, 12, "bfloat16"),
+        ("lstm", None, 9, 6, 257, None, "float32"),
+        ("gru", None, 2, 3, 1023, None, "bfloat16"),
+        ("lstm", "L4", 11, 5, 131, None, "float32"),
     ],
 )
-def test_small_odd_shapes(batch, steps, hidden, dtype):
+def test_small_odd_shapes(cell, card, batch, steps, hidden, features, dtype):
     """Small enough to run under compute-sanitizer."""
-    oracle.check(
-        oracle.problem(batch, steps, hidden, dtype, features=None, lengths=[steps, *range(batch - 1)], resets=True)
-    )
+    masks = {"lengths": [steps, *range(batch - 1)], "resets": True}
+    with pallas_ops.options(card=card):
+        oracle.check(oracle.problem(batch, steps, hidden, dtype, features=features, cell=cell, **masks))
 
 
+@oracle.each_cell
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("batch", "hidden"), [(7, 64), (300, 128), (20, 200), (700, 256), (33, 384), (250, 512), (17, 640), (33, 1024)]
 )
-def test_every_plan_in_every_dtype(batch, hidden, dtype):
+def test_every_plan_in_every_dtype(cell, batch, hidden, dtype):
     """Each plan meets each set of options in one dtype."""
     variant = (DTYPES.index(dtype) + batch) % 3
     masks = {"lengths": True, "resets": True} if variant else {}
     without = ["bias", "recurrent_bias", "initial_carry"] if variant == 2 else []
-    case = oracle.problem(batch, 21, hidden, dtype, without=without, **masks)
+    case = oracle.problem(batch, 21, hidden, dtype, features=128, without=without, cell=cell, **masks)
     oracle.check(case, reverse=variant == 1, time_major=variant == 2)
 
 
+@oracle.each_cell
 @pytest.mark.parametrize(
-    ("batch", "hidden", "dtype"), [(64, 100, "float32"), (64, 512, "bfloat16"), (64, 1000, "float32")]
+    ("card", "hidden", "dtype"),
+    [(None, 100, "float32"), (None, 512, "bfloat16"), (None, 1000, "float32"), ("L4", 300, "bfloat16")],
 )
-def test_a_hundred_runs_give_the_same_bits(batch, hidden, dtype):
-    case = oracle.problem(batch, 50, hidden, dtype, lengths=True)
-    first = jax.device_get(oracle.check(case))
-    case = jax.device_put(case)
-    for _ in range(99):
-        assert_same_bits(oracle.actual(*case, implementation="mosaic", reverse=False), first)
+def test_a_hundred_runs_give_the_same_bits(cell, card, hidden, dtype):
+    case = oracle.problem(64, 50, hidden, dtype, features=16, lengths=True, cell=cell)
+    with pallas_ops.options(card=card):
+        first = jax.device_get(oracle.check(case))
+        case = jax.device_put(case)
+        for _ in range(99):
+            assert_same_bits(oracle.actual(*case, implementation="mosaic", reverse=False), first)
+
+
+def _as_a_graph(function, cases):
+    """Compiles the plans of a card with no clusters to one CUDA graph, whose independent launches run at once."""
+    graph = {
+        "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,WHILE",
+        "xla_gpu_graph_min_graph_size": 1,
+        "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+    }
+    with pallas_ops.options(card="A100"):
+        return jax.jit(function).lower(cases).compile(graph)
+
+
+def _on_kernels(case):
+    return oracle.actual(*case, implementation="mosaic")
+
+
+def _stacked(trees):
+    return jax.tree.map(lambda *xs: np.stack(xs), *trees)
+
+
+@pytest.mark.parametrize("steps", [4, 5, 7])
+def test_l2_teams_meet_no_stale_message_under_scan_and_graph_replay(steps):
+    """The tags that a launch leaves behind depend on its number of steps."""
+    cases = [oracle.problem(9, steps, 260, cell="lstm", seed=seed) for seed in range(3)]
+    program = _as_a_graph(lambda cases: jax.lax.map(_on_kernels, cases), _stacked(cases))
+    want = [oracle.expected(*case) for case in cases]
+    for order in (1, -1, 1, -1):
+        assert_close(program(_stacked(cases[::order])), _stacked(want[::order]), BOUNDS["float32"])
+
+
+def test_two_layers_with_l2_teams_run_at_once():
+    """Each has more blocks than the card has multiprocessors."""
+    cases = [oracle.problem(300, 30, 512, "bfloat16", features=None, cell="lstm", seed=seed) for seed in range(2)]
+    program = _as_a_graph(lambda cases: list(map(_on_kernels, cases)), cases)
+    placed = jax.device_put(cases)
+    with ThreadPoolExecutor(2) as pool:
+        first, *others = pool.map(lambda _: jax.block_until_ready(program(placed)), range(10))
+    assert_close(first, [oracle.expected(*case) for case in cases], BOUNDS["bfloat16"])
+    assert_same_bits(others, [first] * 9)
 
 
 @pytest.mark.parametrize(("hidden", "dtype"), [(48, "bfloat16"), (320, "float32")])
 def test_ten_thousand_steps(hidden, dtype):
     oracle.check(oracle.problem(2, 10_000, hidden, dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_forget_gates_near_one_over_five_thousand_steps(dtype):
+    args, masks, cotangents = oracle.problem(2, 5000, 48, dtype, cell="lstm")
+    args["bias"][48:96] = np.linspace(6, 12, 48)
+    args["recurrent_kernel"] *= args["recurrent_kernel"].dtype.type(0.05)  # A chaotic layer would magnify any rounding.
+    oracle.check((args, masks, cotangents))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -74,8 +129,8 @@ def test_the_xla_path_in_16_bits(dtype):
 def test_seeds_under_vmap():
     cases = [oracle.problem(32, 12, 128, lengths=True, seed=seed) for seed in range(16)]
     batched = jax.vmap(lambda *case: oracle.actual(*case, implementation="mosaic"))
-    want = jax.tree.map(lambda *ys: np.stack(ys), *(oracle.expected(*case) for case in cases))
-    assert_close(jax.jit(batched)(*jax.tree.map(lambda *xs: np.stack(xs), *cases)), want, BOUNDS["float32"])
+    want = _stacked(oracle.expected(*case) for case in cases)
+    assert_close(jax.jit(batched)(*_stacked(cases)), want, BOUNDS["float32"])
 
 
 def test_the_default_uses_the_kernels_on_the_gpu_and_xla_on_the_cpu():

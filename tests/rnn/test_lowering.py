@@ -85,7 +85,8 @@ def test_the_widest_layer_fits_in_registers():
 def test_every_plan_can_launch(card, groups, batch, half_hidden, dtype):
     while plan.limit(card, 2 * half_hidden):
         half_hidden //= 2
-    layer = plan.Layer((Gru, Lstm)[batch % 2](), groups, batch, 100, 2 * half_hidden, jnp.dtype(dtype))
+    sizes = groups, batch, 100, 2 * half_hidden
+    layer = plan.Layer((Gru, Lstm)[batch % 2](), *sizes, jnp.dtype(dtype), features=4 * groups)
     for backward in (False, True):
         chosen = plan.make_plan(card, layer, backward=backward)
         assert chosen.padded_hidden >= layer.hidden

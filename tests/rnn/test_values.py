@@ -95,6 +95,36 @@ def test_plans_of_large_batches(monkeypatch, cell, hidden, dtype, changes):
     oracle.check(oracle.problem(19, 5, hidden, dtype, lengths=True, resets=True, cell=cell))
 
 
+@pytest.mark.parametrize(
+    ("cell", "hidden", "features", "dtype", "changes"),
+    [
+        ("gru", 128, 128, "float32", {}),
+        ("lstm", 70, 24, "bfloat16", {"columns": 2}),
+        ("gru", 80, 72, "float16", {"columns": 2, "team": 1, "unit_warps": 8}),
+    ],
+)
+def test_a_projection_inside_the_kernel(monkeypatch, cell, hidden, features, dtype, changes):
+    def make_plan(card, layer, backward):
+        plain = dataclasses.replace(plan.shaped(card, layer, backward, False, 4, 1, 1), **changes)
+        return plain if backward else plan.projecting(plain)
+
+    monkeypatch.setattr(plan, "make_plan", make_plan)
+    case = oracle.problem(9, 4, hidden, dtype, features=features, lengths=True, resets=True, cell=cell)
+    oracle.check(case, reverse=cell == "lstm", time_major=hidden == 80)
+
+
+def test_a_projection_of_features_of_any_size():
+    args, masks, cotangents = oracle.problem(3, 4, 66, features=8, lengths=[4, 2, 4])
+    sizes = np.logspace(-15, 15, 8, dtype=np.float32)
+    args["x"], args["kernel"] = args["x"] * sizes, args["kernel"] / sizes[:, None]
+    args["x"][1, 2:] = np.nan
+    assert_close(
+        oracle.actual(args, masks, cotangents, implementation="mosaic")[0],
+        oracle.expected(args, masks, cotangents)[0],
+        BOUNDS["float32"],
+    )
+
+
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(
     batch=st.integers(1, 10),
