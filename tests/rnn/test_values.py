@@ -113,16 +113,15 @@ def test_a_projection_inside_the_kernel(monkeypatch, cell, hidden, features, dty
     oracle.check(case, reverse=cell == "lstm", time_major=hidden == 80)
 
 
-def test_a_projection_of_features_of_any_size():
-    args, masks, cotangents = oracle.problem(3, 4, 66, features=8, lengths=[4, 2, 4])
+@pytest.mark.parametrize(("lengths", "poison"), [([4, 2, 4], np.nan), (None, np.inf)])
+def test_a_projection_of_features_of_any_size(lengths, poison):
+    """A NaN in the padding reaches nothing, and an infinity saturates the gates."""
+    args, masks, _ = case = oracle.problem(3, 4, 66, features=8, lengths=lengths)
     sizes = np.logspace(-15, 15, 8, dtype=np.float32)
     args["x"], args["kernel"] = args["x"] * sizes, args["kernel"] / sizes[:, None]
-    args["x"][1, 2:] = np.nan
-    assert_close(
-        oracle.actual(args, masks, cotangents, implementation="mosaic")[0],
-        oracle.expected(args, masks, cotangents)[0],
-        BOUNDS["float32"],
-    )
+    args["x"][1, 2, 0] = poison
+    with np.errstate(invalid="ignore"):
+        assert_close(oracle.layer(args, masks, implementation="mosaic"), oracle.expected(*case)[0], BOUNDS["float32"])
 
 
 @hypothesis.settings(max_examples=8)

@@ -164,7 +164,9 @@ class _Forward:
         )
         for pair, scale, (tile, column) in zip(state, self.state_scales, plan.own_columns, strict=True):
             target = operand + owner.operand_offset(column) + tile * plan.padded_hidden * plan.tile_sequences
-            self.exchange.send(step, None, target, [unit[-1] * scale for unit in pair])
+            # Units past the last have weights of zero, which would turn an infinite feature into NaN.
+            values = _select(not plan.projected or owner.has_units, [unit[-1] * scale for unit in pair])
+            self.exchange.send(step, None, target, values)
 
     def _multiply(self, buffer: Pointer) -> Any:
         """`h` times the weights, by sequence, unit and gate."""
