@@ -1,7 +1,6 @@
 """A recurrent layer as the binding sees it: the recurrence kernels, with the large matrix products around them."""
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -85,7 +84,7 @@ class Rnn(binding.Op):
             by_gate = array.reshape(*array.shape[:-1], cell.gates, _even(hidden))
             return by_gate[..., :hidden].reshape(*array.shape[:-1], cell.gates * hidden)
 
-        x = None
+        d_kernel = None
         if weights.kernel is None:
             d_x = unpadded(grads.inputs)
         else:
@@ -93,24 +92,17 @@ class Rnn(binding.Op):
             if data.lengths is not None:  # Zero gradients do not cancel a NaN in the padding.
                 valid = jnp.arange(data.x.shape[2], dtype=jnp.int32)[None, None] < data.lengths[..., None]
                 x = jnp.where(self._stored(valid)[..., None], x, 0)
-        d_kernel, d_recurrent = self._matrix_gradients(plans[0].layer, x, previous, grads)
+            d_kernel = self._einsum("gabi,gabj->gij", x, grads.inputs)
+        if plans[0].whole or not cell.apart:
+            d_recurrent = self._einsum("gabi,gabj->gij", previous, grads.apart if cell.apart else grads.inputs)
+        else:
+            joined = self._einsum("gabi,gabj->gij", previous, grads.inputs)[
+                ..., : (cell.gates - cell.apart) * _even(hidden)
+            ]
+            d_recurrent = jnp.concatenate([joined, self._einsum("gabi,gabj->gij", previous, grads.apart)], -1)
         d_weights = Weights(d_kernel, d_recurrent[:, :hidden], grads.bias, grads.recurrent_bias)
         d_start = data.initial_carry and tuple(state[..., :hidden] for state in grads.initial_carry)
         return Sequences(self._stored(d_x), d_start, None, None), jax.tree.map(unpadded, d_weights)
-
-    def _matrix_gradients(self, layer: Layer, x: Any, previous: jax.Array, grads: Any) -> tuple[Any, jax.Array]:
-        """Parts of these products are wasted, which is cheaper than copies of the gradients without them."""
-        cell, outer = layer.cell, functools.partial(self._einsum, "gabi,gabj->gij")
-        gates, joined = cell.gates * layer.hidden, (cell.gates - cell.apart) * layer.hidden
-        if plan.merges_products(layer):
-            d_sums = jnp.concatenate([grads.inputs, grads.apart], -1) if cell.apart else grads.inputs
-            of_x, of_h = jnp.split(outer(jnp.concatenate([x, previous], -1), d_sums), [layer.features], 1)
-            is_joined = np.arange(gates)[None, None] < joined  # A concatenation would be a launch of its own.
-            return of_x[..., :gates], jnp.where(is_joined, of_h[..., :gates], of_h[..., -gates:])
-        d_recurrent = outer(previous, grads.inputs)
-        if cell.apart:
-            d_recurrent = jnp.concatenate([d_recurrent[..., :joined], outer(previous, grads.apart)], -1)
-        return None if x is None else outer(x, grads.inputs), d_recurrent
 
     def _layer(self, data: Sequences, weights: Weights) -> Layer:
         (groups, batch, steps, _), hidden = data.x.shape, _even(weights.recurrent_kernel.shape[1])

@@ -98,11 +98,3 @@ def projecting(plan: Plan) -> Plan | None:
     plan = dataclasses.replace(plan, projected=max(64, 1 << (features - 1).bit_length()))
     is_on_chip = plan.fragments <= plan.held and not plan.cached
     return plan if is_on_chip and features % plan.staged_features == 0 else None
-
-
-def merges_products(layer: Layer) -> bool:
-    """Whether one product gives both matrices' gradients. Small ones are bound by reading the gates' gradients.
-
-    XLA reads the parts of a joined operand in place only if they are whole tiles.
-    """
-    return layer.features == layer.hidden == _ONE_BLOCK

@@ -67,6 +67,7 @@ class Plan:
     stages: int  # of the prefetch ring, a power of two
     held: int  # the most fragments that a thread keeps in registers
     chains: int  # accumulators that one sum alternates between, to hide the tensor cores' latency
+    whole: bool = False
     projected: int = 0  # the padded features that the forward kernel multiplies by their weights itself, if it does
 
     @property

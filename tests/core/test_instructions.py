@@ -69,6 +69,11 @@ def accesses(t):
     return results
 
 
+def integers(t):
+    """Loaded integers are signed."""
+    return [f(x) for x in simt.load(t.own.view(jnp.int32), 2) for f in (lambda x: x >> 3, lambda x: jnp.maximum(x, 0))]
+
+
 def copies(t):
     own = t.shared.view(jnp.float32).at(t.thread.index, 8)
     for offset, count in ((0, 4), (4, 2), (6, 1), (7, 1)):
@@ -99,15 +104,15 @@ def messages(t):
 def posts(t):
     """Two blocks swap words through the start of an array of zeros, and count themselves at its end."""
     own, other = (t.zeros.at(block * WARPGROUP + t.thread.index, 8) for block in (t.thread.block, 1 - t.thread.block))
-    simt.post(own, t.values[:4], np.uint32(1))
-    for offset in (4, 6):
-        simt.post(own + offset, t.values[offset:][:2], np.uint32(1))
+    simt.post(own.view(jnp.float32), t.values[:4], np.uint32(1))
+    for offset, count, dtype in ((4, 4, jnp.bfloat16), (6, 2, jnp.bfloat16), (7, 2, jnp.float16)):
+        simt.post((own + offset).view(dtype), t.values[offset - 2 :][:count], np.uint32(1))
     ticket = simt.take_ticket(t.zeros.at(t.thread.block) + 16 * WARPGROUP, t.thread.index == 0)
     later = simt.take_ticket(t.zeros.at(t.thread.block) + 16 * WARPGROUP, t.thread.index == 0)
     return [
         ticket,
         later,
-        *jax.tree.leaves([simt.poll(other, *shape, np.uint32(1)) for shape in (([0], 4), ([4, 6], 2))]),
+        *jax.tree.leaves([simt.poll(other, *shape, np.uint32(1)) for shape in (([0], 4), ([4], 2), ([6, 7], 1))]),
     ]
 
 
@@ -122,6 +127,7 @@ PROGRAMS = {  # with the relative and absolute error that the ISA allows, if any
     "products": (products, (0, 1e-5)),
     "addresses": (addresses, None),
     "accesses": (accesses, None),
+    "integers": (integers, None),
     "copies": (copies, None),
     "messages": (messages, None),
     "posts": (posts, None),

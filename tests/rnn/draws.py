@@ -3,7 +3,6 @@
 from pallas_ops._core import options
 from pallas_ops._core.card import CARDS
 from pallas_ops._rnn import plan
-from pallas_ops._rnn.plan import merges_products
 from tests.comparison.case import Arrays, Case, pick, size
 from tests.rnn import oracle
 from tests.support.accuracy import BOUNDS, DTYPES
@@ -25,9 +24,6 @@ def draw(rng, large, cell):
         "resets": pick(rng, None, True),
         "without": [name for name in ("bias", "recurrent_bias", "initial_carry") if rng.random() < 0.3],
     }
-
-    if hidden <= 128 and large and rng.random() < 0.15:
-        hidden = settings["features"] = 128
 
     def split(args):
         return tuple({name: x for name, x in args.items() if (name in _DATA) == own} for own in (True, False))
@@ -68,7 +64,6 @@ def branches(plans):
             "two tiles": plan.tiles == 2,
             "weights in shared memory": plan.shared["weights"],
             "projection in the kernel": plan.projected,
-            "merged products": merges_products(plan.layer),
             "weights in L2": plan.cached,
             "mapped weights": plan.layer.groups > 1,
         }

@@ -107,8 +107,9 @@ def test_ten_thousand_steps(hidden, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_forget_gates_near_one_over_five_thousand_steps(dtype):
-    args, masks, cotangents = oracle.problem(2, 5000, 48, dtype, cell="lstm")
-    args["bias"][48:96] = np.linspace(6, 12, 48)
+    """From input gates, since `c` would add up a TF32 projection's rounding on any path."""
+    args, masks, cotangents = oracle.problem(2, 5000, 48, dtype, features=None, cell="lstm")
+    args["recurrent_bias"][48:96] = np.linspace(6, 12, 48)
     args["recurrent_kernel"] *= args["recurrent_kernel"].dtype.type(0.05)  # A chaotic layer would magnify any rounding.
     oracle.check((args, masks, cotangents))
 

@@ -10,7 +10,7 @@ from pallas_ops._core.simt.ptx import Scalar, emit
 
 
 def as_word(x: Scalar) -> Scalar:
-    return lax.bitcast_convert_type(x, jnp.uint32)
+    return lax.bitcast_convert_type(x, jnp.uint32) if x.dtype == jnp.float32 else x.astype(jnp.uint32)
 
 
 def as_float(word: Scalar) -> Scalar:
@@ -31,8 +31,8 @@ def pack(values: Sequence[Scalar], dtype: Any) -> list[Scalar]:
 def unpack(words: Sequence[Scalar], dtype: Any) -> list[Scalar]:
     """The values that `words` hold as `dtype`. Floats come back as float32."""
     dtype = jnp.dtype(dtype)
-    if dtype.itemsize == 4:
-        return [lax.bitcast_convert_type(word, dtype) for word in words]
+    if dtype.itemsize == 4:  # Mosaic GPU's bitcast between integer types would keep the words unsigned.
+        return [as_float(word) if dtype == jnp.float32 else word.astype(dtype) for word in words]
     if dtype == jnp.bfloat16:
         start, split = "", "shl.b32 {0}, {2}, 16; and.b32 {1}, {2}, 0xffff0000;"
     else:

@@ -42,12 +42,11 @@ def send(block: Scalar, target: Pointer, words: Sequence[Scalar], mailbox: Point
 def wait_mailbox(mailbox: Pointer, parity: Scalar) -> None:
     """Waits for the end of a phase, given its number modulo 2. What was sent in it can then be read.
 
-    `send` releases at the cluster's scope. Acquiring all memory there would also empty the L1 cache, so the fence
-    covers shared memory alone, which takes no instruction.
+    It acquires at the block's scope, where the data and the mailbox both lie. A fence at the cluster's scope also waits
+    for the thread's asynchronous copies, which undoes prefetching.
     """
     code = (
         ".reg .pred done; AGAIN: "
-        f"mbarrier.try_wait.parity.relaxed.cluster.shared::cta.b64 done, {mailbox.operand(0)[1]}, $1; "
-        "@!done bra AGAIN; fence.acquire.sync_restrict::shared::cluster.cluster;"
+        f"mbarrier.try_wait.parity.shared::cta.b64 done, {mailbox.operand(0)[1]}, $1; @!done bra AGAIN;"
     )
     emit("wait_mailbox", code, [], *mailbox.words, parity, offset=mailbox.offset)

@@ -1,6 +1,6 @@
 """Messages between any blocks, through the L2 cache.
 
-A message is a float32 whose lowest bit is a *tag*. It needs no fence, because the word that carries the data also says
+A message is a word whose lowest bit is a *tag*. It needs no fence, because the word that carries the data also says
 that it has come. A reader must know that the word's last tag was the other one.
 """
 
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_ops._core.simt.arithmetic import as_float, as_word
+from pallas_ops._core.simt.arithmetic import pack
 from pallas_ops._core.simt.pointer import Pointer
 from pallas_ops._core.simt.ptx import Scalar, emit, vector
 
@@ -23,18 +23,28 @@ def take_ticket(counter: Pointer, where: Scalar) -> Scalar:
     return emit("take_ticket", code, [jnp.int32], where, *counter.words, offset=counter.offset)[0]
 
 
+def _without_last_bit(word: Scalar) -> Scalar:
+    """Rounds the low 16-bit value to even, since cutting it would shrink a gradient in every step. NaN is all ones."""
+    return jnp.where(word & 0x7FFF == 0x7FFF, word, word + (word >> 1 & 1)) & _DATA
+
+
+def _operands(first: int, count: int) -> tuple[str, str]:
+    return (f"v{count}.b32", vector(first, count)) if count > 1 else ("b32", f"${first}")
+
+
 def post(target: Pointer, values: Sequence[Scalar], tag: Scalar) -> None:
-    """Stores 2 or 4 consecutive messages. `tag` is a uint32 of 0 or 1."""
-    prepare, address = target.operand(0)
-    code = f"{prepare} st.relaxed.gpu.global.v{len(values)}.b32 {address}, {vector(2, len(values))};"
-    emit("post", code, [], *target.words, *(as_word(value) & _DATA | tag for value in values), offset=target.offset)
+    """Stores values in the target's dtype, as 1, 2 or 4 consecutive messages. `tag` is a uint32 of 0 or 1."""
+    words = [w & _DATA if target.dtype.itemsize == 4 else _without_last_bit(w) for w in pack(values, target.dtype)]
+    (prepare, address), (kind, source) = target.operand(0), _operands(2, len(words))
+    code = f"{prepare} st.relaxed.gpu.global.{kind} {address}, {source};"
+    emit("post", code, [], *target.words, *(word | tag for word in words), offset=target.offset)
 
 
 def poll(source: Pointer, offsets: Sequence[int], count: int, tag: Scalar) -> list[list[Scalar]]:
-    """Reads 2 or 4 messages at each of some offsets from `source`, again and again until they all have `tag`."""
+    """Reads 1, 2 or 4 words at each of some offsets from `source`, again and again until they all have `tag`."""
     total, starts = count * len(offsets), tuple((source + offset).offset for offset in offsets)
     loads = (
-        f"ld.relaxed.gpu.global.v{count}.b32 {vector(count * i, count)}, [a + {start}];"
+        "ld.relaxed.gpu.global.{} {}, [a + {}];".format(*_operands(count * i, count), start)
         for i, start in enumerate(starts)
     )
     checks = (f"lop3.b32 wrong, wrong, ${i}, ${total + 2}, 0xf6;" for i in range(total))  # wrong | (word ^ tag)
@@ -43,4 +53,4 @@ def poll(source: Pointer, offsets: Sequence[int], count: int, tag: Scalar) -> li
         f"{' '.join(checks)} and.b32 wrong, wrong, 1; setp.ne.b32 early, wrong, 0; @early bra AGAIN;"
     )
     words = emit("poll", code, [jnp.uint32] * total, *source.words, tag, starts=starts, count=count)
-    return [[as_float(word & _DATA) for word in words[i : i + count]] for i in range(0, total, count)]
+    return [[word & _DATA for word in words[i : i + count]] for i in range(0, total, count)]

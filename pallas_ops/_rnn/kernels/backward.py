@@ -52,7 +52,10 @@ def backward(plan: Plan, data: Sequences, weights: Weights, slopes: Any, d_carry
     layer, cell = plan.layer, plan.layer.cell
     masks = data.lengths, reset_words(plan, data, weights.reverse), weights.reverse
     inputs = _Inputs(slopes, d_carry, d_outputs, *masks, fragments.arrange(plan, weights))
-    gates, apart = (jax.ShapeDtypeStruct(layer.sequence_shape(n), layer.dtype) for n in (cell.gates, cell.apart))
+    gates, apart = (
+        jax.ShapeDtypeStruct(layer.sequence_shape(n), layer.dtype)
+        for n in (cell.gates, cell.gates if plan.whole else cell.apart)
+    )
     start = [jax.ShapeDtypeStruct(d.shape, d.dtype) for d in d_carry]
     rows = layer.groups, plan.batch_tiles * plan.splits, cell.gates * layer.hidden
     partials = [jax.ShapeDtypeStruct(rows, jnp.float32)] * (2 if cell.apart else 1)
@@ -77,8 +80,11 @@ class _Backward:
     def run(self, d_inputs: Pointer, d_apart: Pointer | None, d_start: Sequence[Pointer], partials: Any) -> None:
         """Gradients are nested lists, by sequence, by unit and then as the cell has them."""
         plan, owner, cell = self.plan, self.owner, self.cell
-        streams = [(owner.stream(d_inputs, cell.gates), slice(cell.gates))]
-        streams += [(owner.stream(d_apart, cell.apart), slice(cell.gates, None))] if d_apart else []
+        streams = [(owner.stream(d_inputs, cell.gates), lambda sums: sums[: cell.gates])]
+        if d_apart and plan.whole:
+            streams.append((owner.stream(d_apart, cell.gates), cell.of_products))
+        elif d_apart:
+            streams.append((owner.stream(d_apart, cell.apart), lambda sums: sums[cell.gates :]))
 
         def start(_resets: Any) -> Any:
             d_outputs, slopes = self._read(0)
@@ -91,7 +97,7 @@ class _Backward:
             self._publish(number, [by_value([cell.of_products(unit.sums) for unit in pair]) for pair in pulled])
             simt.sync_block()
             for stream, part in streams:
-                stream.write(number, [by_value([unit.sums[part] for unit in pair]) for pair in pulled])
+                stream.write(number, [by_value([part(unit.sums) for unit in pair]) for pair in pulled])
             for pair in pulled:
                 sums = list(map(operator.add, sums, by_value([unit.sums for unit in pair])))
             products = self._multiply(number)

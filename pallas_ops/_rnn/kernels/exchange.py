@@ -5,6 +5,7 @@ after receiving round `n + 1` from every block, and they sent that only after re
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,7 +77,7 @@ class _ThroughL2(Exchange):
 
     def __init__(self, plan: Plan, thread: simt.Thread, shared: Shared, images: Pointer) -> None:
         super().__init__(plan, thread, shared)
-        self.images = images.at(thread.block, 2 * _image_size(plan))
+        self.images = images.view(plan.inbox_dtype).at(thread.block, 2 * _image_size(plan))
 
     def address(self, round: Scalar, receiver: Scalar | None) -> Pointer:
         image = self.images.at(round & 1, _image_size(self.plan))
@@ -86,19 +87,26 @@ class _ThroughL2(Exchange):
         simt.post(target, values, _tag(round))
 
     def receive(self, round: Scalar) -> Pointer:
-        plan, index = self.plan, self.thread.index
-        count = 2 if plan.inbox // plan.threads % 4 else 4
-        image = self.address(round, self.thread.rank if plan.backward else None).at(index, count)
-        for start in range(0, plan.inbox, _POLLED * plan.threads):
-            offsets = range(start, min(plan.inbox, start + _POLLED * plan.threads), count * plan.threads)
-            for offset, values in zip(offsets, simt.poll(image, offsets, count, _tag(round)), strict=True):
-                simt.store(self.inbox.at(index, count) + offset, values)
+        plan, index, size = self.plan, self.thread.index, _words(self.plan, self.plan.inbox)
+        count, image = (
+            math.gcd(size // plan.threads, 4),
+            self.address(round, self.thread.rank if plan.backward else None),
+        )
+        source, target = (pointer.view(jnp.uint32).at(index, count) for pointer in (image, self.inbox))
+        for start in range(0, size, _POLLED * plan.threads):
+            offsets = range(start, min(size, start + _POLLED * plan.threads), count * plan.threads)
+            for offset, words in zip(offsets, simt.poll(source, offsets, count, _tag(round)), strict=True):
+                simt.store_words(target + offset, words)
         simt.sync_block()
         return self.inbox
 
 
 def _image_size(plan: Plan) -> int:
     return plan.inbox * (plan.team if plan.backward else 1)
+
+
+def _words(plan: Plan, elements: int) -> int:
+    return elements * plan.inbox_dtype.itemsize // 4
 
 
 def _tag(round: Scalar) -> Scalar:
@@ -129,7 +137,8 @@ def launch(plan: Plan, body: Callable[[Exchange, Any, Any, Shared], None], input
         exchange.close()
 
     # Every launch gets new zeros, so none can meet the messages of the one before.
-    scratch = jnp.zeros(_TICKET_WORDS + plan.teams * 2 * _image_size(plan), jnp.float32) if plan.through_l2 else None
+    size = _TICKET_WORDS + _words(plan, plan.teams * 2 * _image_size(plan))
+    scratch = jnp.zeros(size, jnp.uint32) if plan.through_l2 else None
     return simt.launch(
         run,
         name=f"{plan.layer.cell.name}_{'backward' if plan.backward else 'forward'}",

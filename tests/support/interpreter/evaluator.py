@@ -68,6 +68,8 @@ def _evaluate(block, jaxpr, args):
         if name in ELEMENTWISE:
             results = [np.asarray(ELEMENTWISE[name](*operands)).astype(eqn.outvars[0].aval.dtype, copy=False)]
         elif name == "bitcast_convert_type":
+            if operands[0].dtype.kind in "iu" and eqn.params["new_dtype"].kind in "iu":
+                raise KernelError("Mosaic GPU keeps the signedness through a bitcast between integers: use astype")
             results = [operands[0].view(eqn.params["new_dtype"])]
         elif name == "axis_index":
             results = [np.int32(block.axes[eqn.params["axis_name"]])]
