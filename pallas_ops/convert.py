@@ -1,11 +1,11 @@
-"""Converts one GRU layer and direction between other libraries and `pallas_ops.gru`, importing none of them.
+"""Converts one layer and direction between other libraries and `pallas_ops.gru` or `lstm`, importing none of them.
 
-Each `gru_from_*` returns a dict of `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias`, with None for an
-absent bias, for use as `pallas_ops.gru(x, **weights)`.
+Each `*_from_*` returns a dict of `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias`, with None for an absent
+bias, for use as in `pallas_ops.gru(x, **weights)`.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,24 @@ from pallas_ops._convert import keras as _keras
 from pallas_ops._convert import modules as _modules
 from pallas_ops._convert import pytorch as _pytorch
 
-__all__ = ["gru_from_equinox", "gru_from_keras", "gru_from_linen", "gru_from_nnx", "gru_from_torch", "gru_to_torch"]
+if TYPE_CHECKING:
+    import equinox as eqx
+    from flax import nnx
 
-_GRU = _arrays.Cell("GRU", gates=3)
+__all__ = [
+    "gru_from_equinox",
+    "gru_from_keras",
+    "gru_from_linen",
+    "gru_from_nnx",
+    "gru_from_torch",
+    "gru_to_torch",
+    "lstm_from_equinox",
+    "lstm_from_keras",
+    "lstm_from_linen",
+    "lstm_from_nnx",
+    "lstm_from_torch",
+    "lstm_to_torch",
+]
 
 
 def gru_from_torch(
@@ -32,7 +47,7 @@ def gru_from_torch(
       reverse: Whether to take the backward direction, which `gru` runs with `reverse=True`.
       prefix: What precedes the names in a larger or wrapped model, such as `"encoder.rnn."` or `"module."`.
     """
-    return _pytorch.read(_GRU, state_dict, layer, reverse, prefix)
+    return _pytorch.read(_arrays.GRU, state_dict, layer, reverse, prefix)
 
 
 def gru_to_torch(
@@ -43,7 +58,7 @@ def gru_to_torch(
     PyTorch has both biases or neither, so a lone bias gets zeros beside it. bfloat16, which `from_numpy` does not
     take, is widened to float32 exactly. The keywords are those of `gru_from_torch`.
     """
-    return _pytorch.write(_GRU, weights, layer, reverse, prefix)
+    return _pytorch.write(_arrays.GRU, weights, layer, reverse, prefix)
 
 
 def gru_from_keras(weights: Sequence[Any]) -> _arrays.Weights:
@@ -52,7 +67,7 @@ def gru_from_keras(weights: Sequence[Any]) -> _arrays.Weights:
     The layer must have the default activations and `reset_after=True`. Only the shape of the bias shows
     `reset_after=False`, so with `use_bias=False` that is for the caller to check.
     """
-    kernel, recurrent_kernel, bias = _keras.read(_GRU, weights)
+    kernel, recurrent_kernel, bias = _keras.read(_arrays.GRU, weights)
     if bias is not None and bias.shape == kernel.shape[1:]:
         raise ValueError(
             "weights come from a Keras GRU with reset_after=False, which applies the reset gate before the recurrent "
@@ -65,7 +80,7 @@ def gru_from_keras(weights: Sequence[Any]) -> _arrays.Weights:
         z, r, n = jnp.split(array, 3, axis=-1)
         return jnp.concatenate([r, z, n], axis=-1)
 
-    arrays = _arrays.checked(_GRU, "weights", kernel, recurrent_kernel, *(() if bias is None else bias))
+    arrays = _arrays.checked(_arrays.GRU, "weights", kernel, recurrent_kernel, *(() if bias is None else bias))
     return {name: None if array is None else reorder(array) for name, array in arrays.items()}
 
 
@@ -73,23 +88,58 @@ def gru_from_linen(cell_params: Mapping[str, Any]) -> _arrays.Weights:
     """Converts the parameters of a `flax.linen.GRUCell` with the default activations."""
     inputs, recurrent = ["ir", "iz", "in"], ["hr", "hz", "hn"]
     groups = ("kernel", inputs), ("kernel", recurrent), ("bias", inputs), ("bias", ["hn"])
-    kernel, recurrent_kernel, bias, bias_n = _modules.linen_params(_GRU, cell_params, *groups)
-    return _arrays.checked(_GRU, "cell_params", kernel, recurrent_kernel, bias, _candidate_only(bias_n))
+    kernel, recurrent_kernel, bias, bias_n = _modules.linen_params(_arrays.GRU, cell_params, *groups)
+    return _arrays.checked(_arrays.GRU, "cell_params", kernel, recurrent_kernel, bias, _candidate_only(bias_n))
 
 
-def gru_from_nnx(cell: Any) -> _arrays.Weights:
+def gru_from_nnx(cell: "nnx.GRUCell") -> _arrays.Weights:
     """Converts a `flax.nnx.GRUCell`. It has no recurrent bias."""
-    paths = "dense_i.kernel", "dense_h.kernel", "dense_i.bias", "dense_h.bias"
-    weights = _modules.attributes(cell, "flax.nnx.GRUCell", *paths)
-    _modules.require_default_activations(_GRU, cell)
-    return _arrays.checked(_GRU, "cell", *weights)
+    return _modules.nnx_weights(_arrays.GRU, cell)
 
 
-def gru_from_equinox(cell: Any) -> _arrays.Weights:
+def gru_from_equinox(cell: "eqx.nn.GRUCell") -> _arrays.Weights:
     """Converts an `equinox.nn.GRUCell`."""
     *kernels, bias, bias_n = _modules.attributes(cell, "equinox.nn.GRUCell", "weight_ih", "weight_hh", "bias", "bias_n")
     recurrent_bias = None if bias_n is None else _candidate_only(bias_n)
-    return _arrays.checked(_GRU, "cell", kernels[0].T, kernels[1].T, bias, recurrent_bias)
+    return _arrays.checked(_arrays.GRU, "cell", kernels[0].T, kernels[1].T, bias, recurrent_bias)
+
+
+def lstm_from_torch(
+    state_dict: Mapping[str, Any], *, layer: int = 0, reverse: bool = False, prefix: str = ""
+) -> _arrays.Weights:
+    """`gru_from_torch`, for a `torch.nn.LSTM` with no `proj_size`, or a `torch.nn.LSTMCell`."""
+    return _pytorch.read(_arrays.LSTM, state_dict, layer, reverse, prefix)
+
+
+def lstm_to_torch(
+    weights: Mapping[str, Any], *, layer: int = 0, reverse: bool = False, prefix: str = ""
+) -> dict[str, np.ndarray]:
+    """`gru_to_torch`, for a `torch.nn.LSTM`."""
+    return _pytorch.write(_arrays.LSTM, weights, layer, reverse, prefix)
+
+
+def lstm_from_keras(weights: Sequence[Any]) -> _arrays.Weights:
+    """Converts the `get_weights()` or the `weights` of a `keras.layers.LSTM` with the default activations."""
+    return _arrays.checked(_arrays.LSTM, "weights", *_keras.read(_arrays.LSTM, weights))
+
+
+def lstm_from_linen(cell_params: Mapping[str, Any]) -> _arrays.Weights:
+    """Converts the parameters of a `flax.linen.LSTMCell` or `OptimizedLSTMCell` with the default activations."""
+    inputs, recurrent = ["ii", "if", "ig", "io"], ["hi", "hf", "hg", "ho"]
+    groups = ("kernel", inputs), ("kernel", recurrent), ("bias", recurrent)
+    kernel, recurrent_kernel, recurrent_bias = _modules.linen_params(_arrays.LSTM, cell_params, *groups)
+    return _arrays.checked(_arrays.LSTM, "cell_params", kernel, recurrent_kernel, None, recurrent_bias)
+
+
+def lstm_from_nnx(cell: "nnx.LSTMCell | nnx.OptimizedLSTMCell") -> _arrays.Weights:
+    """Converts a `flax.nnx.LSTMCell` or `OptimizedLSTMCell`. Their one bias is the recurrent one."""
+    return _modules.nnx_weights(_arrays.LSTM, cell)
+
+
+def lstm_from_equinox(cell: "eqx.nn.LSTMCell") -> _arrays.Weights:
+    """Converts an `equinox.nn.LSTMCell`, whose own carry is `(h, c)`."""
+    *kernels, bias = _modules.attributes(cell, "equinox.nn.LSTMCell", "weight_ih", "weight_hh", "bias")
+    return _arrays.checked(_arrays.LSTM, "cell", kernels[0].T, kernels[1].T, bias)
 
 
 def _candidate_only(bias: jax.Array) -> jax.Array:

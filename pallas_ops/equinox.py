@@ -1,26 +1,26 @@
-"""A GRU layer for Equinox."""
+"""Recurrent layers for Equinox."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops._core.options import Implementation
 from pallas_ops._layers import initializers, stack
+from pallas_ops._rnn.cell import Cell
+from pallas_ops._rnn.gru import Gru
+from pallas_ops._rnn.lstm import Lstm
 
-__all__ = ["GRU"]
+__all__ = ["GRU", "LSTM"]
 
 
-class GRU(eqx.Module):
-    """Stacked and optionally bidirectional GRU layers over a whole sequence `[T, in_features]`, or a batch of them.
+class _Layer[Carry, CarryLike](eqx.Module):
+    """All of `GRU` and `LSTM` but the cell."""
 
-    Layer `i` holds dicts of `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias` in `forward[i]` and
-    `backward[i]`. The arguments are those of `pallas_ops.nnx.GRU`, with `key` for `rngs`, and `inference`, which
-    turns dropout off, as `equinox.nn.inference_mode` does.
-    """
-
+    _cell: ClassVar[Cell]
     forward: tuple[dict[str, jax.Array | None], ...]
     backward: tuple[dict[str, jax.Array | None], ...]
     dropout: eqx.nn.Dropout | None  # None where there is none to do, so that every leaf is an array
@@ -36,14 +36,15 @@ class GRU(eqx.Module):
         dropout_rate: float = 0.0,
         use_bias: bool = True,
         time_major: bool = False,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
-        precision: Any = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
         implementation: Implementation = None,
         inference: bool = False,
         key: jax.Array,
     ) -> None:
         self._stack = stack.Stack(
+            cell=self._cell,
             in_features=in_features,
             hidden_features=hidden_features,
             num_layers=num_layers,
@@ -60,7 +61,10 @@ class GRU(eqx.Module):
 
         def weights(layer: int) -> dict[str, Any]:
             shapes = self._stack.shapes(layer).items()
-            return {name: shape and initializers.equinox(next(keys), shape, param_dtype) for name, shape in shapes}
+            return {
+                name: shape and initializers.equinox(next(keys), shape, param_dtype, hidden_features)
+                for name, shape in shapes
+            }
 
         self.forward = tuple(weights(layer) for layer in range(num_layers))
         self.backward = tuple(weights(layer) for layer in range(num_layers) if bidirectional)
@@ -70,12 +74,12 @@ class GRU(eqx.Module):
         self,
         x: ArrayLike,
         *,
-        initial_carry: ArrayLike | None = None,
+        initial_carry: CarryLike | None = None,
         seq_lengths: ArrayLike | None = None,
         resets: ArrayLike | None = None,
         key: jax.Array | None = None,
         inference: bool | None = None,
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[Carry, jax.Array]:
         """Returns the carry `[num_layers * directions, ..., H]` and the outputs `[..., T, directions * H]`.
 
         Dropout needs `key`, unless `inference`, given here or to the layer, turns it off.
@@ -88,3 +92,20 @@ class GRU(eqx.Module):
             return stack.dropped(x, self._stack.dropout_rate, jax.random.fold_in(key, layer))
 
         return self._stack(self.forward, self.backward, dropout, x, initial_carry, seq_lengths, resets)
+
+
+class GRU(_Layer[jax.Array, ArrayLike]):
+    """Stacked and optionally bidirectional GRU layers over a whole sequence `[T, in_features]`, or a batch of them.
+
+    Layer `i` holds dicts of `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias` in `forward[i]` and
+    `backward[i]`. The arguments are those of `pallas_ops.nnx.GRU`, with `key` for `rngs`, and `inference`, which
+    turns dropout off, as `equinox.nn.inference_mode` does.
+    """
+
+    _cell = Gru()
+
+
+class LSTM(_Layer[stack.Pair, tuple[ArrayLike, ArrayLike]]):
+    """`GRU`, with LSTM cells. Its carry is the pair `(c, h)`, each `[num_layers * directions, ..., H]`."""
+
+    _cell = Lstm()

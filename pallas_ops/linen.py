@@ -1,20 +1,27 @@
-"""A GRU layer and a train state for Flax linen."""
+"""Recurrent layers and a train state for Flax linen."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
-from jax.typing import ArrayLike
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
 
+from pallas_ops import convert
 from pallas_ops._core.options import Implementation
-from pallas_ops._layers import initializers, stack, stepping
+from pallas_ops._core.trees import PyTree
+from pallas_ops._layers import flax_rnn, initializers, stack, stepping
+from pallas_ops._rnn.cell import Cell
+from pallas_ops._rnn.gru import Gru
+from pallas_ops._rnn.lstm import Lstm
 
-__all__ = ["GRU", "TrainState"]
+__all__ = ["GRU", "LSTM", "RNN", "TrainState"]
 
 
 class _Direction(nn.Module):
@@ -27,14 +34,10 @@ class _Direction(nn.Module):
         }
 
 
-class GRU(nn.Module):
-    """Stacked and optionally bidirectional GRU layers over whole sequences.
+class _Layer[Carry, CarryLike](nn.Module):
+    """All of `GRU` and `LSTM` but the cell."""
 
-    Layer `i` holds `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias` under `forward_i` and `backward_i`.
-    The attributes are the arguments of `pallas_ops.nnx.GRU`, and `deterministic`, which turns dropout off. Where
-    there is dropout, give `deterministic` either here or in the call; keys come from the `dropout` stream.
-    """
-
+    _cell: ClassVar[Cell]
     hidden_features: int
     _: dataclasses.KW_ONLY
     num_layers: int = 1
@@ -42,9 +45,9 @@ class GRU(nn.Module):
     dropout_rate: float = 0.0
     use_bias: bool = True
     time_major: bool = False
-    dtype: Any = None
-    param_dtype: Any = jnp.float32
-    precision: Any = None
+    dtype: DTypeLike | None = None
+    param_dtype: DTypeLike = jnp.float32
+    precision: PrecisionLike = None
     implementation: Implementation = None
     deterministic: bool | None = None
 
@@ -53,14 +56,16 @@ class GRU(nn.Module):
         self,
         x: ArrayLike,
         *,
-        initial_carry: ArrayLike | None = None,
+        initial_carry: CarryLike | None = None,
         seq_lengths: ArrayLike | None = None,
         resets: ArrayLike | None = None,
         deterministic: bool | None = None,
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[Carry, jax.Array]:
         """Returns the carry `[num_layers * directions, ..., H]` and the outputs `[..., T, directions * H]`."""
         names = (field.name for field in dataclasses.fields(stack.Stack) if field.name not in ("cell", "in_features"))
-        layers = stack.Stack(in_features=stack.features(x), **{name: getattr(self, name) for name in names})
+        layers = stack.Stack(
+            cell=self._cell, in_features=stack.features(x), **{name: getattr(self, name) for name in names}
+        )
 
         def weights(direction: str) -> list[dict[str, Any]]:
             return [
@@ -77,10 +82,73 @@ class GRU(nn.Module):
         return layers(forward, backward, dropout, x, initial_carry, seq_lengths, resets)
 
 
+class GRU(_Layer[jax.Array, ArrayLike], kw_only=True):
+    """Stacked and optionally bidirectional GRU layers over whole sequences.
+
+    Layer `i` holds `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias` under `forward_i` and `backward_i`.
+    The attributes are the arguments of `pallas_ops.nnx.GRU`, and `deterministic`, which turns dropout off. Where
+    there is dropout, give `deterministic` either here or in the call; keys come from the `dropout` stream.
+    """
+
+    _cell = Gru()
+
+
+class LSTM(_Layer[stack.Pair, tuple[ArrayLike, ArrayLike]], kw_only=True):
+    """`GRU`, with LSTM cells. Its carry is the pair `(c, h)`, each `[num_layers * directions, ..., H]`."""
+
+    _cell = Lstm()
+
+
+_CONVERTERS: dict[type, Any] = {
+    nn.GRUCell: convert.gru_from_linen,
+    nn.LSTMCell: convert.lstm_from_linen,
+    nn.OptimizedLSTMCell: convert.lstm_from_linen,
+}
+
+
+class RNN(nn.RNN, kw_only=True):
+    """`flax.linen.RNN`, with its arguments, results, initial weights and parameter paths.
+
+    It differs from Flax's class as `pallas_ops.nnx.RNN` does.
+    """
+
+    implementation: Implementation = None
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        *,
+        initial_carry: PyTree = None,
+        init_key: jax.Array | None = None,
+        seq_lengths: jax.Array | None = None,
+        resets: ArrayLike | None = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+    ) -> PyTree:
+        """Flax's call, and `resets` as in `pallas_ops.gru`: where non-zero, the carry is zeroed before that step."""
+        settings = flax_rnn.settings(
+            self, return_carry=return_carry, time_major=time_major, reverse=reverse, keep_order=keep_order
+        )
+        flax_call = functools.partial(super().__call__, initial_carry=initial_carry, init_key=init_key)
+        scanned = "variable_axes scans over its cell's variables" if self.variable_axes else None
+        if reason := flax_rnn.obstacle(self.cell, _CONVERTERS) or scanned:
+            call = functools.partial(flax_call, inputs, seq_lengths=seq_lengths, **settings)
+            return flax_rnn.left_to_flax(reason, inputs, resets, self.implementation, call)
+        shape = flax_rnn.step_shape(inputs, settings["time_major"])
+        if not self.cell.variables.get("params"):  # Only Flax's own scan draws the keys that Flax draws.
+            flax_call(jnp.zeros((1, *shape), jnp.result_type(inputs)), time_major=True)
+        if initial_carry is None:
+            initial_carry = self.cell.initialize_carry(jax.random.key(0) if init_key is None else init_key, shape)
+        weights = _CONVERTERS[type(self.cell)](self.cell.variables["params"])
+        return flax_rnn.run(self, weights, inputs, initial_carry, seq_lengths, resets, **settings)
+
+
 class TrainState(train_state.TrainState):
     """`flax.training.train_state.TrainState`, calling `tx.step` where `tx` has one. Its fields are the same."""
 
-    def apply_gradients(self, *, grads: Any, **kwargs: Any) -> Self:
+    def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Self:
         """Returns the state after one step, with `kwargs` replacing further fields."""
         step = stepping.fused_step("TrainState.apply_gradients", self.tx)
         if step is None:

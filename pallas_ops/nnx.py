@@ -1,16 +1,25 @@
-"""A GRU layer and an optimizer for Flax NNX."""
+"""Recurrent layers and an optimizer for Flax NNX."""
 
-from typing import Any
+import functools
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import ArrayLike
+from flax.nnx.nn import dtypes
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops._core.options import Implementation
-from pallas_ops._layers import initializers, stack, stepping
+from pallas_ops import convert
+from pallas_ops._convert import modules
+from pallas_ops._core.options import Implementation, check_implementation
+from pallas_ops._core.trees import PyTree
+from pallas_ops._layers import flax_rnn, initializers, stack, stepping
+from pallas_ops._rnn.cell import Cell
+from pallas_ops._rnn.gru import Gru
+from pallas_ops._rnn.lstm import Lstm
 
-__all__ = ["GRU", "Optimizer"]
+__all__ = ["GRU", "LSTM", "RNN", "Optimizer"]
 
 
 class _Direction(nnx.Module):
@@ -22,30 +31,15 @@ class _Direction(nnx.Module):
             setattr(self, name, nnx.data(param))
 
     def weights(self) -> dict[str, Any]:
-        """The weight arguments of `pallas_ops.gru`."""
+        """The weight arguments of `gru` or `lstm`."""
         params = {name: getattr(self, name) for name in initializers.FLAX}
         return {name: None if param is None else param[...] for name, param in params.items()}
 
 
-class GRU(nnx.Module):
-    """Stacked and optionally bidirectional GRU layers over whole sequences.
+class _Layer[Carry, CarryLike](nnx.Module):
+    """All of `GRU` and `LSTM` but the cell."""
 
-    Layer `i` holds `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias` in `forward[i]` and `backward[i]`.
-
-    Args:
-      in_features: The size of the last axis of `x`.
-      hidden_features: H, the size of each direction's state.
-      num_layers: How many layers are stacked.
-      bidirectional: Whether each layer also runs backward. The directions' outputs are concatenated.
-      dropout_rate: Of the input of each layer but the first. `eval()` and `train()` switch it.
-      use_bias: Whether there are biases.
-      time_major: Whether time is the first axis of `x`, `resets` and the outputs.
-      dtype: What `x` and the weights are cast to. By default they are promoted.
-      param_dtype: The dtype in which the weights are stored.
-      precision: As in `pallas_ops.gru`.
-      implementation: As in `pallas_ops.gru`.
-      rngs: For the `params` and `dropout` streams.
-    """
+    _cell: ClassVar[Cell]
 
     def __init__(
         self,
@@ -57,13 +51,14 @@ class GRU(nnx.Module):
         dropout_rate: float = 0.0,
         use_bias: bool = True,
         time_major: bool = False,
-        dtype: Any = None,
-        param_dtype: Any = jnp.float32,
-        precision: Any = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        precision: PrecisionLike = None,
         implementation: Implementation = None,
         rngs: nnx.Rngs,
     ) -> None:
         self._stack = stack.Stack(
+            cell=self._cell,
             in_features=in_features,
             hidden_features=hidden_features,
             num_layers=num_layers,
@@ -87,12 +82,12 @@ class GRU(nnx.Module):
         self,
         x: ArrayLike,
         *,
-        initial_carry: ArrayLike | None = None,
+        initial_carry: CarryLike | None = None,
         seq_lengths: ArrayLike | None = None,
         resets: ArrayLike | None = None,
         deterministic: bool | None = None,
         rngs: nnx.Rngs | None = None,
-    ) -> tuple[jax.Array, jax.Array]:
+    ) -> tuple[Carry, jax.Array]:
         """Runs the layers.
 
         Args:
@@ -114,10 +109,113 @@ class GRU(nnx.Module):
         return self._stack(forward, backward, dropout, x, initial_carry, seq_lengths, resets)
 
 
+class GRU(_Layer[jax.Array, ArrayLike]):
+    """Stacked and optionally bidirectional GRU layers over whole sequences.
+
+    Layer `i` holds `kernel`, `recurrent_kernel`, `bias` and `recurrent_bias` in `forward[i]` and `backward[i]`.
+
+    Args:
+      in_features: The size of the last axis of `x`.
+      hidden_features: H, the size of each direction's state.
+      num_layers: How many layers are stacked.
+      bidirectional: Whether each layer also runs backward. The directions' outputs are concatenated.
+      dropout_rate: Of the input of each layer but the first. `eval()` and `train()` switch it.
+      use_bias: Whether there are biases.
+      time_major: Whether time is the first axis of `x`, `resets` and the outputs.
+      dtype: What `x` and the weights are cast to. By default they are promoted.
+      param_dtype: The dtype in which the weights are stored.
+      precision: As in `pallas_ops.gru`.
+      implementation: As in `pallas_ops.gru`.
+      rngs: For the `params` and `dropout` streams.
+    """
+
+    _cell = Gru()
+
+
+class LSTM(_Layer[stack.Pair, tuple[ArrayLike, ArrayLike]]):
+    """`GRU`, with LSTM cells. Its carry is the pair `(c, h)`, each `[num_layers * directions, ..., H]`."""
+
+    _cell = Lstm()
+
+
+_CONVERTERS: dict[type, Any] = {
+    nnx.GRUCell: convert.gru_from_nnx,
+    nnx.LSTMCell: convert.lstm_from_nnx,
+    nnx.OptimizedLSTMCell: convert.lstm_from_nnx,
+}
+
+
+def _is_as_built(cell: Any) -> bool:
+    """Whether the cell's layers are still plain products."""
+
+    def is_plain(layer: Any) -> bool:
+        if type(layer) is not nnx.Linear:
+            return False
+        found = layer.dtype, layer.precision, layer.preferred_element_type, layer.dot_general, layer.promote_dtype
+        return found == (cell.dtype, None, None, jax.lax.dot_general, dtypes.promote_dtype)
+
+    return all(is_plain(getattr(cell, name)) for side in modules.nnx_layers(cell) for name in side)
+
+
+class RNN(nnx.RNN):
+    """`flax.nnx.RNN`, with its arguments, results, initial weights and parameter paths.
+
+    With Flax's own `GRUCell`, `LSTMCell` or `OptimizedLSTMCell` and the default activations, it calls `pallas_ops.gru`
+    or `pallas_ops.lstm`. Outputs past `seq_lengths` are then zeros, and a length of 0 keeps the initial carry. With any
+    other cell it is Flax's class.
+
+    Args:
+      cell: As in Flax.
+      implementation: As in `pallas_ops.gru`.
+      **options: Flax's keywords.
+    """
+
+    def __init__(self, cell: nnx.RNNCellBase, *, implementation: Implementation = None, **options: Any) -> None:
+        check_implementation(implementation)
+        super().__init__(cell, **options)
+        self.implementation = implementation
+
+    def __call__(
+        self,
+        inputs: jax.Array,
+        *,
+        initial_carry: PyTree = None,
+        seq_lengths: jax.Array | None = None,
+        resets: ArrayLike | None = None,
+        return_carry: bool | None = None,
+        time_major: bool | None = None,
+        reverse: bool | None = None,
+        keep_order: bool | None = None,
+        rngs: nnx.Rngs | nnx.RngStream | None = None,
+    ) -> PyTree:
+        """Flax's call, and `resets` as in `pallas_ops.gru`: where non-zero, the carry is zeroed before that step."""
+        settings = flax_rnn.settings(
+            self, return_carry=return_carry, time_major=time_major, reverse=reverse, keep_order=keep_order
+        )
+        if reason := self._obstacle():
+            call = functools.partial(
+                super().__call__, inputs, initial_carry=initial_carry, seq_lengths=seq_lengths, rngs=rngs, **settings
+            )
+            return flax_rnn.left_to_flax(reason, inputs, resets, self.implementation, call)
+        rngs = self.rngs if rngs is None else rngs
+        stream = rngs.carry.fork() if isinstance(rngs, nnx.Rngs) else rngs  # so that the keys are the ones Flax draws
+        if initial_carry is None:
+            initial_carry = self.cell.initialize_carry(flax_rnn.step_shape(inputs, settings["time_major"]), stream)
+        weights = _CONVERTERS[type(self.cell)](self.cell)
+        return flax_rnn.run(self, weights, inputs, initial_carry, seq_lengths, resets, **settings)
+
+    def _obstacle(self) -> str | None:
+        if reason := flax_rnn.obstacle(self.cell, _CONVERTERS):
+            return reason
+        if any(isinstance(axis, int) for axis in self.state_axes.values()):
+            return "state_axes scans over its cell's state"
+        return None if _is_as_built(self.cell) else "its cell's layers were replaced or customised"
+
+
 class Optimizer(nnx.Optimizer):
     """`flax.nnx.Optimizer`, calling `tx.step` where `tx` has one. Its state is the same."""
 
-    def update(self, model: Any, grads: Any, /, **kwargs: Any) -> Any:
+    def update(self, model: PyTree, grads: PyTree, /, **kwargs: Any) -> PyTree:
         """Updates `model` and the state. Returns None after `tx.step`, which makes no updates; otherwise Flax's."""
         step = stepping.fused_step("Optimizer.update", self.tx)
         if step is None:

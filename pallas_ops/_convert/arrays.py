@@ -16,6 +16,16 @@ _SEARCH_DEPTH = 8  # A checkpoint can hold itself.
 class Cell(NamedTuple):
     name: str
     gates: int
+    linen_key: str  # a layer that only this cell has
+
+
+GRU, LSTM = Cell("GRU", 3, "hn"), Cell("LSTM", 4, "hg")
+
+
+def other_cell(cell: Cell, fits: Callable[[Cell], bool]) -> str:
+    """A hint for an error, if the weights are another cell's."""
+    others = (other.name for other in (GRU, LSTM) if other != cell and fits(other))
+    return "".join(f" Those are {name} weights: use the {name.lower()}_ converters." for name in others)
 
 
 def unwrapped(name: str, value: Any) -> Any:
@@ -66,6 +76,7 @@ def checked(
         raise ValueError(
             f"{source} must hold one {cell.name} layer, with weights [I, {width}], [H, {width}] and [{width}] in "
             f"{cell.name.lower()}'s layout, but gives {shapes}."
+            + other_cell(cell, lambda other: shapes["recurrent_kernel"] == (hidden, other.gates * hidden))
         )
     return {name: arrays.get(name) for name in NAMES}
 

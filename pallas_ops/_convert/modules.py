@@ -19,7 +19,9 @@ def linen_params(cell: arrays.Cell, params: Any, *groups: tuple[str, Sequence[st
         inner = " or ".join(arrays.nested("cell_params", params, lambda x: set(x) == set(layers)))
         raise ValueError(
             f"cell_params must be the dict of the {cell.name}Cell itself, with the keys {layers}, but has "
-            f"{list(params)}." + (f" Pass {inner}." if inner else "")
+            f"{list(params)}."
+            + (f" Pass {inner}." if inner else "")
+            + arrays.other_cell(cell, lambda other: other.linen_key in params)
         )
     for dense in layers:
         wanted = [param for param, group in groups if dense in group]
@@ -31,11 +33,8 @@ def linen_params(cell: arrays.Cell, params: Any, *groups: tuple[str, Sequence[st
             )
 
     def joined(param: str, group: Sequence[str]) -> jax.Array:
-        parts = {dense: arrays.array(f"cell_params[{dense!r}][{param!r}]", params[dense][param]) for dense in group}
-        shapes = {dense: part.shape for dense, part in parts.items()}
-        if len(set(shapes.values())) > 1 or () in shapes.values():
-            raise ValueError(f"cell_params must have a {param!r} of one shape for every gate, but has {shapes}.")
-        return jnp.concatenate(list(parts.values()), axis=-1)
+        names = {f"cell_params[{dense!r}][{param!r}]": params[dense][param] for dense in group}
+        return _joined("cell_params", {name: arrays.array(name, value) for name, value in names.items()})
 
     return [joined(*group) for group in groups]
 
@@ -71,7 +70,31 @@ def attributes(module: Any, kind: str, *paths: str) -> list[Any]:
     return [at(path) for path in paths]
 
 
-def require_default_activations(cell: arrays.Cell, module: Any) -> None:
+def nnx_layers(module: Any) -> tuple[Sequence[str], Sequence[str]]:
+    """The names of a cell's dense layers for the input, and for the state. `LSTMCell` has one for each gate."""
+    if hasattr(module, "if_"):
+        return ("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")
+    return ("dense_i",), ("dense_h",)
+
+
+def nnx_weights(cell: arrays.Cell, module: Any) -> arrays.Weights:
+    groups = [[f"{dense}.{param}" for dense in side] for param in ("kernel", "bias") for side in nnx_layers(module)]
+    paths = [path for group in groups for path in group]
+    found = dict(zip(paths, attributes(module, f"flax.nnx.{cell.name}Cell", *paths), strict=True))
+    _require_default_activations(cell, module)
+    weights = (_joined("cell", {path: found[path] for path in group}) for group in groups)
+    return arrays.checked(cell, "cell", *weights)
+
+
+def _joined(source: str, parts: Mapping[str, Any]) -> Any:
+    """One parameter of every gate, side by side, or None if no gate has it."""
+    shapes = {name: None if part is None else part.shape for name, part in parts.items()}
+    if len(set(shapes.values())) > 1 or () in shapes.values():
+        raise ValueError(f"{source} must have parameters of one shape for every gate, but has {shapes}.")
+    return None if None in shapes.values() else jnp.concatenate(list(parts.values()), axis=-1)
+
+
+def _require_default_activations(cell: arrays.Cell, module: Any) -> None:
     probe = np.linspace(-3, 3, 8, dtype=np.float32)
     for name, label, values in (
         ("gate_fn", "sigmoid", 1 / (1 + np.exp(-probe))),

@@ -23,6 +23,11 @@ def ref_type(*, write: bool) -> Any:
     return plgpu.RefType(**access)
 
 
+def is_same_jit(function: Any, jitted: Any) -> bool:
+    """Whether `function` is `jitted` or a deep copy of it, which is a new object around the same Python function."""
+    return type(function) is type(jitted) and function.__getstate__()["fun"] is jitted.__getstate__()["fun"]
+
+
 def partition_callbacks() -> Any:
     """Where `custom_partitioning` finds its callbacks by name, or None, which costs only hits of the disk cache."""
     return getattr(_custom_partitioning, "_sharding_callbacks", None)

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+type PyTree = Any  # Python has no type for these.
+
 
 def _is_array(leaf: Any) -> bool:
     return isinstance(leaf, jax.Array | np.ndarray | np.generic | jax.ShapeDtypeStruct)

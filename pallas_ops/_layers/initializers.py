@@ -1,4 +1,4 @@
-"""Each library's own distributions for a new GRU cell."""
+"""Each library's own distributions for a new recurrent cell."""
 
 from typing import Any
 
@@ -19,7 +19,6 @@ FLAX: dict[str, Any] = {
 }
 
 
-def equinox(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    """Uniform within ±1/√H, for a weight whose last axis is 3H."""
-    bound = (shape[-1] // 3) ** -0.5
+def equinox(key: jax.Array, shape: tuple[int, ...], dtype: Any, hidden: int) -> jax.Array:
+    bound = hidden**-0.5
     return jax.random.uniform(key, shape, dtype, -bound, bound)

@@ -12,16 +12,16 @@ from jax.typing import ArrayLike
 from pallas_ops._core import checks, masks, options
 from pallas_ops._rnn import api, arguments, reference
 from pallas_ops._rnn.cell import Cell
-from pallas_ops._rnn.gru import Gru
 
 Weights = Mapping[str, Any]  # the four weight arguments of `gru` and `lstm`
+Pair = tuple[jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Stack:
     """The checked settings of a layer. Calling it runs the layer on given weights."""
 
-    cell: Cell = Gru()  # noqa: RUF009
+    cell: Cell
     in_features: int
     hidden_features: int
     num_layers: int

@@ -18,6 +18,7 @@ from tests.layers.libraries import FEATURES, HIDDEN, make, normal, randomised
 from tests.support.accuracy import EXACT_FLOAT32, assert_close, assert_same_bits
 
 X, START = normal(1, 3, 6, FEATURES), normal(2, 3, HIDDEN)
+PAIR = (normal(6, 3, HIDDEN), START)
 WEIGHTS = {"kernel": normal(3, FEATURES, 12), "recurrent_kernel": normal(4, HIDDEN, 12), "bias": normal(5, 12)}
 
 
@@ -41,17 +42,17 @@ def keras():
         yield pytest.importorskip("keras")
 
 
-def assert_runs_like(weights, outputs):
+def assert_runs_like(weights, outputs, op=pallas_ops.gru, start=START):
     assert list(weights) == ["kernel", "recurrent_kernel", "bias", "recurrent_bias"]
-    assert_close(pallas_ops.gru(X, **weights, initial_carry=START)[1], outputs, EXACT_FLOAT32)
+    assert_close(op(X, **weights, initial_carry=start)[1], outputs, EXACT_FLOAT32)
 
 
-def scanned(cell):
-    return jax.lax.scan(cell, START, X.swapaxes(0, 1))[1].swapaxes(0, 1)
+def scanned(cell, start=START):
+    return jax.lax.scan(cell, start, X.swapaxes(0, 1))[1].swapaxes(0, 1)
 
 
-def nnx_cell(**options):
-    return randomised(nnx.eval_shape(lambda: nnx.GRUCell(FEATURES, HIDDEN, **options, rngs=nnx.Rngs(0))))
+def nnx_cell(kind=nnx.GRUCell, **options):
+    return randomised(nnx.eval_shape(lambda: kind(FEATURES, HIDDEN, **options, rngs=nnx.Rngs(0))))
 
 
 @pytest.mark.parametrize("boxed", [False, True])
@@ -101,27 +102,58 @@ def test_keras_reset_after_false_is_refused(keras):
         convert.gru_from_keras(layer.get_weights())
 
 
+@pytest.mark.parametrize("kind", [nn.LSTMCell, nn.OptimizedLSTMCell])
+def test_linen_lstm(kind):
+    variables = randomised(jax.eval_shape(kind(HIDDEN).init, jax.random.key(0), PAIR, X[:, 0]))
+    want = scanned(lambda carry, x: kind(HIDDEN).apply(variables, carry, x), PAIR)
+    stored = flax.serialization.msgpack_restore(flax.serialization.to_bytes(boxed(variables)))
+    assert_runs_like(convert.lstm_from_linen(stored["params"]), want, pallas_ops.lstm, PAIR)
+
+
+@pytest.mark.parametrize("kind", [nnx.LSTMCell, nnx.OptimizedLSTMCell])
+def test_nnx_lstm(kind):
+    cell = nnx_cell(kind)
+    assert_runs_like(convert.lstm_from_nnx(cell), scanned(lambda *step: cell(*step), PAIR), pallas_ops.lstm, PAIR)
+    with pytest.raises(ValueError, match="gate_fn must be sigmoid, as in lstm"):
+        convert.lstm_from_nnx(nnx_cell(kind, gate_fn=jax.nn.hard_sigmoid))
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_equinox_lstm(use_bias):
+    cell = randomised(eqx.filter_eval_shape(eqx.nn.LSTMCell, FEATURES, HIDDEN, use_bias, key=jax.random.key(0)))
+    want = scanned(lambda carry, x: (new := jax.vmap(cell)(x, carry), new[0]), PAIR[::-1])
+    assert_runs_like(convert.lstm_from_equinox(cell), want, pallas_ops.lstm, PAIR)
+
+
+@pytest.mark.parametrize("use_bias", [True, False])
+def test_keras_lstm(keras, use_bias):
+    layer = keras_layer(keras, "LSTM", use_bias=use_bias, return_sequences=True)
+    want = layer(X, initial_state=list(PAIR[::-1]))
+    assert_runs_like(convert.lstm_from_keras(layer.weights), want, pallas_ops.lstm, PAIR)
+
+
+@pytest.mark.parametrize("cell", ["GRU", "LSTM"])
 @pytest.mark.parametrize("bias", [True, False])
-def test_stacked_bidirectional_torch_layer_on_packed_sequences(torch, bias):
-    theirs = torch.nn.GRU(FEATURES, HIDDEN, 2, bias, batch_first=True, bidirectional=True)
+def test_stacked_bidirectional_torch_layer_on_packed_sequences(torch, cell, bias):
+    read, write = (getattr(convert, f"{cell.lower()}_{way}_torch") for way in ("from", "to"))
+    theirs = getattr(torch.nn, cell)(FEATURES, HIDDEN, 2, bias, batch_first=True, bidirectional=True)
     state, lengths, start = torch.nn.ModuleDict({"rnn": theirs}).state_dict(), [4, 6, 1], normal(3, 4, 3, HIDDEN)
+    start, swapped = (start, lambda h: h) if cell == "GRU" else ((normal(4, *start.shape), start), lambda x: x[::-1])
     packed = torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(X), lengths, batch_first=True, enforce_sorted=False)
     with torch.no_grad():
-        outputs, carry = theirs(packed, torch.tensor(start))
+        outputs, carry = theirs(packed, jax.tree.map(torch.tensor, swapped(start)))
     outputs, _ = torch.nn.utils.rnn.pad_packed_sequence(outputs, batch_first=True)
 
-    weights = [
-        tuple(convert.gru_from_torch(state, layer=i, reverse=reverse, prefix="rnn.") for i in range(2))
-        for reverse in (False, True)
-    ]
-    layer, *_ = make("equinox", num_layers=2, bidirectional=True, use_bias=bias)
+    weights = [tuple(read(state, layer=i, reverse=back, prefix="rnn.") for i in range(2)) for back in (False, True)]
+    layer, *_ = make("equinox", cell, num_layers=2, bidirectional=True, use_bias=bias)
     layer = eqx.tree_at(lambda m: [m.forward, m.backward], layer, weights)
-    assert_close(layer(X, initial_carry=start, seq_lengths=lengths), (carry.numpy(), outputs.numpy()), EXACT_FLOAT32)
+    want = jax.tree.map(torch.Tensor.numpy, (swapped(carry), outputs))
+    assert_close(layer(X, initial_carry=start, seq_lengths=lengths), want, EXACT_FLOAT32)
 
     back = {}
     for reverse, layers in enumerate(weights):
         for i, own in enumerate(layers):
-            back |= convert.gru_to_torch(own, layer=i, reverse=bool(reverse), prefix="rnn.")
+            back |= write(own, layer=i, reverse=bool(reverse), prefix="rnn.")
     assert_same_bits(back, {key: tensor.numpy() for key, tensor in state.items()})
 
 
@@ -163,7 +195,14 @@ LSTM = {"weight_ih_l0": normal(0, 16, FEATURES), "weight_hh_l0": normal(0, 16, H
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: convert.gru_from_torch(LSTM), ValueError, r"must hold one GRU.*\(4, 16\)"),
+        (lambda: convert.gru_from_torch(LSTM), ValueError, r"must hold one GRU.*\(4, 16\).*use the lstm_ converters"),
+        (lambda: convert.lstm_from_torch(convert.gru_to_torch(WEIGHTS)), ValueError, "Those are GRU weights"),
+        (lambda: convert.lstm_to_torch(WEIGHTS), ValueError, "must hold one LSTM.*Those are GRU weights"),
+        (lambda: convert.lstm_from_keras([*KERAS, normal(0, 2, 12)]), ValueError, "Those are GRU weights"),
+        (lambda: convert.lstm_from_linen(linen_params()), ValueError, "Those are GRU weights"),
+        (lambda: convert.lstm_from_nnx(nnx_cell()), ValueError, "Those are GRU weights"),
+        (lambda: convert.gru_from_nnx(nnx_cell(nnx.LSTMCell)), ValueError, "Those are LSTM weights"),
+        (lambda: convert.lstm_from_keras([*(x.T for x in LSTM.values()), normal(0, 32)]), ValueError, "CuDNNLSTM"),
         (lambda: convert.gru_from_torch(LSTM, layer=1), ValueError, r"no 'weight_ih_l1'.*\['weight_ih_l0'\]"),
         (lambda: convert.gru_from_torch(LSTM, layer=-1), ValueError, "layer must be a non-negative int"),
         (lambda: convert.gru_from_torch(object()), TypeError, "state_dict must be"),
@@ -189,8 +228,8 @@ def test_bad_input(call, error, message):
         call()
 
 
-def keras_layer(keras, **options):
-    layer = keras.layers.GRU(HIDDEN, recurrent_initializer="zeros", **options)
+def keras_layer(keras, cell="GRU", **options):
+    layer = getattr(keras.layers, cell)(HIDDEN, recurrent_initializer="zeros", **options)
     layer.build(X.shape)
     layer.set_weights(randomised(layer.get_weights()))
     return layer

@@ -1,4 +1,4 @@
-"""`gru_from_torch` on state dicts as PyTorch's wrappers, pruning, parametrizations and quantization leave them."""
+"""`*_from_torch` on state dicts as PyTorch's wrappers, pruning, parametrizations and quantization leave them."""
 
 import re
 import types
@@ -112,7 +112,19 @@ def test_keys_that_change_nothing_are_accepted(gru):
 
 def test_a_projection_is_named():
     with pytest.raises(ValueError, match=r"weight_hr_l0.*proj_size"):
-        convert.gru_from_torch(nn.LSTM(FEATURES, HIDDEN, proj_size=3).state_dict())
+        convert.lstm_from_torch(nn.LSTM(FEATURES, HIDDEN, proj_size=3).state_dict())
+
+
+@pytest.mark.parametrize(("kind", "suffix"), [(nn.LSTM, "_l0"), (nn.LSTMCell, "")])
+def test_a_saved_lstm_that_was_pruned_normed_and_wrapped(kind, suffix, tmp_path):
+    lstm = kind(FEATURES, HIDDEN)
+    FOLDED["pruned"](lstm, "bias_hh" + suffix)
+    FOLDED["norm"](lstm, "weight_hh" + suffix)
+    torch.save({"epoch": 3, "model": nn.DataParallel(lstm).state_dict()}, tmp_path / "model.pt")
+    checkpoint = torch.load(tmp_path / "model.pt")
+    with pytest.raises(ValueError, match=re.escape("pass state_dict['model']")):
+        convert.lstm_from_torch(checkpoint)
+    assert_has_the_weights(convert.lstm_from_torch(checkpoint["model"], prefix="module."), lstm.cpu(), suffix)
 
 
 @pytest.mark.parametrize(

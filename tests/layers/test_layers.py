@@ -1,4 +1,4 @@
-"""The GRU layers of Flax NNX, linen and Equinox."""
+"""The GRU and LSTM layers of Flax NNX, linen and Equinox."""
 
 import functools
 import itertools
@@ -18,30 +18,42 @@ from tests.layers.libraries import FEATURES, HIDDEN, LIBRARIES, make, normal, ra
 from tests.support.accuracy import BOUNDS, assert_close, assert_same_bits
 
 every_library = pytest.mark.parametrize("library", LIBRARIES)
+every_cell = pytest.mark.parametrize("cell", ["GRU", "LSTM"])
 DEEP = {"num_layers": 2, "bidirectional": True}
 BOUND = BOUNDS["float32"]
 X, START = normal(1, 4, 6, FEATURES), normal(2, 4, 4, HIDDEN)
+STARTS = {"GRU": START, "LSTM": (3 * normal(4, *START.shape), START)}
 LENGTHS = np.array([6, 4, 0, 3])
 # Row 1 has a reset at the first step of its padding, and row 3 one at step 0.
 RESETS = np.array([[0, 0, 1, 0, 0, 1], [0, 1, 0, 0, 1, 0], [1, 1, 0, 0, 0, 0], [1, 0, 0, 0, 0, 0]])
 
 
-def segment(x, h, kernel, recurrent_kernel, bias=None, recurrent_bias=None):
-    outputs = []
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def segment(x, state, kernel, recurrent_kernel, bias=None, recurrent_bias=None):
+    """The state after each step: `[T, 1, H]` of a GRU, or `[T, 2, H]` of an LSTM."""
+    states = []
     for step in x.astype(np.float64):
-        a = np.split(step @ kernel + (0 if bias is None else bias), 3)
-        b = np.split(h @ recurrent_kernel + (0 if recurrent_bias is None else recurrent_bias), 3)
-        r, z = (1 / (1 + np.exp(-a[i] - b[i])) for i in range(2))
-        h = (1 - z) * np.tanh(a[2] + r * b[2]) + z * h
-        outputs.append(h)
-    return np.array(outputs)
+        a = (step @ kernel + (0 if bias is None else bias)).reshape(-1, HIDDEN)
+        b = (state[-1] @ recurrent_kernel + (0 if recurrent_bias is None else recurrent_bias)).reshape(-1, HIDDEN)
+        gates = sigmoid(a + b)
+        if len(state) == 1:
+            state = [(1 - gates[1]) * np.tanh(a[2] + gates[0] * b[2]) + gates[1] * state[0]]
+        else:
+            c = gates[1] * state[0] + gates[0] * np.tanh(a[2] + b[2])
+            state = [c, gates[3] * np.tanh(c)]
+        states.append(state)
+    return np.array(states)
 
 
 def expected(weights, x, start, lengths, resets):
     """Cuts each row into its segments, and runs each one alone."""
+    start = np.stack(jax.tree.leaves(start), -2)
     carry = start.astype(np.float64)
     for layer in range(2):
-        y = np.zeros((*x.shape[:2], 2, HIDDEN))
+        y = np.zeros((*x.shape[:2], 2, *start.shape[-2:]))
         for row, length in enumerate(lengths):
             cuts = sorted({0, *np.flatnonzero(resets[row, :length]), length})
             for low, high in itertools.pairwise(cuts):
@@ -53,18 +65,20 @@ def expected(weights, x, start, lengths, resets):
                 y[row, low:high, 1] = segment(x[row, low:high][::-1], last, **weights("backward", layer))[::-1]
             if length:
                 carry[2 * layer : 2 * layer + 2, row] = y[row, length - 1, 0], y[row, 0, 1]
-        x = y.reshape(*x.shape[:2], -1)
-    return carry, x
+        x = y[..., -1, :].reshape(*x.shape[:2], -1)
+    return list(np.moveaxis(carry, -2, 0)), x
 
 
 @every_library
+@every_cell
 @pytest.mark.parametrize("use_bias", [True, False])
-def test_stack_keeps_segments_apart_in_both_directions(library, use_bias):
-    params, apply, weights = make(library, **DEEP, use_bias=use_bias)
+def test_stack_keeps_segments_apart_in_both_directions(library, cell, use_bias):
+    params, apply, weights = make(library, cell, **DEEP, use_bias=use_bias)
     assert len(jax.tree.leaves(params)) == (16 if use_bias else 8)
-    x = np.where((np.arange(6) < LENGTHS[:, None])[..., None], X, np.nan)
-    got = apply(params, x, initial_carry=START, seq_lengths=LENGTHS, resets=RESETS)
-    assert_close(got, expected(functools.partial(weights, params), x, START, LENGTHS, RESETS), BOUND)
+    x, start = np.where((np.arange(6) < LENGTHS[:, None])[..., None], X, np.nan), STARTS[cell]
+    got = apply(params, x, initial_carry=start, seq_lengths=LENGTHS, resets=RESETS)
+    assert jax.tree.structure(got) == jax.tree.structure((start, x))
+    assert_close(got, expected(functools.partial(weights, params), x, start, LENGTHS, RESETS), BOUND)
 
 
 def test_time_major_with_lists_and_lengths_beyond_32_bits():
@@ -81,15 +95,16 @@ def test_equinox_layer_under_vmap_with_no_lengths():
     assert_close(got, expected(functools.partial(weights, layer), X, 0 * START, [6] * 4, RESETS), BOUND)
 
 
-def test_gradients_on_the_kernels_match_xla():
+@every_cell
+def test_gradients_on_the_kernels_match_xla(cell):
     def gradients(implementation):
-        params, apply, _ = make("nnx", bidirectional=True, implementation=implementation)
+        params, apply, _ = make("nnx", cell, bidirectional=True, implementation=implementation)
 
         def loss(params, x, start):
             results = apply(params, x, initial_carry=start, seq_lengths=LENGTHS, resets=RESETS)
-            return sum(jnp.vdot(y, normal(3, *y.shape)) for y in results)
+            return sum(jnp.vdot(y, normal(3, *y.shape)) for y in jax.tree.leaves(results))
 
-        return jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(params, X, START[:2])
+        return jax.jit(jax.value_and_grad(loss, (0, 1, 2)))(params, X, jax.tree.map(lambda x: x[:2], STARTS[cell]))
 
     assert_close(gradients("mosaic"), gradients("xla"), BOUND)
 
@@ -130,19 +145,20 @@ def test_any_batch_shape_and_empty_inputs(library, rows):
         ("equinox", "{direction}/{layer}/{name}"),
     ],
 )
-def test_parameter_paths_never_change(library, pattern):
+@pytest.mark.parametrize(("cell", "width"), [("GRU", 12), ("LSTM", 16)])
+def test_parameter_paths_never_change(library, pattern, cell, width):
     """Users' checkpoints hold these paths and, in Equinox, depend on their order."""
-    leaves = jax.tree.leaves_with_path(make(library, **DEEP)[0])
+    leaves = jax.tree.leaves_with_path(make(library, cell, **DEEP)[0])
     directions = ("forward", "backward") if library == "equinox" else ("backward", "forward")
     assert [(jax.tree_util.keystr(path, simple=True, separator="/"), x.shape) for path, x in leaves] == [
         (pattern.format(direction=direction, layer=layer, name=name), shape)
         for direction in directions
         for layer, inputs in enumerate((5, 8))
         for name, shape in [
-            ("bias", (12,)),
-            ("kernel", (inputs, 12)),
-            ("recurrent_bias", (12,)),
-            ("recurrent_kernel", (4, 12)),
+            ("bias", (width,)),
+            ("kernel", (inputs, width)),
+            ("recurrent_bias", (width,)),
+            ("recurrent_kernel", (4, width)),
         ]
     ]
 
@@ -297,6 +313,17 @@ def test_bad_input(arguments, error, message):
     params, apply, _ = make("equinox", bidirectional=True, dtype=jnp.bfloat16)
     with pytest.raises(error, match=message):
         apply(params, **arguments)
+
+
+def test_one_array_as_the_carry_of_an_lstm():
+    params, apply, _ = make("linen", "LSTM", bidirectional=True)
+    with pytest.raises(ValueError, match=r"must be the pair \(c, h\), but got an array of shape \(2, 4, 4\)"):
+        apply(params, X, initial_carry=START[:2])
+
+
+def test_a_new_equinox_lstm_has_the_range_of_its_cell():
+    layer = pallas_ops.equinox.LSTM(FEATURES, HIDDEN, key=jax.random.key(0))
+    assert 0.9 < np.abs(layer.forward[0]["kernel"]).max() * HIDDEN**0.5 <= 1
 
 
 def test_the_libraries_are_imported_only_when_used():
