@@ -76,4 +76,4 @@ def _flipped(outputs: jax.Array, seq_lengths: ArrayLike | None, axis: int) -> ja
         return jnp.flip(outputs, axis)
     lengths = jnp.expand_dims(masks.lengths(seq_lengths, outputs.shape[axis]), (axis, -1))
     steps = jax.lax.broadcasted_iota(jnp.int32, (*outputs.shape[:-1], 1), axis)
-    return jnp.take_along_axis(outputs, jnp.where(steps < lengths, lengths - 1 - steps, steps), axis)
+    return jnp.take_along_axis(outputs, (lengths - 1 - steps) % steps.shape[axis], axis)

@@ -115,12 +115,13 @@ def test_resets_are_the_scanned_cell_of_rl_code_and_reach_the_kernels(api):
 
 
 def test_padding_is_zeros_and_a_length_of_0_keeps_the_carry():
-    params, apply = make(nn, pallas_ops.linen.RNN)
+    params, apply = make(nn, functools.partial(pallas_ops.linen.RNN, reverse=True, return_carry=True))
     start = normal(2, 3, HIDDEN)
-    carry, y = apply(params, X, initial_carry=start, seq_lengths=[9, 0, 2], reverse=True, return_carry=True)
-    assert_same_bits(carry[1], start[1])
-    assert (np.asarray(y).any(-1).sum(-1) == [6, 0, 2]).all()
-    assert_same_bits((y[0, 5], y[2, 1]), (carry[0], carry[2]))
+    with jax.set_mesh(jax.make_mesh((3,), ("d",), devices=jax.devices("cpu")[:3])):  # whose axis is Explicit
+        x, lengths = jax.device_put((X, np.array([9, 0, 2])), jax.P("d"))
+        carry, y = jax.device_get(jax.jit(apply)(params, x, initial_carry=start, seq_lengths=lengths))
+    assert (y.any(-1) == (np.arange(6) < [[6], [0], [2]])).all()
+    assert_same_bits((y[0, 5], start[1], y[2, 1]), list(carry))
 
 
 def test_linen_has_flax_s_initial_weights_paths_and_random_carry():
