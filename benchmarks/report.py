@@ -75,7 +75,8 @@ def headline(recorded: dict[str, list[Row]]) -> str:
 
     models: dict[str, list[float]] = {}
     for row in results.suite("models").comparisons(recorded["models"]):
-        models.setdefault(name_of(row), []).append(row["speedup"])
+        if row["side"] != results.suite("models").EDITED:
+            models.setdefault(name_of(row), []).append(row["speedup"])
     best = "The best of XLA and PyTorch"
     lines = [
         ("`gru`, typical layers", best, speedups("gru")),

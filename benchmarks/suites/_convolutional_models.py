@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 import pallas_ops
-from benchmarks.suites._training import Training, cross_entropy, initialised, training
+from benchmarks.suites._training import Training, cross_entropy, initialised, tinted_images, training
 
 _PHONES, _CLASSES = 64, 1000
 
@@ -73,14 +73,6 @@ def convnext(
         head = [nnx.LayerNorm(widths[-1], **options), nnx.Linear(widths[-1], _CLASSES, **options)]
         return nnx.Sequential(*layers, lambda x: x.mean((1, 2)), *head)
 
-    rng = np.random.default_rng(1)
-    colours = rng.standard_normal((10, 1, 1, 3), np.float32)
-
-    def images() -> tuple[np.ndarray, np.ndarray]:
-        """Noise, tinted by class."""
-        labels = rng.integers(len(colours), size=batch, dtype=np.int32)
-        return (rng.standard_normal((batch, size, size, 3), np.float32) + colours[labels]).astype(dtype), labels
-
     # The paper starts the layer scale at 1e-6, which would hide the blocks from so short a loss curve.
     model = initialised(make, layer_scale=0.1)
-    return training(model, _loss, [images(), images()], ours=ours, learning_rate=2e-5)
+    return training(model, _loss, tinted_images(batch, size, dtype), ours=ours, learning_rate=2e-5)

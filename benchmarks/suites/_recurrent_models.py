@@ -1,9 +1,10 @@
-"""A bidirectional GRU tagger and a recurrent PPO update.
+"""A bidirectional GRU tagger, a bidirectional LSTM speech model and a recurrent PPO update.
 
 The baseline is Flax's cell as written or, if `hoisted`, its weights in the layer benchmark's unrolled scan.
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,33 +19,36 @@ from benchmarks.suites._training import Training, cross_entropy, initialised, tr
 
 _LAYERS, _WORDS, _TAGS = 2, 10_000, 17
 _OBSERVATION, _ACTIONS, _MINIBATCHES, _EPISODE_STEPS = 32, 8, 4, 50
+_MELS, _PHONES = 80, 40
 _UNROLL = 8
 
 
-def _hoisted(cell: Any, start: jax.Array, x: jax.Array, **options: Any) -> jax.Array:
-    """The outputs of an `nnx.GRUCell` over a time-major sequence."""
-    kernel, recurrent_kernel, bias = cell.dense_i.kernel[...], cell.dense_h.kernel[...], cell.dense_i.bias[...]
-    no_bias = jnp.zeros_like(bias)
-    return _gru.scan(x, kernel, recurrent_kernel, bias, no_bias, start, unroll=_UNROLL, **options)[1]
+def _hoisted(cell: Any, start: Any, x: jax.Array, **options: Any) -> jax.Array:
+    """The outputs of an `nnx.GRUCell` or `nnx.OptimizedLSTMCell` over a time-major sequence."""
+    layers = cell.dense_i, cell.dense_h
+    kernels = [layer.kernel[...] for layer in layers]
+    biases = [layer.bias[...] if layer.use_bias else jnp.zeros_like(kernels[0][0]) for layer in layers]
+    return _gru.scan(x, *kernels, *biases, start, unroll=_UNROLL, **options)[1]
 
 
 class FlaxEncoder(nnx.Module):
-    def __init__(self, hidden: int, hoisted: bool, dtype: str, rngs: nnx.Rngs) -> None:
+    def __init__(self, features: int, hidden: int, is_lstm: bool, hoisted: bool, dtype: str, rngs: nnx.Rngs) -> None:
         def rnn(layer: int) -> nnx.RNN:
-            cell = nnx.GRUCell(2 * hidden if layer else hidden, hidden, dtype=dtype, rngs=rngs)
-            return nnx.RNN(cell, rngs=False)
+            cell = nnx.OptimizedLSTMCell if is_lstm else nnx.GRUCell
+            return nnx.RNN(cell(2 * hidden if layer else features, hidden, dtype=dtype, rngs=rngs), rngs=False)
 
-        self.hidden, self.hoisted = hidden, hoisted
+        self.features, self.hidden, self.is_lstm, self.hoisted = features, hidden, is_lstm, hoisted
         self.layers: Any = nnx.List([nnx.Bidirectional(rnn(layer), rnn(layer), rngs=False) for layer in range(_LAYERS)])
 
     def __call__(self, x: Any, seq_lengths: jax.Array) -> tuple[None, jax.Array]:
-        start = jnp.zeros((len(x), self.hidden), x.dtype)
+        zeros = jnp.zeros((len(x), self.hidden), x.dtype)
+        start = (zeros, zeros) if self.is_lstm else zeros
         if not self.hoisted:
             for layer in self.layers:
                 x = layer(x, initial_carry=(start, start), seq_lengths=seq_lengths)
             return None, x
 
-        # Going backwards, a reset at each row's last word does the work of Flax's two flips of the sequence.
+        # Going backwards, a reset at each row's last step does the work of Flax's two flips of the sequence.
         x, last = x.swapaxes(0, 1), jnp.arange(x.shape[1])[:, None] == seq_lengths[None] - 1
         for layer in self.layers:
             forward = _hoisted(layer.forward_rnn.cell, start, x)
@@ -52,43 +56,72 @@ class FlaxEncoder(nnx.Module):
         return None, x.swapaxes(0, 1)
 
 
-class Tagger(nnx.Module):
-    def __init__(self, hidden: int, hoisted: bool, dtype: str, rngs: nnx.Rngs) -> None:
-        self.embed = nnx.Embed(_WORDS, hidden, dtype=dtype, rngs=rngs)
-        self.encoder = FlaxEncoder(hidden, hoisted, dtype, rngs)
-        self.head = nnx.Linear(2 * hidden, _TAGS, dtype=dtype, rngs=rngs)
+class Labeller(nnx.Module):
+    """Gives each step of a sequence a label."""
+
+    def __init__(self, embed: Any, encoder: FlaxEncoder, labels: int, **options: Any) -> None:
+        self.embed, self.encoder, self.head = embed, encoder, nnx.Linear(2 * encoder.hidden, labels, **options)
 
     def loss(self, batch: dict[str, jax.Array]) -> jax.Array:
-        _, features = self.encoder(self.embed(batch["words"]), seq_lengths=batch["lengths"])
+        _, features = self.encoder(self.embed(batch["inputs"]), seq_lengths=batch["lengths"])
         valid = jnp.arange(features.shape[1])[None] < batch["lengths"][:, None]
-        return jnp.mean(cross_entropy(self.head(features), batch["tags"]), where=valid)
+        return jnp.mean(cross_entropy(self.head(features), batch["labels"]), where=valid)
 
 
 def _converted(encoder: Any, dtype: str) -> nnx.Module:
-    """Our layer with the same parameters: like `nnx.GRUCell`, it is left with no recurrent bias."""
+    """Our layer with the same parameters: like Flax's cells, it is left with one bias."""
+    kind: Any = pallas_ops.nnx.LSTM if encoder.is_lstm else pallas_ops.nnx.GRU
+    convert: Any = pallas_ops.convert.lstm_from_nnx if encoder.is_lstm else pallas_ops.convert.gru_from_nnx
     options = {"num_layers": _LAYERS, "bidirectional": True, "dtype": dtype}
-    ours = nnx.eval_shape(lambda: pallas_ops.nnx.GRU(encoder.hidden, encoder.hidden, **options, rngs=nnx.Rngs(0)))
+    ours = nnx.eval_shape(lambda: kind(encoder.features, encoder.hidden, **options, rngs=nnx.Rngs(0)))
     for layer, forward, backward in zip(encoder.layers, ours.forward, ours.backward, strict=True):
         for rnn, direction in ((layer.forward_rnn, forward), (layer.backward_rnn, backward)):
-            for name, weight in pallas_ops.convert.gru_from_nnx(rnn.cell).items():
+            for name, weight in convert(rnn.cell).items():
                 setattr(direction, name, None if weight is None else nnx.Param(weight))
     return ours
 
 
-def tagger(*, ours: bool, dtype: str, batch: int, time: int, hidden: int, hoisted: bool = False) -> Training:
-    model = initialised(functools.partial(Tagger, hidden, hoisted, dtype))
+def _labelling(make: Callable[[nnx.Rngs], Labeller], draw: Callable[[Any], Any], ours: bool, dtype: str) -> Training:
+    """`draw(rng)` gives a batch's inputs, and a class for each step. A step's label is the class of the next."""
+    model, rng = initialised(make), np.random.default_rng(1)
     if ours:
         model.encoder = _converted(model.encoder, dtype)
-    rng = np.random.default_rng(1)
 
-    def sentences() -> dict[str, np.ndarray]:
-        """Words follow Zipf's law, and a word's tag is set by the next word."""
-        words = (rng.zipf(1.2, (batch, time)) % _WORDS).astype(np.int32)
+    def ragged() -> dict[str, np.ndarray]:
+        inputs, classes = draw(rng)
+        batch, time = classes.shape
         lengths = rng.integers(time // 4, time, batch, np.int32, endpoint=True)
         lengths[0] = time  # A batch is padded to its longest row.
-        return {"words": words, "tags": np.roll(words, -1, axis=1) % _TAGS, "lengths": lengths}
+        return {"inputs": inputs, "labels": np.roll(classes, -1, axis=1).astype(np.int32), "lengths": lengths}
 
-    return training(model, Tagger.loss, [sentences() for _ in range(8)], ours=ours, learning_rate=1e-3)
+    return training(model, Labeller.loss, [ragged() for _ in range(8)], ours=ours, learning_rate=1e-3)
+
+
+def tagger(*, ours: bool, dtype: str, batch: int, time: int, hidden: int, hoisted: bool = False) -> Training:
+    def make(rngs: nnx.Rngs) -> Labeller:
+        embed = nnx.Embed(_WORDS, hidden, dtype=dtype, rngs=rngs)
+        return Labeller(embed, FlaxEncoder(hidden, hidden, False, hoisted, dtype, rngs), _TAGS, dtype=dtype, rngs=rngs)
+
+    def sentences(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        words = (rng.zipf(1.2, (batch, time)) % _WORDS).astype(np.int32)
+        return words, words % _TAGS
+
+    return _labelling(make, sentences, ours, dtype)
+
+
+def speech(*, ours: bool, dtype: str, batch: int, time: int, hidden: int, hoisted: bool = False) -> Training:
+    """Classifies frames. CTC's loss would add a scan of its own to every side."""
+
+    def make(rngs: nnx.Rngs) -> Labeller:
+        embed = nnx.Sequential(nnx.Linear(_MELS, 2 * hidden, dtype=dtype, rngs=rngs), nnx.relu)
+        encoder = FlaxEncoder(2 * hidden, hidden, True, hoisted, dtype, rngs)
+        return Labeller(embed, encoder, _PHONES, dtype=dtype, rngs=rngs)
+
+    def utterances(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        frames = rng.standard_normal((batch, time, _MELS), np.float32)
+        return frames, frames[..., :_PHONES].argmax(-1)
+
+    return _labelling(make, utterances, ours, dtype)
 
 
 class ActorCritic(nnx.Module):

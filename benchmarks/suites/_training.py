@@ -62,5 +62,17 @@ def training(
     return Training(step, arrays, batches)
 
 
+def tinted_images(batch: int, size: int, dtype: str) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Two batches of noise, channels last and tinted by class, with their ten classes."""
+    rng = np.random.default_rng(1)
+    colours = rng.standard_normal((10, 1, 1, 3), np.float32)
+
+    def images() -> tuple[np.ndarray, np.ndarray]:
+        labels = rng.integers(len(colours), size=batch, dtype=np.int32)
+        return (rng.standard_normal((batch, size, size, 3), np.float32) + colours[labels]).astype(dtype), labels
+
+    return [images(), images()]
+
+
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     return optax.softmax_cross_entropy_with_integer_labels(logits.astype(np.float32), labels)

@@ -1,4 +1,4 @@
-"""Whole training steps: the same model, weights and data, as Flax and optax run them and with pallas_ops.
+"""Whole training steps: the same model, weights and data, as their library runs them and with pallas_ops.
 
 Each side of a model is a case of its own, so that it compiles in its own process and gains nothing from the other's
 autotuning. `comparisons` puts the sides together.
@@ -16,7 +16,7 @@ from benchmarks import compiling, tables, timing
 from benchmarks.case import Case, Row
 
 ALONE = True  # for the compile times
-OURS = "pallas_ops"
+OURS, EDITED = "pallas_ops", "edited by hand"  # The second uses our kernels too, and is what `accelerate` aims at.
 CURVE_STEPS = 20
 
 
@@ -35,6 +35,11 @@ MODELS = {
         {"batch": 64, "time": 512, "hidden": 256},
         {"nnx.RNN": {}, **_HOISTED},
     ),
+    ("speech", "float32"): Model(
+        "2-layer bidirectional LSTM speech model, H=256, B=32, ragged T ≤ 500",
+        {"batch": 32, "time": 500, "hidden": 256},
+        {"nnx.RNN": {}, **_HOISTED},
+    ),
     ("ppo", "float32"): Model(
         "Recurrent PPO update, H=128, T=128, 16 seeds × 4 minibatches of 16",
         {"seeds": 16, "batch": 16, "time": 128, "hidden": 128},
@@ -47,6 +52,14 @@ MODELS = {
     ),
     ("convnext", "float32"): Model("ConvNeXt-T, B=64", {"batch": 64, **_CONVNEXT_T}, {"nnx.Conv": {}}),
     ("convnext", "bfloat16"): Model("ConvNeXt-T, B=128", {"batch": 128, **_CONVNEXT_T}, {"nnx.Conv": {}}),
+    ("keras-mobilenet", "bfloat16"): Model(
+        "Keras's MobileNet under `accelerate`, B=128", {"batch": 128, "size": 224}, {"unmodified": {}}
+    ),
+    ("equinox-convmixer", "float32"): Model(
+        "Equinox ConvMixer-256/8 under `accelerate`, k=9, 32×32, B=64",
+        {"batch": 64, "size": 32, "width": 256, "depth": 8},
+        {"unmodified": {}, EDITED: {"edited": True}},
+    ),
 }
 
 
@@ -60,10 +73,11 @@ class Side(Case):
 
     def build(self, **sizes: Any) -> Any:
         """The `Training`, at the model's sizes but for those given."""
-        from benchmarks.suites import _convolutional_models, _recurrent_models  # Only this suite needs Flax.
+        from benchmarks.suites import _convolutional_models, _recurrent_models, _unmodified_models  # They need Flax.
 
         model = MODELS[self.workload, self.dtype]
-        builder = getattr(_recurrent_models, self.workload, None) or getattr(_convolutional_models, self.workload)
+        builders = vars(_convolutional_models) | vars(_recurrent_models) | vars(_unmodified_models)
+        builder = builders[self.workload.replace("-", "_")]
         options = model.sizes | model.baselines.get(self.side, {}) | sizes
         return builder(ours=self.side == OURS, dtype=self.dtype, **options)
 
@@ -137,7 +151,8 @@ def report(rows: list[Row]) -> str:
     return (
         f"{tables.table(comparisons(rows), columns)}\n\n"
         "Each pair is the baseline, then pallas_ops. Both start from the same weights and see the same synthetic "
-        "batches. The baselines use `optax.adamw`. Peak memory is the compiled step's arguments, results and scratch. "
+        "batches. The Flax baselines use `optax.adamw`. Under `accelerate` the optimizer is the baseline's. "
+        "Peak memory is the compiled step's arguments, results and scratch. "
         f"The loss gap is the largest difference between the curves over {CURVE_STEPS} steps, as a share of the "
         "baseline curve's range."
     )

@@ -1,7 +1,9 @@
 """The whole-model benchmark, shrunken: all sides of each model train alike."""
 
 import functools
+import os
 
+import jax
 import pytest
 from matplotlib.figure import Figure
 
@@ -9,6 +11,8 @@ from benchmarks.suites import _recurrent_models, models
 
 SMALL = {
     ("tagger", "float32"): {"batch": 3, "time": 9, "hidden": 8},
+    ("speech", "float32"): {"batch": 3, "time": 9, "hidden": 4},
+    ("equinox-convmixer", "float32"): {"batch": 2, "size": 6, "width": 4, "depth": 1},
     ("ppo", "float32"): {"seeds": 2, "batch": 3, "time": 9, "hidden": 8},
     ("conformer", "bfloat16"): {"batch": 2, "time": 12, "width": 8, "modules": 1},
     ("convnext", "float32"): {"batch": 2, "size": 16, "widths": (4, 8), "depths": (1, 0)},
@@ -27,6 +31,21 @@ def test_all_sides_have_the_same_loss_curve(key, monkeypatch):
     rows = models.comparisons(measured(key))
     assert [len(row["losses"]) for row in rows] == [models.CURVE_STEPS] * len(models.MODELS[key].baselines)
     assert max(row["gap"] for row in rows) < (1e-3 if key[1] == "float32" else 2e-2)
+
+
+def test_the_keras_model_trains_alike(monkeypatch):
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    keras, key = pytest.importorskip("keras"), ("keras-mobilenet", "bfloat16")
+
+    def tiny(shape, **_):
+        layers = keras.layers.DepthwiseConv2D(3), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(10)
+        return keras.Sequential([keras.Input(shape), *layers])
+
+    monkeypatch.setattr(keras.applications, "MobileNet", tiny)
+    monkeypatch.setitem(SMALL, key, {"batch": 8, "size": 4})
+    with jax.numpy_rank_promotion("allow"):
+        (row,) = models.comparisons(measured(key))
+    assert row["gap"] < 0.1 and keras.config.dtype_policy().name == "float32"
 
 
 def test_the_report_and_chart_show_both_sides():
