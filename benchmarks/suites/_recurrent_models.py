@@ -117,9 +117,11 @@ def speech(*, ours: bool, dtype: str, batch: int, time: int, hidden: int, hoiste
         encoder = FlaxEncoder(2 * hidden, hidden, True, hoisted, dtype, rngs)
         return Labeller(embed, encoder, _PHONES, dtype=dtype, rngs=rngs)
 
+    spectra = np.random.default_rng(2).standard_normal((_PHONES, _MELS), np.float32)
+
     def utterances(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        frames = rng.standard_normal((batch, time, _MELS), np.float32)
-        return frames, frames[..., :_PHONES].argmax(-1)
+        phones = rng.zipf(1.2, (batch, time)) % _PHONES
+        return rng.standard_normal((batch, time, _MELS), np.float32) + spectra[phones], phones
 
     return _labelling(make, utterances, ours, dtype)
 

@@ -103,7 +103,8 @@ class Side(Case):
             while len(losses) < CURVE_STEPS:
                 advance()
             curve = [float(loss) for loss in losses[:CURVE_STEPS]]
-            if not (all(map(math.isfinite, curve)) and curve[-1] < curve[0]):
+            before = curve[(CURVE_STEPS - 1) % len(batches)]  # on the last step's batch
+            if not (all(map(math.isfinite, curve)) and curve[-1] < before):
                 raise AssertionError(f"{self.side} does not train: its losses are {curve}")
             peak = held + memory.temp_size_in_bytes
             return {"side": self.side, "step_us": step_us, "peak_bytes": peak, **seconds, "losses": curve}
