@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_ops
+from tests.support import api_page
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -22,6 +23,10 @@ def test_examples_run(page):
         for example in EXAMPLE.finditer(text):
             lines_before = "\n" * text.count("\n", 0, example.start(1))
             exec(compile(lines_before + example[1], str(page), "exec"), scope)
+
+
+def test_the_api_reference_is_current():
+    assert api_page.PATH.read_text() == api_page.text(), "Run python -m tests.support.api_page"
 
 
 def anchors(page):

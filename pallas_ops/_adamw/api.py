@@ -1,33 +1,33 @@
 """The public face of Adam and AdamW."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
 
-import jax
 import optax
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops._adamw import hyperparameters
 from pallas_ops._adamw.optimizer import Optimizer
 from pallas_ops._adamw.transformation import Transformation
 from pallas_ops._core import checks
 from pallas_ops._core.options import Implementation, check_implementation
+from pallas_ops._core.trees import PyTree
 
 
 def adamw(
     learning_rate: optax.ScalarOrSchedule,
-    b1: jax.typing.ArrayLike = 0.9,
-    b2: jax.typing.ArrayLike = 0.999,
-    eps: jax.typing.ArrayLike = 1e-8,
-    eps_root: jax.typing.ArrayLike = 0.0,
-    mu_dtype: Any = None,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
     weight_decay: optax.ScalarOrSchedule = 1e-4,
-    mask: Any = None,
+    mask: PyTree | Callable[[PyTree], PyTree] | None = None,
     *,
     nesterov: bool = False,
-    nu_dtype: Any = None,
+    nu_dtype: DTypeLike | None = None,
     stochastic_rounding: bool = False,
-    max_grad_norm: jax.typing.ArrayLike | None = None,
+    max_grad_norm: ArrayLike | None = None,
     skip_nonfinite: bool = False,
     norm_axes: Hashable | Sequence[Hashable] | None = None,
     implementation: Implementation = None,
@@ -94,16 +94,16 @@ def adamw(
 
 def adam(
     learning_rate: optax.ScalarOrSchedule,
-    b1: jax.typing.ArrayLike = 0.9,
-    b2: jax.typing.ArrayLike = 0.999,
-    eps: jax.typing.ArrayLike = 1e-8,
-    eps_root: jax.typing.ArrayLike = 0.0,
-    mu_dtype: Any = None,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
     *,
     nesterov: bool = False,
-    nu_dtype: Any = None,
+    nu_dtype: DTypeLike | None = None,
     stochastic_rounding: bool = False,
-    max_grad_norm: jax.typing.ArrayLike | None = None,
+    max_grad_norm: ArrayLike | None = None,
     skip_nonfinite: bool = False,
     norm_axes: Hashable | Sequence[Hashable] | None = None,
     implementation: Implementation = None,

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
 from pallas_ops._core import binding, checks
@@ -32,7 +33,7 @@ def gru(
     resets: ArrayLike | None = None,
     reverse: bool = False,
     time_major: bool = False,
-    precision: Any = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Runs a GRU layer over whole sequences.
@@ -75,7 +76,7 @@ def gru_scan(
     resets: ArrayLike | None = None,
     reverse: bool = False,
     time_major: bool = False,
-    precision: Any = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> tuple[jax.Array, jax.Array]:
     """The recurrence of `gru` alone, on `input_gates = x @ kernel + bias` of shape `[..., T, 3H]`.
@@ -99,7 +100,7 @@ def lstm(
     resets: ArrayLike | None = None,
     reverse: bool = False,
     time_major: bool = False,
-    precision: Any = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
     """Runs an LSTM layer over whole sequences.
@@ -138,7 +139,7 @@ def lstm_scan(
     resets: ArrayLike | None = None,
     reverse: bool = False,
     time_major: bool = False,
-    precision: Any = None,
+    precision: PrecisionLike = None,
     implementation: Implementation = None,
 ) -> tuple[tuple[jax.Array, jax.Array], jax.Array]:
     """The recurrence of `lstm` alone, on `input_gates = x @ kernel + bias` of shape `[..., T, 4H]`.

@@ -59,9 +59,9 @@ def test_nnx_variables_stay_shared_and_usable():
     assert same is variable and (variable[...], new[...]) == (2, 3)
 
 
-def test_an_nnx_module_as_the_function():
+def test_an_nnx_module_or_its_method_as_the_function():
     dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(KEY))
-    assert (accelerate(dropout)(X) != accelerate(dropout)(X)).any()
+    assert (accelerate(dropout)(X) != accelerate(dropout.__call__)(X)).any() and dropout.rngs.count[...] == 2
 
 
 def test_linen():
