@@ -106,6 +106,6 @@ class GRU(_Layer[jax.Array, ArrayLike]):
 
 
 class LSTM(_Layer[stack.Pair, tuple[ArrayLike, ArrayLike]]):
-    """`GRU`, with LSTM cells. Its carry is the pair `(c, h)`, each `[num_layers * directions, ..., H]`."""
+    """As `GRU`, with its arguments and paths. The carry is `(c, h)`, each `[num_layers * directions, ..., H]`."""
 
     _cell = Lstm()

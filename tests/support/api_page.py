@@ -20,11 +20,11 @@ def _node(value):
 def _signature(name, function):
     arguments = re.sub(r"^self(, )?", "", ast.unparse(function.args))
     result = "" if function.name == "__init__" else f" -> {ast.unparse(function.returns)}"
-    return f"{name}({arguments}){result}"
+    return f"{name}({arguments}){result}".replace("_arrays.Weights", "dict[str, jax.Array | None]")
 
 
 def _code(signature):
-    unbroken = re.sub(r"(?<!,) ", "\0", signature)
+    unbroken = re.sub(r"(?<!,) ", "\0", signature).replace("\0->", " ->").replace(", jax.Array]", ",\0jax.Array]")
     lines = textwrap.wrap(unbroken, 120, subsequent_indent="    ", break_long_words=False)
     return "```py\n" + "\n".join(lines).replace("\0", " ") + "\n```"
 
@@ -33,7 +33,9 @@ def _prose(node):
     """The docstring as Markdown, without its example."""
     text = (ast.get_docstring(node) or "").partition("\nExample:\n")[0].replace("::\n", ":\n")
     text = re.sub(r"^  ([\w*]+): ", r"- `\1`: ", text, flags=re.MULTILINE)
-    return text.replace("Args:\n", "").replace("Returns:\n  ", "**Returns:** ").strip()
+    return (
+        text.replace("Args:\n", "").replace("Returns:\n  ", "**Returns:** ").replace("Raises:", "**Raises:**").strip()
+    )
 
 
 def _class(name, kind):
