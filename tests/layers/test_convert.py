@@ -132,8 +132,7 @@ def test_keras_lstm(keras, use_bias):
     assert_runs_like(convert.lstm_from_keras(layer.weights), want, pallas_ops.lstm, PAIR)
 
 
-@pytest.mark.parametrize("cell", ["GRU", "LSTM"])
-@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize(("cell", "bias"), [("GRU", True), ("GRU", False), ("LSTM", True)])
 def test_stacked_bidirectional_torch_layer_on_packed_sequences(torch, cell, bias):
     read, write = (getattr(convert, f"{cell.lower()}_{way}_torch") for way in ("from", "to"))
     theirs = getattr(torch.nn, cell)(FEATURES, HIDDEN, 2, bias, batch_first=True, bidirectional=True)

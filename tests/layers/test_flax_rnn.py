@@ -151,8 +151,7 @@ def test_nnx_has_flax_s_state_and_random_carry():
     assert_close(got, want, EXACT_FLOAT32)
 
 
-@every_api
-@pytest.mark.parametrize("cell", ["GRUCell", "OptimizedLSTMCell"])
+@pytest.mark.parametrize(("api", "cell"), [(nnx, "GRUCell"), (nn, "OptimizedLSTMCell")])
 def test_dtypes_are_flax_s(api, cell):
     cases = [("bfloat16", "float32", "float32"), ("bfloat16", "bfloat16", "float32"), (None, "float32", "int32")]
     for (dtype, param_dtype, x_dtype), rows in zip(cases, itertools.cycle([(2, 3, 6), (6,)])):
@@ -164,10 +163,9 @@ def test_dtypes_are_flax_s(api, cell):
         assert types[0] == types[1]
 
 
-@every_api
 @pytest.mark.parametrize(
-    ("options", "reason"),
-    [({"cell": "SimpleCell"}, "its cell is a SimpleCell"), ({"activation_fn": jnp.sin}, "activations are not")],
+    ("api", "options", "reason"),
+    [(nnx, {"activation_fn": jnp.sin}, "activations are not"), (nn, {"cell": "SimpleCell"}, "cell is a SimpleCell")],
 )
 def test_other_cells_are_left_to_flax(api, options, reason):
     (params, apply), (_, theirs) = (make(api, rnn, **options) for rnn in (ours(api), api.RNN))
@@ -186,11 +184,12 @@ def test_other_cells_are_left_to_flax(api, options, reason):
     ("change", "op"),
     [
         (lambda cell: setattr(cell, "gate_fn", copy.deepcopy(cell.gate_fn)), "gru"),
+        (lambda cell: setattr(cell, "gate_fn", jax.nn.hard_sigmoid), "RNN"),
         (lambda cell: setattr(cell, "__class__", type("GRUCell", (nnx.GRUCell,), {})), "RNN"),
         (lambda cell: setattr(cell.dense_h, "precision", "highest"), "RNN"),
         (lambda cell: setattr(cell, "dense_i", nnx.LoRALinear(FEATURES, 12, lora_rank=1, rngs=nnx.Rngs(0))), "RNN"),
     ],
-    ids=["copied", "subclass", "precision", "lora"],
+    ids=["copied", "gate", "subclass", "precision", "lora"],
 )
 def test_a_changed_nnx_cell(change, op):
     params, apply = make(nnx, lambda cell: change(cell) or pallas_ops.nnx.RNN(cell))

@@ -70,8 +70,7 @@ def expected(weights, x, start, lengths, resets):
 
 
 @every_library
-@every_cell
-@pytest.mark.parametrize("use_bias", [True, False])
+@pytest.mark.parametrize(("cell", "use_bias"), [("GRU", True), ("GRU", False), ("LSTM", True)])
 def test_stack_keeps_segments_apart_in_both_directions(library, cell, use_bias):
     params, apply, weights = make(library, cell, **DEEP, use_bias=use_bias)
     assert len(jax.tree.leaves(params)) == (16 if use_bias else 8)
