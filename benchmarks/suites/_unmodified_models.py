@@ -42,7 +42,7 @@ def keras_mobilenet(*, ours: bool, dtype: str, batch: int, size: int) -> Trainin
 class EditedConv2d(eqx.nn.Conv2d):
     def __call__(self, x: jax.Array, *, key: Any = None) -> jax.Array:
         y = pallas_ops.conv_general_dilated(x[None], self.weight, (1, 1), "SAME", feature_group_count=self.groups)
-        return y[0] + self.bias
+        return y[0] if self.bias is None else y[0] + self.bias
 
 
 class ConvMixer(eqx.Module):

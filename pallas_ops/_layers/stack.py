@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 from pallas_ops._core import checks, masks, options
 from pallas_ops._rnn import api, arguments, reference
 from pallas_ops._rnn.cell import Cell
+from pallas_ops._rnn.gru import Gru
 
 Weights = Mapping[str, Any]  # the four weight arguments of `gru` and `lstm`
 Pair = tuple[jax.Array, jax.Array]
@@ -46,6 +47,9 @@ class Stack:
             if not jnp.issubdtype(dtype := jnp.dtype(getattr(self, name)), jnp.floating):
                 raise TypeError(f"{name} must be a real floating-point dtype, but got {dtype}.")
         options.check_implementation(self.implementation)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"cell": Gru()} | state)  # A layer that 0.2.0 pickled names no cell.
 
     @property
     def directions(self) -> int:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import pickle
 import subprocess
 import sys
 
@@ -178,6 +179,13 @@ def test_save_and_restore(library, tmp_path):
         assert_same_bits(serialization.from_bytes(other, serialization.to_bytes(params)), params)
     masks = {"initial_carry": START, "seq_lengths": LENGTHS, "resets": RESETS}
     assert_same_bits(apply(restored, X, **masks), apply(params, X, **masks))
+
+
+def test_a_pickle_that_names_no_cell_is_a_gru():
+    gru, lstm = (make("equinox", cell)[0] for cell in ("GRU", "LSTM"))
+    want = [jax.eval_shape(type(layer).__call__, layer, X) for layer in (gru, lstm)]
+    del vars(gru._stack)["cell"]
+    assert [jax.eval_shape(type(layer).__call__, layer, X) for layer in pickle.loads(pickle.dumps((gru, lstm)))] == want
 
 
 def differ(a, b):
