@@ -182,10 +182,10 @@ def test_save_and_restore(library, tmp_path):
 
 
 def test_a_pickle_that_names_no_cell_is_a_gru():
-    gru, lstm = (make("equinox", cell)[0] for cell in ("GRU", "LSTM"))
-    want = [jax.eval_shape(type(layer).__call__, layer, X) for layer in (gru, lstm)]
-    del vars(gru._stack)["cell"]
-    assert [jax.eval_shape(type(layer).__call__, layer, X) for layer in pickle.loads(pickle.dumps((gru, lstm)))] == want
+    layers = [make("equinox", cell)[0] for cell in ("GRU", "LSTM")]
+    old = pickle.loads(pickle.dumps(layers))
+    del vars(old[0]._stack)["cell"]
+    assert [layer._stack for layer in pickle.loads(pickle.dumps(old))] == [layer._stack for layer in layers]
 
 
 def differ(a, b):
