@@ -8,12 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen as nn
 
+import pallas_ops
 from benchmarks import tables, timing
 from benchmarks.case import Case, Row, compile_check, speedup_over
 from benchmarks.suites import _gru
-from pallas_ops import linen
 
 chart = None  # The rows have different baselines.
 
@@ -43,21 +42,23 @@ class Both(Case):
         return weights, lambda weights, x, lengths: outputs(module.apply(weights, x, seq_lengths=lengths))
 
     def _ours(self, **options: Any) -> Any:
-        module = getattr(linen, self.cell.upper())(self.hidden, param_dtype=self.dtype, **options)
+        module = getattr(pallas_ops.linen, self.cell.upper())(self.hidden, param_dtype=self.dtype, **options)
         return self._of(module, lambda results: results[1])
 
     def _cudnn(self) -> Any:
         from jax.experimental import rnn
 
         (batch, _, features), sizes = self.shape, (self.hidden, 1)
-        start = np.zeros((2, batch, self.hidden), self.dtype)
+        start: Any = np.zeros((2, batch, self.hidden), self.dtype)
         weights = jax.ShapeDtypeStruct((rnn.get_num_params_in_lstm(features, *sizes, True),), self.dtype)
         return weights, lambda w, x, lengths: rnn.lstm(x, start, start, w, lengths, features, *sizes, 0.0, True)[0]
 
     def _baselines(self) -> dict[str, tuple[timing.Program, Any]]:
+        from flax import linen as nn
+
         if self.cell == "gru":
             return {"one_us": self._program(self._ours(), self.hidden)}
-        flax = nn.Bidirectional(*(nn.RNN(nn.OptimizedLSTMCell(self.hidden)) for _ in range(2)))
+        flax = nn.Bidirectional(nn.RNN(nn.OptimizedLSTMCell(self.hidden)), nn.RNN(nn.OptimizedLSTMCell(self.hidden)))
         layers = {"flax_us": self._of(flax, jnp.asarray)}
         layers |= {"cudnn_us": self._cudnn()} if jax.default_backend() == "gpu" else {}
         return {key: self._program(layer, 2 * self.hidden) for key, layer in layers.items()}

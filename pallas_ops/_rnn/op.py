@@ -88,18 +88,16 @@ class Rnn(binding.Op):
         if weights.kernel is None:
             d_x = unpadded(grads.inputs)
         else:
-            x, d_x = self._stored(data.x), self._einsum("gabj,gij->gabi", grads.inputs, padded.kernel)
+            x = self._stored(data.x)
+            d_x = grads.x if plans[0].projected else self._einsum("gabj,gij->gabi", grads.inputs, padded.kernel)
             if data.lengths is not None:  # Zero gradients do not cancel a NaN in the padding.
                 valid = jnp.arange(data.x.shape[2], dtype=jnp.int32)[None, None] < data.lengths[..., None]
                 x = jnp.where(self._stored(valid)[..., None], x, 0)
             d_kernel = self._einsum("gabi,gabj->gij", x, grads.inputs)
-        if plans[0].whole or not cell.apart:
-            d_recurrent = self._einsum("gabi,gabj->gij", previous, grads.apart if cell.apart else grads.inputs)
-        else:
-            joined = self._einsum("gabi,gabj->gij", previous, grads.inputs)[
-                ..., : (cell.gates - cell.apart) * _even(hidden)
-            ]
-            d_recurrent = jnp.concatenate([joined, self._einsum("gabi,gabj->gij", previous, grads.apart)], -1)
+        d_recurrent = self._einsum("gabi,gabj->gij", previous, grads.products if cell.apart else grads.inputs)
+        if joined := grads.inputs.shape[-1] - d_recurrent.shape[-1]:
+            alike = self._einsum("gabi,gabj->gij", previous, grads.inputs)[..., :joined]
+            d_recurrent = jnp.concatenate([alike, d_recurrent], -1)
         d_weights = Weights(d_kernel, d_recurrent[:, :hidden], grads.bias, grads.recurrent_bias)
         d_start = data.initial_carry and tuple(state[..., :hidden] for state in grads.initial_carry)
         return Sequences(self._stored(d_x), d_start, None, None), jax.tree.map(unpadded, d_weights)

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 
-from pallas_ops._core.card import WARP, Card
-from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.card import Card
+from pallas_ops._core.integers import ceil_div, round_up
 from pallas_ops._rnn.tiling import WARP_UNITS, Layer, Plan
 
 _MOST_HIDDEN = 1024
@@ -45,6 +45,7 @@ def shaped(
     splits: int,
     columns: int,
     tiles: int = 1,
+    projected: int = 0,
 ) -> Plan:
     team = splits * ceil_div(layer.hidden, WARP_UNITS * unit_warps * splits)
     # Loads are requested about a microsecond ahead, and a wider layer's steps are longer.
@@ -52,12 +53,15 @@ def shaped(
     # Of a thread's 255 registers a fragment takes 4, and each sequence about 40 for its units and addresses.
     held = 32 if tiles > 1 else 40 if splits == 1 else 48 if columns == 1 and not backward else 44
     held -= 4 * (layer.cell.states - 1) * (tiles if splits > 1 else columns) + 6 * through_l2
+    held = max(held - 6, layer.cell.gates * unit_warps) if projected else held
     # More accumulators pay where one warp has a scheduler to itself, or waits for its weights with registers to spare.
     alone, waits = unit_warps * splits == 4, backward and columns == 1
     chains = 2 if alone or waits else 1
     stages = 2 if through_l2 else stages
-    plan = Plan(card, layer, backward, team, through_l2, unit_warps, splits, columns, tiles, stages, held, chains)
-    while plan.stages > 2 and plan.needs.shared_bytes > card.shared_bytes:
+    plan = Plan(
+        card, layer, backward, team, through_l2, unit_warps, splits, columns, tiles, stages, held, chains, projected
+    )
+    while plan.stages > 2 and (plan.needs.shared_bytes > card.shared_bytes or (projected and plan.cached)):
         plan = dataclasses.replace(plan, stages=plan.stages // 2)
     return plan
 
@@ -85,16 +89,18 @@ def make_plan(card: Card, layer: Layer, *, backward: bool) -> Plan:
     first = far[:2] if near[0].fragments > _MOST_CLUSTER_FRAGMENTS else []
     choices = [*filter(_runs_at_once, first + near), near_turns, near[-1], *filter(_runs_at_once, far), far_turns]
     chosen = next(plan for plan in (*choices, *reversed(far)) if not card.lacks(plan.needs))
-    # A lone block with a multiprocessor to itself has no wait to hide a projection in.
-    has_slack = chosen.team > 1 or chosen.teams > card.multiprocessors
-    return (has_slack and projecting(chosen)) or chosen
+    # A projection saves memory traffic and lengthens every step, so it pays only if its blocks keep the card busy.
+    if (own := projecting(card, layer, backward)) and own.teams >= 0.75 * round_up(own.teams, card.multiprocessors):
+        return own
+    return chosen
 
 
-def projecting(plan: Plan) -> Plan | None:
-    """The same plan with the input's product inside the forward kernel, if there is room for it."""
-    features = plan.layer.features
-    if plan.backward or plan.splits > 1 or not 0 < features <= _ONE_BLOCK or plan.threads > WARP * plan.tile_sequences:
+def projecting(card: Card, layer: Layer, backward: bool) -> Plan | None:
+    """A plan of one block that does the product with the input's weights itself, if they fit."""
+    if not (0 < layer.features <= _ONE_BLOCK and layer.hidden <= _ONE_BLOCK):
         return None
-    plan = dataclasses.replace(plan, projected=max(64, 1 << (features - 1).bit_length()))
-    is_on_chip = plan.fragments <= plan.held and not plan.cached
-    return plan if is_on_chip and features % plan.staged_features == 0 else None
+    features = max(_ONE_BLOCK // 2, 1 << (layer.features - 1).bit_length())
+    warps = 4 if max(layer.hidden, layer.features * backward) <= _ONE_BLOCK // 2 else 8
+    plan = shaped(card, layer, backward, False, warps, 1, 2, projected=warps * WARP_UNITS if backward else features)
+    is_whole = layer.features % (2 if backward else plan.staged_features) == 0
+    return plan if is_whole and not plan.cached else None

@@ -48,6 +48,15 @@ class Layer:
     def operand_dtype(self) -> Any:
         return jnp.dtype(jnp.float16 if self.scaled else self.dtype)
 
+    @property
+    def rewritten(self) -> int:
+        """How many of the products' gradients the backward kernel writes beside the inputs' gradients.
+
+        Those of the gates kept apart are enough. A wide layer takes all, because a copy costs it less than the
+        columns that its matrix product would waste.
+        """
+        return self.cell.gates if self.cell.apart and self.hidden > 512 else self.cell.apart
+
     def sequence_shape(self, per_unit: int) -> tuple[int, ...]:
         rows = (self.steps, self.batch) if self.time_major else (self.batch, self.steps)
         return self.groups, *rows, per_unit * self.hidden
@@ -67,8 +76,7 @@ class Plan:
     stages: int  # of the prefetch ring, a power of two
     held: int  # the most fragments that a thread keeps in registers
     chains: int  # accumulators that one sum alternates between, to hide the tensor cores' latency
-    whole: bool = False
-    projected: int = 0  # the padded features that the forward kernel multiplies by their weights itself, if it does
+    projected: int = 0  # the input's padded features, if the kernel does the product with their weights itself
 
     @property
     def threads(self) -> int:
@@ -139,9 +147,14 @@ class Plan:
         return self.layer.dtype if self.backward else self.layer.operand_dtype
 
     @property
+    def published(self) -> int:
+        """Backward: the gradients that each unit gives to the block's products."""
+        return self.layer.cell.gates + self.layer.cell.apart * bool(self.projected)
+
+    @property
     def gates_bytes(self) -> int:
-        """Backward: `[tile, unit_warp, gate, operand]` in 16 bits."""
-        return self.tiles * self.unit_warps * self.layer.cell.gates * self.operand * 2
+        """Backward: `[tile, unit_warp, published, operand]` in 16 bits."""
+        return self.tiles * self.unit_warps * self.published * self.operand * 2
 
     @property
     def scales_bytes(self) -> int:
@@ -159,7 +172,7 @@ class Plan:
             sizes["swap"] = self.tiles * self.columns * cell.gates * 8 * self.threads
         units, read = self.threads * len(self.own_columns) * 2, 1 + sum(cell.saved) if self.backward else cell.gates
         sizes["ring"] = self.stages * units * read * self.layer.dtype.itemsize
-        if self.projected:
+        if self.projected and not self.backward:
             sizes["ring"] = self.stages * self.threads * self.staged_features * self.layer.dtype.itemsize
             sizes |= {"staged": 2 * self.tile_sequences * self.staged_pitch * 2, "scales": 2 * self.tile_sequences * 4}
         each = FRAGMENT_BYTES * self.threads

@@ -12,9 +12,11 @@ _DATA = "x", "input_gates", "initial_carry"
 
 def draw(rng, large, cell):
     hidden = pick(rng, size(rng, 128, 4), int(rng.integers(65, 129)), *[int(rng.integers(129, 1025))] * (2 * large))
-    while plan.limit(CARDS[options.current.value.card or "H100"], hidden):
+    while plan.limit(card := CARDS[options.current.value.card or "H100"], hidden):
         hidden //= 2
     batch = size(rng, min(3000, 150_000 // hidden) if large else 9)
+    if large and hidden <= 128 and rng.random() < 0.3:  # one wave of blocks, which makes a projection pay
+        batch = int(8 * card.multiprocessors * rng.uniform(0.76, 1))
     steps = size(rng, min(100, 4e8 // (batch * hidden * (hidden + 200))) if large else 5, 2)
     dtype, flags = pick(rng, *DTYPES), {name: rng.random() < 0.3 for name in ("reverse", "time_major")}
     settings = {
@@ -64,6 +66,7 @@ def branches(plans):
             "two tiles": plan.tiles == 2,
             "weights in shared memory": plan.shared["weights"],
             "projection in the kernel": plan.projected,
+            "all products' gradients": plan.layer.rewritten > 1,
             "weights in L2": plan.cached,
             "mapped weights": plan.layer.groups > 1,
         }

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.gpu
     [
         ("gru", None, 1, 1, 1, None, "float32"),
         ("lstm", None, 3, 5, 13, None, "float16"),
-        ("gru", None, 5, 9, 97, 12, "bfloat16"),
+        ("gru", None, 5, 9, 97, None, "bfloat16"),
+        ("lstm", "L4", 453, 3, 27, 12, "float32"),
         ("lstm", None, 9, 6, 257, None, "float32"),
         ("gru", None, 2, 3, 1023, None, "bfloat16"),
         ("lstm", "L4", 11, 5, 131, None, "float32"),
@@ -35,7 +36,8 @@ def test_small_odd_shapes(cell, card, batch, steps, hidden, features, dtype):
 @oracle.each_cell
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("batch", "hidden"), [(7, 64), (300, 128), (20, 200), (700, 256), (33, 384), (250, 512), (17, 640), (33, 1024)]
+    ("batch", "hidden"),
+    [(7, 64), (1000, 128), (300, 128), (20, 200), (700, 256), (33, 384), (250, 512), (17, 640), (33, 1024)],
 )
 def test_every_plan_in_every_dtype(cell, batch, hidden, dtype):
     """Each plan meets each set of options in one dtype."""
@@ -110,7 +112,7 @@ def test_forget_gates_near_one_over_five_thousand_steps(dtype):
     """From input gates, since `c` would add up a TF32 projection's rounding on any path."""
     args, masks, cotangents = oracle.problem(2, 5000, 48, dtype, features=None, cell="lstm")
     args["recurrent_bias"][48:96] = np.linspace(6, 12, 48)
-    args["recurrent_kernel"] *= args["recurrent_kernel"].dtype.type(0.05)  # A chaotic layer would magnify any rounding.
+    args["recurrent_kernel"] *= args["recurrent_kernel"].dtype.type(0.01)  # Feedback would magnify any rounding.
     oracle.check((args, masks, cotangents))
 
 

@@ -95,28 +95,26 @@ def test_plans_of_large_batches(monkeypatch, cell, hidden, dtype, changes):
     oracle.check(oracle.problem(19, 5, hidden, dtype, lengths=True, resets=True, cell=cell))
 
 
+@pytest.fixture
+def projecting(monkeypatch):
+    monkeypatch.setattr(plan, "make_plan", lambda card, layer, backward: plan.projecting(card, layer, backward))
+
+
+@pytest.mark.usefixtures("projecting")
 @pytest.mark.parametrize(
-    ("cell", "hidden", "features", "dtype", "changes"),
-    [
-        ("gru", 128, 128, "float32", {}),
-        ("lstm", 70, 24, "bfloat16", {"columns": 2}),
-        ("gru", 80, 72, "float16", {"columns": 2, "team": 1, "unit_warps": 8}),
-    ],
+    ("cell", "hidden", "features", "dtype"),
+    [("gru", 128, 128, "float32"), ("lstm", 70, 22, "bfloat16"), ("gru", 31, 72, "float16")],
 )
-def test_a_projection_inside_the_kernel(monkeypatch, cell, hidden, features, dtype, changes):
-    def make_plan(card, layer, backward):
-        plain = dataclasses.replace(plan.shaped(card, layer, backward, False, 4, 1, 1), **changes)
-        return plain if backward else plan.projecting(plain)
-
-    monkeypatch.setattr(plan, "make_plan", make_plan)
+def test_a_projection_inside_the_kernels(cell, hidden, features, dtype):
     case = oracle.problem(9, 4, hidden, dtype, features=features, lengths=True, resets=True, cell=cell)
-    oracle.check(case, reverse=cell == "lstm", time_major=hidden == 80)
+    oracle.check(case, reverse=cell == "lstm", time_major=hidden == 31)
 
 
+@pytest.mark.usefixtures("projecting")
 @pytest.mark.parametrize(("lengths", "poison"), [([4, 2, 4], np.nan), (None, np.inf)])
 def test_a_projection_of_features_of_any_size(lengths, poison):
     """A NaN in the padding reaches nothing, and an infinity saturates the gates."""
-    args, masks, _ = case = oracle.problem(3, 4, 66, features=8, lengths=lengths)
+    args, masks, _ = case = oracle.problem(3, 4, 60, features=8, lengths=lengths)
     sizes = np.logspace(-15, 15, 8, dtype=np.float32)
     args["x"], args["kernel"] = args["x"] * sizes, args["kernel"] / sizes[:, None]
     args["x"][1, 2, 0] = poison

@@ -5,13 +5,15 @@ gradient of its state in float32 registers. In each step it turns that into the 
 go to `gates` in its block's shared memory (two buffers that alternate, completed by a `sync_block`). The block
 multiplies them by its weights, which gives its share of the gradient of *every* unit. Each share is sent to the block
 that owns the unit (`exchange.py`), where they are added in a fixed order. A team of one block has nothing to send.
+It can also multiply by the input's weights, where a thread gets the gradients of the features numbered as its units.
 
 Gradients have no bound, so in float32 each warp scales each sequence's gate gradients to fit float16, in every step.
 """
 
 import functools
+import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +24,7 @@ from pallas_ops._core.card import WARP
 from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._rnn.kernels import weights as fragments
 from pallas_ops._rnn.kernels.exchange import Exchange, Shared, launch
-from pallas_ops._rnn.kernels.ownership import Owner, by_value, total
+from pallas_ops._rnn.kernels.ownership import Owner, Stream, by_value, total
 from pallas_ops._rnn.kernels.prefetch import Prefetcher
 from pallas_ops._rnn.kernels.steps import THIS_STEP, reset_words, run_steps
 from pallas_ops._rnn.reference import Sequences, Weights
@@ -31,7 +33,8 @@ from pallas_ops._rnn.tiling import QUAD, Plan
 
 class Gradients(NamedTuple):
     inputs: Any  # of the gates. A gate's product has the same gradient, unless the cell keeps them apart.
-    apart: Any  # of those products, if there are any
+    products: Any  # of the last `Layer.rewritten` of those products, or None
+    x: Any  # if the plan projects
     initial_carry: Any
     bias: Any
     recurrent_bias: Any
@@ -52,10 +55,10 @@ def backward(plan: Plan, data: Sequences, weights: Weights, slopes: Any, d_carry
     layer, cell = plan.layer, plan.layer.cell
     masks = data.lengths, reset_words(plan, data, weights.reverse), weights.reverse
     inputs = _Inputs(slopes, d_carry, d_outputs, *masks, fragments.arrange(plan, weights))
-    gates, apart = (
-        jax.ShapeDtypeStruct(layer.sequence_shape(n), layer.dtype)
-        for n in (cell.gates, cell.gates if plan.whole else cell.apart)
+    gates, products = (
+        jax.ShapeDtypeStruct(layer.sequence_shape(n), layer.dtype) for n in (cell.gates, layer.rewritten)
     )
+    x = jax.ShapeDtypeStruct((*gates.shape[:-1], layer.features), layer.dtype) if plan.projected else None
     start = [jax.ShapeDtypeStruct(d.shape, d.dtype) for d in d_carry]
     rows = layer.groups, plan.batch_tiles * plan.splits, cell.gates * layer.hidden
     partials = [jax.ShapeDtypeStruct(rows, jnp.float32)] * (2 if cell.apart else 1)
@@ -63,8 +66,8 @@ def backward(plan: Plan, data: Sequences, weights: Weights, slopes: Any, d_carry
     def body(exchange: Exchange, inputs: _Inputs, outputs: Any, shared: Shared) -> None:
         _Backward(exchange, inputs, shared).run(*outputs)
 
-    *grads, partials = launch(plan, body, inputs, (gates, apart if cell.apart else None, start, partials))
-    return Gradients(*grads, bias=partials[0].sum(1), recurrent_bias=partials[-1].sum(1))
+    *grads, partials = launch(plan, body, inputs, (gates, products if cell.apart else None, x, start, partials))
+    return Gradients._make([*grads, partials[0].sum(1), partials[-1].sum(1)])
 
 
 class _Backward:
@@ -77,14 +80,14 @@ class _Backward:
         arrays = zip((inputs.d_outputs, *inputs.slopes), (1, *self.cell.saved), strict=True)
         self.prefetcher = Prefetcher(owner, shared["ring"], [owner.stream(*each, interleaved=True) for each in arrays])
 
-    def run(self, d_inputs: Pointer, d_apart: Pointer | None, d_start: Sequence[Pointer], partials: Any) -> None:
+    def run(self, d_inputs: Pointer, d_products: Any, d_x: Any, d_start: Sequence[Pointer], partials: Any) -> None:
         """Gradients are nested lists, by sequence, by unit and then as the cell has them."""
         plan, owner, cell = self.plan, self.owner, self.cell
         streams = [(owner.stream(d_inputs, cell.gates), lambda sums: sums[: cell.gates])]
-        if d_apart and plan.whole:
-            streams.append((owner.stream(d_apart, cell.gates), cell.of_products))
-        elif d_apart:
-            streams.append((owner.stream(d_apart, cell.apart), lambda sums: sums[cell.gates :]))
+        if count := plan.layer.rewritten:
+            streams.append((owner.stream(d_products, count), lambda sums: cell.of_products(sums)[-count:]))
+        published: Any = list if d_x else cell.of_products
+        write_x = d_x and self._writer(d_x)
 
         def start(_resets: Any) -> Any:
             d_outputs, slopes = self._read(0)
@@ -94,13 +97,16 @@ class _Backward:
         def step(number: Scalar, resets: Any, carried: Any) -> Any:
             d_state, slopes, sums = carried
             pulled = [list(map(cell.pull, *pair)) for pair in zip(slopes, d_state, strict=True)]
-            self._publish(number, [by_value([cell.of_products(unit.sums) for unit in pair]) for pair in pulled])
+            self._publish(number, [by_value([published(unit.sums) for unit in pair]) for pair in pulled])
             simt.sync_block()
             for stream, part in streams:
                 stream.write(number, [by_value([part(unit.sums) for unit in pair]) for pair in pulled])
             for pair in pulled:
                 sums = list(map(operator.add, sums, by_value([unit.sums for unit in pair])))
-            products = self._multiply(number)
+            multiply = self._operands(number)
+            products = self._multiply(number, multiply)
+            if d_x:
+                write_x(number, multiply(plan.fragments, range(cell.gates)))
             d_outputs, next_slopes = self._read(number + 1)
             if plan.team > 1:
                 products = self._receive(number)
@@ -133,7 +139,7 @@ class _Backward:
         """Writes the products' gradients, given by sequence, then gate and unit, as tensor-core operands."""
         plan, owner = self.plan, self.owner
         gates, scales = self._buffers(step)
-        first = gates.at(owner.unit_warp, self.cell.gates * plan.operand)
+        first = gates.at(owner.unit_warp, plan.published * plan.operand)
         if plan.layer.scaled:
             largest = [functools.reduce(jnp.maximum, map(jnp.abs, values)) for values in d_hidden]
             largest = simt.across_lanes(largest, (4, 8, 16), jnp.maximum)  # the lanes with the same sequences
@@ -143,15 +149,15 @@ class _Backward:
             for factor, offset in zip(factors, plan.sequence_offsets, strict=True):
                 simt.store(own + offset * plan.unit_warps, [fragments.inverse(factor)], leads)
         for values, (tile, column) in zip(d_hidden, plan.own_columns, strict=True):
-            target = first + owner.operand_offset(column) + tile * plan.unit_warps * self.cell.gates * plan.operand
-            for gate in range(self.cell.gates):
-                simt.store(target + gate * plan.operand, values[2 * gate : 2 * gate + 2], owner.has_column)
+            target = first + owner.operand_offset(column) + tile * plan.unit_warps * plan.published * plan.operand
+            for n in range(plan.published):
+                simt.store(target + n * plan.operand, values[2 * n : 2 * n + 2], owner.has_column)
 
-    def _multiply(self, step: Scalar) -> Any:
-        """Multiplies the block's gate gradients by its weights. Sends the results, or in a lone block returns them."""
+    def _operands(self, step: Scalar) -> Callable[[int, Sequence[int]], Any]:
+        """Loads what was published. The result multiplies some of it, one for each gate, by consecutive fragments."""
         plan, owner = self.plan, self.owner
         gates, scales = self._buffers(step)
-        depth, rows = self.cell.gates * plan.unit_warps, gates + owner.matrix_offset()
+        depth, rows = plan.published * plan.unit_warps, gates + owner.matrix_offset()
         words = [
             [word for k in range(0, depth, 2) for word in simt.load_matrices(rows + (tile * depth + k) * plan.operand)]
             for tile in range(plan.tiles)
@@ -162,16 +168,13 @@ class _Backward:
             unscales = [simt.load(own + place * plan.unit_warps, plan.unit_warps) for place in places]
         # Each warp's gradients have their own scale, so their products cannot share an accumulator.
         chains = plan.unit_warps if plan.layer.scaled else plan.chains
-        receivers = plan.team // plan.splits
 
-        for receiver in range(receivers):
+        def multiply(first: int, chosen: Sequence[int]) -> Any:
             acc = [[[0.0] * 4 for _ in range(chains)] for _ in range(plan.tiles)]
-            for k in (
-                self.cell.gates * warp + gate for gate in range(self.cell.gates) for warp in range(plan.unit_warps)
-            ):
-                fragment, chain = self.weights[receiver * depth + k], k // self.cell.gates % chains
-                for tile in range(plan.tiles):
-                    acc[tile][chain] = simt.mma(acc[tile][chain], fragment, words[tile][2 * k : 2 * k + 2], gates.dtype)
+            for (gate, n), warp in itertools.product(enumerate(chosen), range(plan.unit_warps)):
+                fragment, k = self.weights[first + len(chosen) * warp + gate], plan.published * warp + n
+                for own, operands in zip(acc, words, strict=True):
+                    own[warp % chains] = simt.mma(own[warp % chains], fragment, operands[2 * k :][:2], gates.dtype)
             products = []
             for s in range(plan.tiles * plan.columns):
                 tile, column = divmod(s, plan.columns)
@@ -180,9 +183,33 @@ class _Backward:
                     products.append([functools.reduce(operator.add, map(operator.mul, t, unscales[s])) for t in terms])
                 else:
                     products.append(list(map(total, terms)))
+            return products
+
+        return multiply
+
+    def _multiply(self, step: Scalar, multiply: Callable[[int, Sequence[int]], Any]) -> Any:
+        """Multiplies the block's gate gradients by its weights. Sends the results, or in a lone block returns them."""
+        plan, receivers, every = self.plan, self.plan.team // self.plan.splits, range(self.plan.published)
+        for receiver in range(receivers):
+            chosen = self.cell.of_products(every) if plan.projected else every
+            products = multiply(receiver * plan.fragments // receivers, chosen)
             if plan.team > 1:
-                self._send(step, owner.split * receivers + receiver, products)
+                self._send(step, self.owner.split * receivers + receiver, products)
         return products
+
+    def _writer(self, d_x: Pointer) -> Callable[[Scalar, Any], None]:
+        """A function that writes a step's products with the input's weights."""
+        owner, layer, sizes = self.owner, self.plan.layer, self.inputs.weights.row_sizes
+        first, step_stride, stride = owner.row_of(d_x, owner.sequence, layer.features)
+        has_features, offsets = owner.unit < layer.features, self.plan.sequence_offsets
+        stream = Stream(owner, first + owner.unit, step_stride, [[offset * stride] for offset in offsets], 2, ())
+        exists = [has_features & (owner.sequence + offset < layer.batch) for offset in offsets]
+        unscales = (
+            fragments.unscales(sizes.at(owner.group, layer.features) + owner.unit, 2, has_features)
+            if sizes
+            else [1.0] * 2
+        )
+        return lambda step, values: stream.write(step, [[*map(operator.mul, v, unscales)] for v in values], exists)
 
     def _own_place(self, inbox: Pointer) -> Pointer:
         """Where sender 0 leaves tile 0 for this lane and the same lane of the other splits."""

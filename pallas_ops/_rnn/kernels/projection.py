@@ -1,8 +1,8 @@
 """Multiplies the inputs by their weights inside the forward kernel, so that the gates never go through memory.
 
 Each thread fetches a few features of one sequence, and *stages* them in shared memory as a tensor-core operand, one
-step before every warp multiplies them. Two buffers alternate. The `sync_block` of each step completes one and frees
-the other.
+step before every warp multiplies them. Two buffers alternate. Only a lone block projects, and the `sync_block` of its
+exchange completes one buffer and frees the other.
 
 In float32, each row of the weights has its own scale. A feature is divided by that, which leaves the size of its
 largest term, and then each sequence is scaled to fit float16 in every step.
@@ -18,7 +18,7 @@ from pallas_ops._core.simt import Pointer, Scalar
 from pallas_ops._rnn.kernels.exchange import Shared
 from pallas_ops._rnn.kernels.ownership import Owner, Stream
 from pallas_ops._rnn.kernels.prefetch import Prefetcher
-from pallas_ops._rnn.kernels.weights import Fragments, inverse, scale_for
+from pallas_ops._rnn.kernels.weights import Fragments, inverse, scale_for, unscales
 from pallas_ops._rnn.tiling import QUAD, WARP_UNITS
 
 
@@ -37,8 +37,7 @@ class Projector:
         stream = Stream(owner, first + self.feature, step_stride, [[0]], count, [steps])
         self.prefetcher = Prefetcher(owner, shared["ring"], [stream])
         if row_sizes:
-            sizes = simt.load(row_sizes.at(owner.group, layer.features) + self.feature, count, has_features)
-            self.row_unscales = [inverse(scale_for(size)) for size in sizes]
+            self.row_unscales = unscales(row_sizes.at(owner.group, layer.features) + self.feature, count, has_features)
         self._stage(0)
         simt.sync_block()
 
@@ -73,9 +72,7 @@ class Projector:
                 acc[gate] = simt.mma(acc[gate], fragment, words[2 * (k % 2) :][:2], staged.dtype)
         results = [[acc[gate][2 * i + j] for gate in range(gates) for i in range(2)] for j in range(plan.columns)]
         if plan.layer.scaled:
-            unscales = [simt.load(scales + self.owner.quad + QUAD * j)[0] for j in range(plan.columns)]
-            results = [[value * unscale for value in own] for own, unscale in zip(results, unscales, strict=True)]
+            factors = [simt.load(scales + self.owner.quad + QUAD * j)[0] for j in range(plan.columns)]
+            results = [[value * factor for value in own] for own, factor in zip(results, factors, strict=True)]
         self._stage(step + 1)
-        if plan.team > 1:  # A lone block's exchange has this barrier.
-            simt.sync_block()
         return [results]

@@ -30,6 +30,11 @@ def inverse(scale: jax.Array) -> jax.Array:
     return jax.lax.bitcast_convert_type((254 << 23) - jax.lax.bitcast_convert_type(scale, jnp.int32), jnp.float32)
 
 
+def unscales(sizes: Pointer, count: int, where: Scalar = True) -> list[Scalar]:
+    """The factors that undo the scaling for some consecutive sizes."""
+    return [inverse(scale_for(size)) for size in simt.load(sizes, count, where)]
+
+
 def _padded(plan: Plan, matrix: jax.Array, rows: int, size: jax.Array | None) -> jax.Array:
     layer = plan.layer
     matrix = matrix if size is None else matrix * scale_for(size)[..., None]
@@ -41,6 +46,7 @@ def arrange(plan: Plan, weights: Weights) -> Arranged:
     """Forward, a warp's fragments are ordered by 16 input units and then by gate, and those of a projection follow.
 
     Backward, they are ordered by the block that the result is for, then by 16 of its own block's units, then by gate.
+    A projection counts as one more block.
     """
     layer, gates = plan.layer, plan.layer.cell.gates
     size = jnp.abs(weights.recurrent_kernel).max((1, 2))[:, None] if layer.scaled else None
@@ -74,7 +80,7 @@ class Fragments:
 
     def __init__(self, plan: Plan, thread: simt.Thread, group: Scalar, weights: Arranged, shared: Pointer) -> None:
         arranged, stride, every = weights.fragments, plan.threads * 8, list(range(plan.all_fragments))
-        self.unscale = inverse(scale_for(simt.load(weights.size + group)[0])) if weights.size else 1.0
+        self.unscale = unscales(weights.size + group, 1)[0] if weights.size else 1.0
         first = arranged.at(group * plan.team + thread.rank, len(every) * stride).at(thread.index, 8)
         self.sources = [first + number * stride for number in every]
         # No step waits for a projection, so its fragments are the first to leave the registers.
