@@ -13,12 +13,12 @@ from benchmarks.suites._training import Training, cross_entropy, initialised, ti
 _PHONES, _CLASSES = 64, 1000
 
 
-def _depthwise(width: int, window: tuple[int, ...], ours: bool, **options: Any) -> nnx.Conv:
+def depthwise(width: int, window: tuple[int, ...], ours: bool, **options: Any) -> nnx.Conv:
     hook = pallas_ops.conv_general_dilated if ours else jax.lax.conv_general_dilated
     return nnx.Conv(width, width, window, feature_group_count=width, conv_general_dilated=hook, **options)
 
 
-def _loss(model: Any, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
+def mean_loss(model: Any, batch: tuple[jax.Array, jax.Array]) -> jax.Array:
     return cross_entropy(model(batch[0]), batch[1]).mean()
 
 
@@ -26,7 +26,7 @@ class ConvolutionModule(nnx.Module):
     def __init__(self, width: int, ours: bool, **options: Any) -> None:
         self.norm = nnx.LayerNorm(width, **options)
         self.expand = nnx.Linear(width, 2 * width, **options)
-        self.depthwise = _depthwise(width, (31,), ours, use_bias=False, **options)  # The batch norm has the bias.
+        self.depthwise = depthwise(width, (31,), ours, use_bias=False, **options)  # The batch norm has the bias.
         self.batch_norm = nnx.BatchNorm(width, **options)
         self.project = nnx.Linear(width, width, **options)
 
@@ -44,12 +44,12 @@ def conformer(*, ours: bool, dtype: str, batch: int, time: int, width: int, modu
     frames = [rng.standard_normal((batch, time, width), np.float32) for _ in range(2)]
     # A frame's label is the largest of the first features of the frame before it.
     batches = [(x.astype(dtype), np.roll(x[..., :_PHONES].argmax(-1), 1, axis=1).astype(np.int32)) for x in frames]
-    return training(initialised(make), _loss, batches, ours=ours, learning_rate=1e-3)
+    return training(initialised(make), mean_loss, batches, ours=ours, learning_rate=1e-3)
 
 
 class ConvNeXtBlock(nnx.Module):
     def __init__(self, width: int, ours: bool, **options: Any) -> None:
-        self.depthwise = _depthwise(width, (7, 7), ours, **options)
+        self.depthwise = depthwise(width, (7, 7), ours, **options)
         self.norm = nnx.LayerNorm(width, **options)
         self.expand = nnx.Linear(width, 4 * width, **options)
         self.project = nnx.Linear(4 * width, width, **options)
@@ -75,4 +75,4 @@ def convnext(
 
     # The paper starts the layer scale at 1e-6, which would hide the blocks from so short a loss curve.
     model = initialised(make, layer_scale=0.1)
-    return training(model, _loss, tinted_images(batch, size, dtype), ours=ours, learning_rate=2e-5)
+    return training(model, mean_loss, tinted_images(batch, size, dtype), ours=ours, learning_rate=2e-5)

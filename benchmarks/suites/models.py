@@ -52,6 +52,11 @@ MODELS = {
     ),
     ("convnext", "float32"): Model("ConvNeXt-T, B=64", {"batch": 64, **_CONVNEXT_T}, {"nnx.Conv": {}}),
     ("convnext", "bfloat16"): Model("ConvNeXt-T, B=128", {"batch": 128, **_CONVNEXT_T}, {"nnx.Conv": {}}),
+    ("mednext", "bfloat16"): Model(
+        "MedNeXt-style 3-D U-Net, k=3, widths 32 to 128, 64³, B=2",
+        {"batch": 2, "size": 64, "widths": (32, 64, 128)},
+        {"nnx.Conv": {}},
+    ),
     ("keras-mobilenet", "bfloat16"): Model(
         "Keras's MobileNet under `accelerate`, B=128", {"batch": 128, "size": 224}, {"unmodified": {}}
     ),
@@ -73,10 +78,13 @@ class Side(Case):
 
     def build(self, **sizes: Any) -> Any:
         """The `Training`, at the model's sizes but for those given."""
-        from benchmarks.suites import _convolutional_models, _recurrent_models, _unmodified_models  # They need Flax.
+        # They need Flax.
+        from benchmarks.suites import _convolutional_models, _recurrent_models, _unmodified_models, _volume_models
 
         model = MODELS[self.workload, self.dtype]
-        builders = vars(_convolutional_models) | vars(_recurrent_models) | vars(_unmodified_models)
+        builders = (
+            vars(_convolutional_models) | vars(_recurrent_models) | vars(_unmodified_models) | vars(_volume_models)
+        )
         builder = builders[self.workload.replace("-", "_")]
         options = model.sizes | model.baselines.get(self.side, {}) | sizes
         return builder(ours=self.side == OURS, dtype=self.dtype, **options)

@@ -16,6 +16,7 @@ SMALL = {
     ("ppo", "float32"): {"seeds": 2, "batch": 3, "time": 9, "hidden": 8},
     ("conformer", "bfloat16"): {"batch": 2, "time": 12, "width": 8, "modules": 1},
     ("convnext", "float32"): {"batch": 2, "size": 16, "widths": (4, 8), "depths": (1, 0)},
+    ("mednext", "bfloat16"): {"batch": 1, "size": 4, "widths": (4,)},
 }
 
 
