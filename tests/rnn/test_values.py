@@ -95,6 +95,33 @@ def test_plans_of_large_batches(monkeypatch, cell, hidden, dtype, changes):
     oracle.check(oracle.problem(19, 5, hidden, dtype, lengths=True, resets=True, cell=cell))
 
 
+@pytest.fixture
+def projecting(monkeypatch):
+    monkeypatch.setattr(plan, "make_plan", lambda card, layer, backward: plan.projecting(card, layer, backward))
+
+
+@pytest.mark.usefixtures("projecting")
+@pytest.mark.parametrize(
+    ("cell", "hidden", "features", "dtype"),
+    [("gru", 128, 128, "float32"), ("lstm", 70, 22, "bfloat16"), ("gru", 31, 72, "float16")],
+)
+def test_a_projection_inside_the_kernels(cell, hidden, features, dtype):
+    case = oracle.problem(9, 4, hidden, dtype, features=features, lengths=True, resets=True, cell=cell)
+    oracle.check(case, reverse=cell == "lstm", time_major=hidden == 31)
+
+
+@pytest.mark.usefixtures("projecting")
+@pytest.mark.parametrize(("lengths", "poison"), [([4, 2, 4], np.nan), (None, np.inf)])
+def test_a_projection_of_features_of_any_size(lengths, poison):
+    """A NaN in the padding reaches nothing, and an infinity saturates the gates."""
+    args, masks, _ = case = oracle.problem(3, 4, 60, features=8, lengths=lengths)
+    sizes = np.logspace(-15, 15, 8, dtype=np.float32)
+    args["x"], args["kernel"] = args["x"] * sizes, args["kernel"] / sizes[:, None]
+    args["x"][1, 2, 0] = poison
+    with np.errstate(invalid="ignore"):
+        assert_close(oracle.layer(args, masks, implementation="mosaic"), oracle.expected(*case)[0], BOUNDS["float32"])
+
+
 @hypothesis.settings(max_examples=8)
 @hypothesis.given(
     batch=st.integers(1, 10),
