@@ -17,6 +17,8 @@ from pallas_ops._conv.rolling.plan import RollingPlan
 from pallas_ops._core.card import Card
 from pallas_ops._core.precision import allows_tf32
 
+_NARROW_ROLLING = 1.25  # The rolling kernel's estimates are about this much too low for large 16-bit windows.
+_BRIEF_CYCLES = 20_000  # The banded kernel gains nothing in a shorter pass.
 _MOST_TAPS = {1: 256, 2: 63, 3: 7}  # on a side, by the number of axes
 
 
@@ -61,13 +63,18 @@ def gradient_pass(conv: Pass) -> Pass:
 
 
 def _cycles(card: Card, plan: RollingPlan | BandedPlan) -> float:
-    return banded.cost.cycles(card, plan) if isinstance(plan, BandedPlan) else rolling.cost.cycles(card, plan)
+    if isinstance(plan, BandedPlan):
+        return banded.cost.cycles(card, plan)
+    return rolling.cost.cycles(card, plan) * (_NARROW_ROLLING if plan.work.conv.dtype.itemsize == 2 else 1)
 
 
 @functools.lru_cache(maxsize=1024)
 def _depthwise(card: Card, conv: Pass, is_gradient: bool, *, fused: bool = False) -> RollingPlan | BandedPlan | None:
     """Two families have depthwise passes, and their costs are on one scale."""
-    plans = (family.best(card, conv, is_gradient, fused=fused) for family in (rolling, banded))
+    rolled = rolling.best(card, conv, is_gradient, fused=fused)
+    if rolled and _cycles(card, rolled) < _BRIEF_CYCLES:
+        return rolled
+    plans = rolled, banded.best(card, conv, is_gradient, fused=fused)
     return min(filter(None, plans), key=functools.partial(_cycles, card), default=None)
 
 

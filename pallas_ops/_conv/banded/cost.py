@@ -1,4 +1,4 @@
-"""Estimates the banded kernel's cycles."""
+"""Estimates the banded kernel's cycles. On an H100, to which the weights were fitted, it is within about 15%."""
 
 import math
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from pallas_ops._conv.banded.layout import Planes
 from pallas_ops._conv.banded.plan import BATCH_WORDS, RUN, BandedPlan, Work
 from pallas_ops._conv.cost import PARTIAL_BYTES_PER_CYCLE, smooth_max, waves
 from pallas_ops._core.card import LINE_BYTES, RESERVED_BYTES, VECTOR_BYTES, Card
-from pallas_ops._core.integers import ceil_div, round_up
+from pallas_ops._core.integers import ceil_div
 
 _SECTOR_BYTES = 32
 _BYTES_PER_CYCLE = 1630
@@ -35,6 +35,7 @@ _INSTRUCTION_WAIT = 2.4
 _ENTRY_WAIT = 180
 _DIAGONAL_WAIT = 500
 
+# Instructions of a warp, beside its accesses and products
 _MOVE_INSTRUCTIONS = 5.4
 _ROW_INSTRUCTIONS = 0.53
 _RUN_INSTRUCTIONS = 9.6

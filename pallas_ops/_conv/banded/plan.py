@@ -320,8 +320,9 @@ def candidates(card: Card, conv: Pass, *, with_target: bool, with_gradient: bool
         return
     slabs = [n for n in (1, 2, 4, 8, 16, 32, 64) if n < 2 * conv.groups]
     for view in _views(conv):
+        # A flush start spares the gradient some sums. It needs channels last, where any column is aligned.
         aligned, flush = (len(Cut(view.columns, OCTET, OCTET, flag).offsets(OCTET)) for flag in (False, True))
-        starts = (False, True) if flush < aligned and not conv.channels_first else (False,)
+        starts = (False, True) if flush < aligned and with_gradient and not conv.channels_first else (False,)
         for shape, channels, is_flush in itertools.product(_shapes(view), slabs, starts):
             tile = Tile(view, channels, *shape, is_flush)
             fits = (tile.sources.elements + tile.targets.elements) * conv.dtype.itemsize <= card.shared_bytes
