@@ -74,7 +74,7 @@ def _depthwise(card: Card, conv: Pass, is_gradient: bool, *, fused: bool = False
     rolled = rolling.best(card, conv, is_gradient, fused=fused)
     if rolled and _cycles(card, rolled) < _BRIEF_CYCLES:
         return rolled
-    plans = rolled, banded.best(card, conv, is_gradient, fused=fused)
+    plans: list[RollingPlan | BandedPlan | None] = [rolled, banded.best(card, conv, is_gradient, fused=fused)]
     return min(filter(None, plans), key=functools.partial(_cycles, card), default=None)
 
 

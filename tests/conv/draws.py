@@ -40,6 +40,9 @@ def _space(rng, large):
 
 
 def _layer(rng, large):
+    if large and rng.random() < 0.15:  # a large depthwise window, over enough pixels to fill the card
+        x = size(rng, 64), size(rng, 64, 7), size(rng, 64, 7), 8 * size(rng, 64)
+        return Layer(x, pick(rng, (size(rng, 63, 6),) * 2, (size(rng, 63, 5), size(rng, 63, 5))), x[-1], x[-1])
     (width, outputs), (image, window) = _widths(rng, large), _space(rng, large)
     groups = max(1, size(rng, (400 if large else 24) // width)) * pick(rng, 1, 2, 4)
     batch = size(rng, 100 if large else 3)

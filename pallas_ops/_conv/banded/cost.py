@@ -111,7 +111,7 @@ def cycles(card: Card, plan: BandedPlan) -> float:
     multiplying = products * _PRODUCT_CYCLES.get(card.capability, _SLOW_PRODUCT_CYCLES)
     busy = math.hypot(memory, multiplying, instructions * _INSTRUCTION_CYCLES)
 
-    alone = _TILE_WAIT
+    alone: float = _TILE_WAIT
     for load in loads:
         turns = ceil_div(load.runs, work.warps)
         share = turns / load.runs if load.runs else 1 / work.warps

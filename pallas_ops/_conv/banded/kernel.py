@@ -54,7 +54,7 @@ def _body(plan: BandedPlan, thread: simt.Thread, inputs: Any, outputs: Any, shar
     def one_tile(turn: Scalar, state: Any) -> Any:
         parcels, sums = state
         if work.fetches_ahead:
-            following = moves(turn + 1)
+            following = moves(turn + 1)  # Their places in shared memory are this tile's too.
             deposit(following, parcels)
             parcels = request(following)
         else:
