@@ -18,6 +18,11 @@ def _pads(size, extent, stride, padding):
     return each_axis(padding, 2)
 
 
+def _as_slice(indices):
+    """They are evenly spaced."""
+    return slice(indices[0], indices[-1] + 1, np.diff(indices).max(initial=1)) if indices.size else slice(0)
+
+
 def geometry(size, window, strides=1, padding="SAME", kernel_dilation=1, lhs_dilation=1, **_):
     """The padding, the output's size, and for each axis and tap the outputs that read an input, and those inputs."""
     pads, out, meetings = [], [], []
@@ -29,7 +34,8 @@ def geometry(size, window, strides=1, padding="SAME", kernel_dilation=1, lhs_dil
         out.append(max(0, (length + low + high - extent) // stride + 1))
         places = [np.arange(out[-1]) * stride + tap * dilation - low for tap in range(taps)]
         is_input = [(place >= 0) & (place < length) & (place % spread == 0) for place in places]
-        meetings.append([(np.flatnonzero(flag), at[flag] // spread) for flag, at in zip(is_input, places, strict=True)])
+        pairs = [(np.flatnonzero(flag), at[flag] // spread) for flag, at in zip(is_input, places, strict=True)]
+        meetings.append([tuple(map(_as_slice, pair)) for pair in pairs])
     return pads, out, meetings
 
 
@@ -38,20 +44,18 @@ def conv(x, kernel, bias, cotangent, feature_group_count=1, **settings):
     x, kernel, bias, cotangent = (np.asarray(array).astype(np.float64) for array in (x, kernel, bias, cotangent))
     _, _, meetings = geometry(x.shape[1:-1], kernel.shape[:-2], **settings)
 
-    def by_group(array):
-        array = array.reshape(*array.shape[:-1], feature_group_count, array.shape[-1] // feature_group_count)
-        return np.moveaxis(array, -2, 0)
+    def grouped(array):
+        return array.reshape(*array.shape[:-1], feature_group_count, array.shape[-1] // feature_group_count)
 
-    def matrices(array):
-        return array.reshape(len(array), np.prod(array.shape[1:-1]), array.shape[-1])
+    def product(spec, *arrays):
+        return np.einsum(spec.replace("_", "ndhw"[: x.ndim - 1]), *arrays, optimize=kernel.shape[-2] > 1)
 
-    inputs, weights, dy = map(by_group, (x, kernel, cotangent))
+    inputs, weights, dy = map(grouped, (x, kernel, cotangent))
     y, dx, dweights = np.zeros_like(dy), np.zeros_like(inputs), np.zeros_like(weights)
     for tap in itertools.product(*map(range, kernel.shape[:-2])):
-        outs, ins = (np.ix_(*(own[k][side] for own, k in zip(meetings, tap, strict=True))) for side in range(2))
-        read, pulled, w = inputs[:, :, *ins], dy[:, :, *outs], weights[:, *tap]
-        y[:, :, *outs] += (matrices(read) @ w).reshape(pulled.shape)
-        dx[:, :, *ins] += (matrices(pulled) @ w.mT).reshape(read.shape)
-        dweights[:, *tap] = matrices(read).mT @ matrices(pulled)
-    y, dx, dkernel = (np.moveaxis(a, 0, -2).reshape(b.shape) for a, b in ((y, cotangent), (dx, x), (dweights, kernel)))
-    return y + bias, (dx, dkernel, cotangent.sum(tuple(range(x.ndim - 1))))
+        outs, ins = zip(*(own[k] for own, k in zip(meetings, tap, strict=True)), strict=True)
+        y[:, *outs] += product("_gi,igo->_go", inputs[:, *ins], weights[tap])
+        dx[:, *ins] += product("_go,igo->_gi", dy[:, *outs], weights[tap])
+        dweights[tap] = product("_gi,_go->igo", inputs[:, *ins], dy[:, *outs])
+    gradients = dx.reshape(x.shape), dweights.reshape(kernel.shape), cotangent.sum(tuple(range(x.ndim - 1)))
+    return y.reshape(cotangent.shape) + bias, gradients

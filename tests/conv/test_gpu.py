@@ -17,17 +17,18 @@ from tests.support.data import tiled_noise
 
 pytestmark = pytest.mark.gpu
 
-
-def _layer(spec):
-    options = {
-        "dilation": spec["dilation"],
-        "lhs_dilation": spec.get("up", 1),
-        "channels_first": "channels_first" in spec,
-    }
-    return Layer(tuple(spec["x"]), tuple(spec["kernel"]), spec["groups"], spec["out"], spec["stride"], **options)
-
-
-WORKLOADS = {name: _layer(spec) for name, spec in (workloads("conv2d") | workloads("conv")).items()}
+WORKLOADS = {
+    name: Layer(tuple(w["x"]), tuple(w["kernel"]), w["groups"], w["out"], w["stride"], dilation=w["dilation"])
+    for name, w in workloads("conv2d").items()
+} | {
+    "3x3x3": Layer((32, 16, 28, 28, 36), (3, 3, 3)),
+    "5x5x5": Layer((64, 12, 20, 20, 16), (5, 5, 5)),
+    "128 taps, width 48": Layer((32, 500, 192), (128,), groups=4),
+    "41 taps, stride 4": Layer((32, 2048, 256), (41,), groups=16, features=512, strides=4),
+    "width 16, channels first": Layer((128, 14, 14, 512), groups=32, channels_first=True),
+    "transposed": Layer((32, 56, 56, 32), (4, 4), padding=2, lhs_dilation=2),
+    "1x1, width 68": Layer((128, 28, 28, 272), (1, 1), groups=4),
+}
 
 
 def check_on_device(layer, dtype, images):

@@ -13,6 +13,7 @@ _IMAGE = 150  # instructions to find a strip
 _CYCLES_PER_INSTRUCTION = 0.55
 _STEP_WAIT, _IMAGE_WAIT = 260, 300  # cycles
 _EARLY_LOADS = 60  # registers that ptxas takes, where there are any, to load a 3-D gradient's planes further ahead
+_CROWDED_REGISTERS, _VOLUME_SLOWDOWN = 215, 1.1
 # A stream runs at the copy rate if its accesses are whole vectors, and a wave of its blocks stays in the L2 cache.
 _CACHED_SHARE, _CACHED_REREAD = 0.534, 0.1
 _UNCACHED_SLOWDOWN, _NARROW_SLOWDOWN = 1.2, 1.08
@@ -25,6 +26,13 @@ def _step_instructions(work: Work) -> int:
     ring_moves = (len(step.ring) - step.targets) * work.row_targets * channels * work.with_gradient
     loop = 10 + 4 * (step.sources * len(work.source_planes) + step.targets * work.roles)
     return products + accesses * (_ACCESS + channels) + ring_moves + loop
+
+
+def _volume_slowdown(work: Work) -> float:
+    """A step over several planes waits more if it loads half words, or has no registers left to load ahead."""
+    is_narrow = work.channels * work.conv.dtype.itemsize < 4
+    is_crowded = not work.with_gradient and work.registers > _CROWDED_REGISTERS
+    return _VOLUME_SLOWDOWN if len(work.source_planes) > 1 and (is_narrow or is_crowded) else 1
 
 
 def _bytes(card: Card, work: Work, rereads: float, rounds: float) -> float:
@@ -49,7 +57,7 @@ def cycles(card: Card, plan: RollingPlan) -> float:
     sources = min(rows.sources, real_rows / rows.per_phase)
     steps = math.ceil(sources / work.step.sources) * plan.images
     setup = conv.taps * (work.channels + 2) * work.roles + _IMAGE * plan.images
-    issuing = (steps * _step_instructions(work) + setup) * _CYCLES_PER_INSTRUCTION
+    issuing = (steps * _step_instructions(work) + setup) * _CYCLES_PER_INSTRUCTION * _volume_slowdown(work)
     waiting = steps * len(work.source_planes) * _STEP_WAIT + plan.images * _IMAGE_WAIT
 
     parts = math.prod(plan.parts) * conv.copies
