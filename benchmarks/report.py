@@ -62,7 +62,7 @@ def beside_recorded(name: str, rows: list[Row]) -> str:
 
 def headline(recorded: dict[str, list[Row]]) -> str:
     def speedups(name: str) -> list[float]:
-        rows = [row for row in recorded[name] if row["workload"] != "dense"]  # which is not grouped, and runs on XLA
+        rows = [row for row in recorded.get(name, []) if row["workload"] != "dense"]  # not grouped, so it runs on XLA
         return [row["speedup"] for row in rows if name != "adamw" or row["variant"] == "step"]
 
     def span(key: str) -> str:
@@ -81,12 +81,15 @@ def headline(recorded: dict[str, list[Row]]) -> str:
     lines = [
         ("`gru`, typical layers", best, speedups("gru")),
         (f"`gru`, batches of {span('batch')}, {span('hidden')} units", "An unrolled `lax.scan`", speedups("gru_sweep")),
+        ("`lstm`, typical layers", best, speedups("lstm")),
+        ("`lstm`, over such batches and widths", "An unrolled `lax.scan`", speedups("lstm_sweep")),
+        ("`causal_conv1d`", best, speedups("causal")),
         ("`conv2d`, depthwise and grouped", best, speedups("conv")),
         ("`adaptive_avg_pool2d`", best, speedups("pool")),
         ("`adamw`, as `tx.step`", "The best of optax and PyTorch", speedups("adamw")),
         (f"Training steps of {len(models)} whole models", "Flax and optax", list(map(min, models.values()))),
     ]
-    rows = [{"what": what, "peer": peer, "speedups": own} for what, peer, own in lines]
+    rows = [{"what": what, "peer": peer, "speedups": own} for what, peer, own in lines if own]
     return tables.table(rows, {"On an H100, gradients included": "what", "Against": "peer", "Speed-up": figures})
 
 

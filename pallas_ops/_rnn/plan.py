@@ -5,6 +5,7 @@ import functools
 
 from pallas_ops._core.card import Card
 from pallas_ops._core.integers import ceil_div, round_up
+from pallas_ops._rnn import cost
 from pallas_ops._rnn.tiling import WARP_UNITS, Layer, Plan
 
 _MOST_HIDDEN = 1024
@@ -24,16 +25,16 @@ def slower(card: Card, layer: Layer) -> str | None:
     batch, steps, hidden = layer.batch, layer.steps, layer.hidden
     if steps < _MIN_STEPS:
         return f"loading the weights on chip pays from {_MIN_STEPS} steps, and there are {steps}"
-    if make_plan(card, layer, backward=True).cached and 2 * layer.cell.gates * hidden**2 > card.l2_bytes // 2:
+    if hidden <= _ONE_BLOCK:
+        return None
+    chosen = make_plan(card, layer, backward=True)
+    if chosen.cached and 2 * layer.cell.gates * hidden**2 > card.l2_bytes // 2:
         return f"the weights of {hidden} units do not fit on the chip of {card.name}"
-    if layer.scaled:
-        is_large = hidden > 896 and batch >= 2048
-    else:
-        # Above 512 units only seven clusters run at once. Up to 768 they keep pace if their last blocks are full.
-        is_large = batch * hidden > 700_000 and (hidden > 768 or (hidden > 512 and -hidden % 128 >= 64))
-    if is_large:
+    gain = cost.scan_us(card, layer) / cost.kernels_us(chosen)
+    if gain < 1.2:  # Our own XLA path gains nearly as much.
         return f"XLA's large matrix products are faster for {batch} sequences of {hidden} units"
-    return card.too_close(f"a batch of {batch} at {hidden} units") if hidden > 512 and batch >= 512 else None
+    # The products around the kernels take the same time on both paths, and thin out the gain.
+    return card.too_close(f"a batch of {batch} at {hidden} units") if gain < 1.5 else None
 
 
 def shaped(
@@ -52,10 +53,12 @@ def shaped(
     stages = 8 if layer.hidden <= 128 and columns == 1 else 4 if layer.hidden <= 512 and tiles == 1 else 2
     # Of a thread's 255 registers a fragment takes 4, and each sequence about 40 for its units and addresses.
     held = 32 if tiles > 1 else 40 if splits == 1 else 48 if columns == 1 and not backward else 44
-    held -= 4 * (layer.cell.states - 1) * (tiles if splits > 1 else columns) + 6 * through_l2
+    held -= 4 * (layer.cell.states - 1) * (tiles if splits > 1 else columns) + through_l2 * (
+        2 * layer.cell.states if backward and splits == 4 else 6
+    )
     held = max(held - 6, layer.cell.gates * unit_warps) if projected else held
     # More accumulators pay where one warp has a scheduler to itself, or waits for its weights with registers to spare.
-    alone, waits = unit_warps * splits == 4, backward and columns == 1
+    alone, waits = unit_warps * splits == 4, backward and (columns == 1 or splits == 4)
     chains = 2 if alone or waits else 1
     stages = 2 if through_l2 else stages
     plan = Plan(
@@ -67,8 +70,7 @@ def shaped(
 
 
 def _runs_at_once(plan: Plan) -> bool:
-    card = plan.card
-    return plan.teams <= (card.multiprocessors // plan.team if plan.through_l2 else card.resident_clusters(plan.team))
+    return plan.teams <= cost.teams_at_once(plan)
 
 
 @functools.lru_cache(maxsize=256)
@@ -96,11 +98,13 @@ def make_plan(card: Card, layer: Layer, *, backward: bool) -> Plan:
 
 
 def projecting(card: Card, layer: Layer, backward: bool) -> Plan | None:
-    """A plan of one block that does the product with the input's weights itself, if they fit."""
+    """A plan of one block that does the product with the input's weights itself, if they fit and that pays."""
     if not (0 < layer.features <= _ONE_BLOCK and layer.hidden <= _ONE_BLOCK):
         return None
     features = max(_ONE_BLOCK // 2, 1 << (layer.features - 1).bit_length())
     warps = 4 if max(layer.hidden, layer.features * backward) <= _ONE_BLOCK // 2 else 8
     plan = shaped(card, layer, backward, False, warps, 1, 2, projected=warps * WARP_UNITS if backward else features)
     is_whole = layer.features % (2 if backward else plan.staged_features) == 0
-    return plan if is_whole and not plan.cached else None
+    # More fragments leave the step waiting for shared memory, which only float32's forward traffic makes up for.
+    pays = plan.all_fragments <= 48 or (layer.scaled and not backward)
+    return plan if is_whole and pays and not plan.cached else None

@@ -58,7 +58,8 @@ def test_a_device_is_planned_from_its_own_limits(found, cluster, has_run, plug_i
     assert (card.multiprocessors, card.largest_cluster, card.has_run) == (found.core_count, cluster, has_run)
     plug_in(found)
     most = min(1024, 128 * max(cluster // 2, found.core_count // 4))
-    assert lowered_kernels(most) == 1 and lowered_kernels(most + 1) == 0
+    assert lowered_kernels(most, implementation="mosaic") == 1 and lowered_kernels(128) == 1
+    assert lowered_kernels(most + 1) == 0
 
 
 @pytest.mark.parametrize("found", [device("Tesla T4", "7.5", 40, 64), device("AMD Instinct MI300X", "gfx942", 304, 64)])
@@ -86,7 +87,7 @@ def test_plans_that_the_gpu_cannot_run_are_an_error(plug_in):
 def test_a_narrow_win_is_taken_only_on_a_card_that_has_been_timed():
     for card, path in (("H100", "mosaic"), ("B200", "xla")):
         with pallas_ops.options(card=card):
-            assert gru_row(640, batch=600).path == path and gru_row(640).path == "mosaic"
+            assert gru_row(640, batch=4000).path == path and gru_row(640).path == "mosaic"
 
 
 @pytest.mark.parametrize("is_right", [True, False])

@@ -126,6 +126,13 @@ def test_the_default_takes_the_faster_path(caplog, shape, path):
     assert f"runs on {path}" in chosen(caplog, scan_types(*shape))
 
 
+def test_a_wide_lstm_leaves_the_kernels_at_a_smaller_batch():
+    for batch, path in ((32, "mosaic"), (512, "xla")):
+        types = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in ((batch, 32, 4096), (1024, 4096))]
+        with offline.as_on_h100():
+            assert [row.path for row in pallas_ops.explain(pallas_ops.lstm_scan)(*types)] == [path]
+
+
 def test_the_default_counts_the_batch_that_vmap_adds():
     with offline.as_on_h100():
         for batch, kernels in ((8, 1), (4096, 0)):

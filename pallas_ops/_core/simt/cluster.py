@@ -42,11 +42,11 @@ def send(block: Scalar, target: Pointer, words: Sequence[Scalar], mailbox: Point
 def wait_mailbox(mailbox: Pointer, parity: Scalar) -> None:
     """Waits for the end of a phase, given its number modulo 2. What was sent in it can then be read.
 
-    It acquires at the block's scope, where the data and the mailbox both lie. A fence at the cluster's scope also waits
-    for the thread's asynchronous copies, which undoes prefetching.
+    `send` releases at the cluster's scope, so this acquires there. A separate fence would also wait for the thread's
+    asynchronous copies, which undoes prefetching.
     """
     code = (
         ".reg .pred done; AGAIN: "
-        f"mbarrier.try_wait.parity.shared::cta.b64 done, {mailbox.operand(0)[1]}, $1; @!done bra AGAIN;"
+        f"mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, {mailbox.operand(0)[1]}, $1; @!done bra AGAIN;"
     )
     emit("wait_mailbox", code, [], *mailbox.words, parity, offset=mailbox.offset)
