@@ -82,6 +82,8 @@ def _multiplying(work: Work, is_gradient: bool) -> _Load:
     pieces = len({patch.piece for patch in patches})
     line_pitch = tile.line.step * itemsize // VECTOR_BYTES if tile.segments > 1 else tile.view.rows.down
     conflicts = math.gcd(line_pitch, LINE_BYTES // VECTOR_BYTES)
+    products: float
+    loads: float
     if is_gradient:
         runs, rows, products = work.gradient_runs * work.held * work.warps, work.pairs, len(patches)
         loads, banks = pieces * (4 if itemsize == 4 else 1), 4 * pieces * conflicts
