@@ -72,7 +72,8 @@ def _cycles(card: Card, plan: RollingPlan | BandedPlan) -> float:
 def _depthwise(card: Card, conv: Pass, is_gradient: bool, *, fused: bool = False) -> RollingPlan | BandedPlan | None:
     """Two families have depthwise passes, and their costs are on one scale."""
     rolled = rolling.best(card, conv, is_gradient, fused=fused)
-    if rolled and _cycles(card, rolled) < _BRIEF_CYCLES:
+    is_small = conv.taps <= 49 and max(axis.targets for axis in conv.axes) < 32  # There the banded kernel is no faster.
+    if rolled and (is_small or _cycles(card, rolled) < _BRIEF_CYCLES):
         return rolled
     plans: list[RollingPlan | BandedPlan | None] = [rolled, banded.best(card, conv, is_gradient, fused=fused)]
     return min(filter(None, plans), key=functools.partial(_cycles, card), default=None)

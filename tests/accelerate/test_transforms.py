@@ -34,7 +34,7 @@ with_vjp.defvjp(lambda x, k: (conv(x, k), k), lambda k, dy: (3 * conv(dy, k), No
 
 
 def on_shards(f, **options):
-    mesh = jax.make_mesh((2,), ("d",), (AUTO,))
+    mesh = jax.make_mesh((2,), ("d",), (AUTO,), devices=jax.devices("cpu"))
     return jax.shard_map(f, mesh=mesh, in_specs=(jax.P("d"), jax.P()), out_specs=jax.P("d"), **options)
 
 
@@ -104,7 +104,8 @@ def test_eager_calls_reach_the_kernels_and_compile_once(caplog):
 
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT])
 def test_on_a_mesh(axis_type):
-    with jax.set_mesh(jax.make_mesh((2, 2), ("d", "model"), (axis_type,) * 2)), interpreter.as_gpu():
+    mesh = jax.make_mesh((2, 2), ("d", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh), interpreter.as_gpu():
         x = jax.device_put(X, jax.P("d"))
         interpreter.launches.clear()
         got = jax.block_until_ready(jax.jit(with_gradients(accelerate(jax.checkpoint(conv))))(x, K))
