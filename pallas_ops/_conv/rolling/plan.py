@@ -148,6 +148,8 @@ class RollingPlan:
 
 
 def _works(conv: Pass, with_target: bool, with_gradient: bool) -> Iterator[Work]:
+    if conv.taps > _MOST_REGISTERS:
+        return
     widest = VECTOR_BYTES // conv.dtype.itemsize
     tilings = dict.fromkeys(Tiling.even(conv.columns, most // conv.columns.up) for most in (1, 2, 4, 6, 8, 14))
     depths = dict.fromkeys(Tiling.even(conv.planes, most // conv.planes.up) for most in (1, 2, 4))
