@@ -1,16 +1,15 @@
-"""Writes the recorded results into the docs: a table and a chart for each suite, and the README's headline figures."""
+"""Writes the recorded results into the docs: a table and a chart for each suite, and a summary."""
 
 import re
-import statistics
 from pathlib import Path
 from typing import Any
 
-from benchmarks import results, tables
+from benchmarks import results, summary, tables
 from benchmarks.case import Row, name_of
 
 DOCS = Path(__file__).parent.parent / "docs"
 PAGE = DOCS / "speed.md"
-README = DOCS.parent / "README.md"
+_MOST_NAMED = 8
 
 
 def chart_of(name: str) -> Any:
@@ -30,10 +29,11 @@ def sources(name: str, rows: list[Row]) -> str:
         runs.setdefault(_run(row["run"]), {})[name_of(row)] = None
     *smaller, largest = sorted(runs, key=lambda run: len(runs[run]))
     named = {run: list(runs[run]) for run in smaller}
-    if missing := [own for own in results.row_names(name) if own not in map(name_of, rows)]:
-        named["Not measured yet"] = missing
+    missing = [own for own in results.row_names(name) if own not in map(name_of, rows)]
+    named |= {"Not measured yet": missing} if 0 < len(missing) <= _MOST_NAMED else {}
     command = f"`python -m benchmarks --op {name}` on one {largest}"
     lines = [f"- {run}: {', '.join(f'`{own}`' for own in names)}" for run, names in named.items()]
+    lines += [f"- Not measured yet: {len(missing)} rows"] * (len(missing) > _MOST_NAMED)
     return "\n".join([f"{command}, but for these rows:", "", *lines]) if lines else f"{command}."
 
 
@@ -60,39 +60,6 @@ def beside_recorded(name: str, rows: list[Row]) -> str:
     return tables.table(list(ours(rows).values()), columns)
 
 
-def headline(recorded: dict[str, list[Row]]) -> str:
-    def speedups(name: str) -> list[float]:
-        rows = [row for row in recorded.get(name, []) if row["workload"] != "dense"]  # not grouped, so it runs on XLA
-        return [row["speedup"] for row in rows if name != "adamw" or row["variant"] == "step"]
-
-    def span(key: str) -> str:
-        values = [row[key] for row in recorded["gru_sweep"]]
-        return f"{min(values):,} to {max(values):,}"
-
-    def figures(row: Row) -> str:
-        ends = min(row["speedups"]), max(row["speedups"]), statistics.geometric_mean(row["speedups"])
-        return "{} to {}, geometric mean {}".format(*(f"{x:.{0 if x >= 9.95 else 1}f}×" for x in ends))
-
-    models: dict[str, list[float]] = {}
-    for row in results.suite("models").comparisons(recorded["models"]):
-        if row["side"] != results.suite("models").EDITED:
-            models.setdefault(name_of(row), []).append(row["speedup"])
-    best = "The best of XLA and PyTorch"
-    lines = [
-        ("`gru`, typical layers", best, speedups("gru")),
-        (f"`gru`, batches of {span('batch')}, {span('hidden')} units", "An unrolled `lax.scan`", speedups("gru_sweep")),
-        ("`lstm`, typical layers", best, speedups("lstm")),
-        ("`lstm`, over such batches and widths", "An unrolled `lax.scan`", speedups("lstm_sweep")),
-        ("`causal_conv1d`", best, speedups("causal")),
-        ("`conv2d`, depthwise and grouped", best, speedups("conv")),
-        ("`adaptive_avg_pool2d`", best, speedups("pool")),
-        ("`adamw`, as `tx.step`", "The best of optax and PyTorch", speedups("adamw")),
-        (f"Training steps of {len(models)} whole models", "Flax and optax", list(map(min, models.values()))),
-    ]
-    rows = [{"what": what, "peer": peer, "speedups": own} for what, peer, own in lines if own]
-    return tables.table(rows, {"On an H100, gradients included": "what", "Against": "peer", "Speed-up": figures})
-
-
 def _filled(path: Path, sections: dict[str, str]) -> str:
     text = path.read_text()
     for name, content in sections.items():
@@ -107,7 +74,7 @@ def pages() -> dict[Path, str]:
     """The text of each page with its generated sections up to date."""
     recorded = results.load(results.FOLDER)
     sections = {name: section(name, rows) for name, rows in recorded.items()}
-    return {PAGE: _filled(PAGE, sections), README: _filled(README, {"headline": headline(recorded)})}
+    return {PAGE: _filled(PAGE, sections | {"summary": summary.table(recorded)})}
 
 
 def speedup_bars(rows: list[Row], figure: Any) -> None:
@@ -134,8 +101,9 @@ def write_docs() -> None:
     for path, text in pages().items():
         path.write_text(text)
     (DOCS / "charts").mkdir(exist_ok=True)
-    for name, rows in results.load(results.FOLDER).items():
-        if chart := chart_of(name):
-            figure = Figure(layout="constrained")
-            chart(rows, figure)
+    recorded = results.load(results.FOLDER)
+    charts = [(name, chart_of(name), rows) for name, rows in recorded.items()]
+    for name, chart, rows in [*charts, ("summary", summary.chart, recorded)]:
+        if chart:
+            chart(rows, figure := Figure(layout="constrained"))
             figure.savefig(DOCS / "charts" / f"{name}.svg", metadata={"Date": None})

@@ -1,10 +1,13 @@
 import fcntl
+import gc
 import os
 import shutil
 import types
 
 if not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")
+    # Programs here are tiny and run once, so optimising them takes longer than it saves.
+    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 # Several workers share one GPU, so each takes memory as it needs it and gives it back.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
@@ -19,6 +22,7 @@ from tests.support import interpreter
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 interpreter.install()
+gc.set_threshold(100_000)  # Tracing makes millions of objects that JAX keeps.
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=10, suppress_health_check=list(hypothesis.HealthCheck)

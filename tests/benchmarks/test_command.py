@@ -1,6 +1,7 @@
 """The command line, with a runner that gives back the recorded rows."""
 
 import contextlib
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -11,9 +12,14 @@ import pytest
 import pallas_ops
 from benchmarks import __main__ as cli
 from benchmarks import report, results, runner
-from benchmarks.case import name_of
+from benchmarks.case import CONTENDERS, name_of
 
 RECORDED = results.load(results.FOLDER)
+CASES = {name: results.suite(name).cases() for name in RECORDED}
+
+
+def _suite_of(case):
+    return next(name for name, cases in CASES.items() if case in cases)
 
 
 @pytest.fixture
@@ -25,8 +31,9 @@ def command(monkeypatch, tmp_path):
         run.with_torch, run.card = with_torch, card
         rows = []
         for case in cases:
-            own = RECORDED[type(case).__module__.split(".")[-1]]
-            row = next(row for row in reversed(own) if name_of(row) == name_of(case.label)) | {"error": 0.5}
+            own = RECORDED[_suite_of(dataclasses.replace(case, contenders=CONTENDERS))]
+            row = next((row for row in reversed(own) if name_of(row) == name_of(case.label)), own[-1])
+            row = row | case.label | {"error": 0.5}
             side = getattr(case, "side", None)
             rows.append(
                 case.label | {"failure": "broken"} if side == run.failing else row | ({"side": side} if side else {})
@@ -53,7 +60,7 @@ def command(monkeypatch, tmp_path):
     ("suite", "patterns", "names"),
     [
         ("conv", ["convnext-14", "dense/float32"], ["convnext-14/bfloat16", "convnext-14/float32", "dense/float32"]),
-        ("conv_sweep", ["*7x7x768*/b64"], ["convnext-t/7x7x768-k7-s1/b64/bfloat16"]),
+        ("conv_sweep", ["convnext-t/7x7x768*/b64"], ["convnext-t/7x7x768-k7-s1/b64/bfloat16"]),
         ("gru_sweep", ["b4096-h10*"], ["b4096-h1000/bfloat16", "b4096-h1024/bfloat16"]),
         ("adamw", ["gpt2/update"], ["gpt2/update/float32"]),
     ],
@@ -68,7 +75,8 @@ def test_merged_rows_replace_their_own_and_the_page_names_them(command, tmp_path
     first, second, *others = RECORDED["conv_sweep"]
     (results.FOLDER / "conv_sweep.json").unlink()
     results.save(results.FOLDER, "conv_sweep", [second | {"stale": 1}, *others])
-    assert f"- Not measured yet: `{name_of(first)}`" in report.pages()[report.PAGE]
+    missing = len(results.row_names("conv_sweep")) - 1 - len(others)
+    assert f"- Not measured yet: {missing} rows" in report.pages()[report.PAGE]
 
     for row in (second, first):
         command("--op", "conv_sweep", "--workload", name_of(row), "--output", tmp_path / "out")
@@ -99,7 +107,7 @@ def test_rows_without_their_pytorch_peer_are_not_merged(command, tmp_path):
     assert results.load(results.FOLDER) == RECORDED
 
 
-@pytest.mark.parametrize("suite", results.suite_names())
+@pytest.mark.parametrize("suite", RECORDED)
 def test_ours_alone_is_shown_beside_the_recorded_times(command, suite, capsys, monkeypatch):
     measured = [case for case in results.suite(suite).cases() if name_of(case.label) in map(name_of, RECORDED[suite])]
     monkeypatch.setattr(results.suite(suite), "cases", lambda: measured)

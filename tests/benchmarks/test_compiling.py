@@ -40,6 +40,6 @@ def test_a_program_of_kernels_alone_does_not_wait(waits, with_fusion):
     def pool(x):
         return pallas_ops.adaptive_avg_pool2d(jnp.sin(x) if with_fusion else x, (3, 3), implementation="mosaic")
 
-    x = X.update(sharding=jax.sharding.SingleDeviceSharding(offline.h100s()[0]))
+    x = X.update(sharding=jax.sharding.SingleDeviceSharding(offline.gpus()[0]))
     compiled, _ = compiling.tuned(offline.lower(pool, x))
     assert offline.kernel_count(compiled) == 1 and len(waits) == with_fusion

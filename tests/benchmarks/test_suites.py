@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from benchmarks import case, compiling, report, results, timing
+from benchmarks import case, compiling, report, results, summary, timing
 from benchmarks.suites import adamw, adamw_compile, conv, gru, gru_compile, gru_options
 from benchmarks.suites._conv import SLICES, Layer
 from tests.support.accuracy import assert_close
@@ -141,7 +141,7 @@ def test_wrong_values_are_not_timed():
             check(changed(count, value), want)
 
 
-@pytest.mark.parametrize("name", results.suite_names())
+@pytest.mark.parametrize("name", results.load(results.FOLDER))
 def test_the_recorded_results_belong_to_the_suite(name):
     rows = results.load(results.FOLDER)[name]
     assert set(map(case.name_of, rows)) <= set(results.row_names(name))
@@ -156,11 +156,12 @@ def test_the_pages_show_the_recorded_results():
         assert text == path.read_text(), "run `python -m benchmarks --report`"
 
 
-def test_the_readme_shows_the_slowest_large_batch_and_each_models_best_baseline():
+def test_the_summary_shows_the_slowest_large_batch_and_each_models_best_baseline():
     recorded = results.load(results.FOLDER)
     next(row for row in recorded["gru_sweep"] if row["batch"] == 4096)["speedup"] = 0.3
     *_, baseline, ours = (row for row in recorded["models"] if row["workload"] == "tagger")
     baseline["step_us"] = 0.2 * ours["step_us"]
-    lines = report.headline(recorded).splitlines()
+    lines = summary.table(recorded).splitlines()
     assert any("`gru`" in line and "| 0.3× to " in line for line in lines) and "| 0.2× to " in lines[-1]
-    assert report.README in report.pages()
+    summary.chart(recorded, figure := Figure())
+    assert figure.axes[0].has_data()

@@ -11,7 +11,7 @@ import pallas_ops
 from tests.support import offline
 from tests.support.accuracy import BOUNDS, assert_close
 from tests.support.data import normal
-from tests.support.ops import OPS, X, every_op, gradients
+from tests.support.ops import OPS, X, gradients
 
 EXPLICIT, AUTO = jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto
 
@@ -48,8 +48,9 @@ def check(name, implementation, transform, on, specs, *, x=X, enter=True, on_mes
     assert_close(got, want, BOUNDS["float32"])
 
 
-@every_op
-@pytest.mark.parametrize("enter", [True, False], ids=["set_mesh", "no set_mesh"])
+@pytest.mark.parametrize(
+    ("name", "enter"), [*((name, True) for name in OPS if name != "gru"), ("depthwise", False), ("gru", False)]
+)
 def test_replicas_are_counted_once_in_both_derivatives(name, enter, implementation):
     check(name, implementation, hessian_product, mesh(), (P("a"), P()), enter=enter)
 

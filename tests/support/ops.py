@@ -69,4 +69,4 @@ every_op = pytest.mark.parametrize("name", OPS)
 
 
 def gradients(function):
-    return jax.value_and_grad(lambda x, weight: jnp.sum(jnp.sin(function(x, weight))), (0, 1))
+    return jax.value_and_grad(lambda x, weight: jnp.sum(jnp.sin(function(x, weight)) ** 2), (0, 1))
