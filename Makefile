@@ -16,7 +16,7 @@ demo: $(VENV)/has-package
 	$(BIN)/python -m pallas_ops.demo $(ARGS)
 
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal -m "not slow" $(ARGS)
 
 lint: $(VENV)/has-test $(VENV)/has-lint
 	$(BIN)/ruff check .

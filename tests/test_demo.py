@@ -39,7 +39,7 @@ def test_the_shortest_file_of_any_bytes_trains_and_prints_cleanly(tmp_path, caps
 
 def test_each_path_is_printed_once_though_the_root_logger_has_a_handler(capsys, monkeypatch):
     monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler()])
-    assert cli.main(["--steps", "1", "--hidden", "1"]) == 0
+    assert cli.main(["--steps", "1", "--hidden", "3"]) == 0  # A width that `jit` has already seen is not logged again.
     assert "".join(capsys.readouterr()).count("adamw.step (update) runs on") == 1
 
 

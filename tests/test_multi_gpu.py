@@ -39,6 +39,7 @@ def run_page(implementation):
 
 
 @pytest.mark.parametrize("implementation", [None, "mosaic", "xla"])
+@pytest.mark.slow
 def test_four_devices_match_optax_on_one(implementation):
     page, history = run_page(implementation)
     tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-2))

@@ -27,6 +27,7 @@ def measured(key):
 
 
 @pytest.mark.parametrize("key", SMALL, ids="-".join)
+@pytest.mark.slow
 def test_all_sides_have_the_same_loss_curve(key, monkeypatch):
     monkeypatch.setattr(_recurrent_models, "_UNROLL", 1)
     rows = models.comparisons(measured(key))

@@ -48,6 +48,7 @@ def measured(name, changes, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "changes"), CASES, ids=[f"{name} {c.get('option', '')}" for name, c in CASES])
+@pytest.mark.slow
 def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
     row = measured(name, changes, monkeypatch)
     assert row["error"] < 1e-4 and any(key.startswith("slices") for key in row) == (
@@ -57,6 +58,7 @@ def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
 
 
 @pytest.mark.parametrize(("name", "changes"), dict(CASES).items(), ids=dict(CASES))
+@pytest.mark.slow
 def test_ours_alone_is_still_checked_and_no_peer_is_tuned(name, changes, monkeypatch):
     tuned = []
     monkeypatch.setattr(compiling, "tuned", lambda lowered, *_: (tuned.append(lowered) or lowered.compile(), 0))

@@ -72,6 +72,7 @@ def test_in_shardings_alone(name, implementation):
     ],
     ids=["vmap", "vmap over weights", "scan of checkpoint"],
 )
+@pytest.mark.slow
 def test_transforms(name, wrap):
     check(name, lambda f: gradients(wrap(f)), mesh(), P("a"))
 
@@ -98,6 +99,7 @@ def test_a_sharded_time_or_image_axis_takes_xla(name, axis):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kernel", ["forward", "backward"])
 @oracle.each_cell
+@pytest.mark.slow
 def test_either_path_reads_what_the_other_saved(cell, dtype, kernel, monkeypatch):
     """Each pass is decided on its own shardings, so the two may differ."""
     plan = Rnn.plan

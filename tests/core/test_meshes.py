@@ -51,6 +51,7 @@ def check(name, implementation, transform, on, specs, *, x=X, enter=True, on_mes
 @pytest.mark.parametrize(
     ("name", "enter"), [*((name, True) for name in OPS if name != "gru"), ("depthwise", False), ("gru", False)]
 )
+@pytest.mark.slow
 def test_replicas_are_counted_once_in_both_derivatives(name, enter, implementation):
     check(name, implementation, hessian_product, mesh(), (P("a"), P()), enter=enter)
 
@@ -58,6 +59,7 @@ def test_replicas_are_counted_once_in_both_derivatives(name, enter, implementati
 @pytest.mark.parametrize("name", ["depthwise", "batch second"])
 @pytest.mark.parametrize("types", [(AUTO, AUTO), (EXPLICIT, AUTO), (AUTO, EXPLICIT)], ids=str)
 @pytest.mark.parametrize("batch", [2, 4])
+@pytest.mark.slow
 def test_replicas_are_counted_once_under_auto_axes(name, types, batch):
     check(name, None, hessian_product, mesh(types), (P("a"), P()), x=X[:batch])
 
@@ -69,6 +71,7 @@ def test_replicas_are_counted_once_under_auto_axes(name, types, batch):
     [((EXPLICIT, EXPLICIT), P("a")), ((EXPLICIT, AUTO), P("a")), ((AUTO, AUTO), P("a")), ((AUTO, AUTO), P(None, "a"))],
     ids=str,
 )
+@pytest.mark.slow
 def test_replicas_are_counted_once_under_vmap(name, inner, types, spec):
     def transform(function):
         return gradients(jax.vmap(inner(function), (0, None)))
@@ -92,6 +95,7 @@ def test_replicas_are_counted_once_with_an_out_sharding():
 
 
 @pytest.mark.parametrize("name", ["gru", "depthwise", "pool"])
+@pytest.mark.slow
 def test_vmap_inside_a_partly_manual_shard_map(name, implementation):
     def on_mesh(function):
         mapped = jax.vmap(function, (0, None))

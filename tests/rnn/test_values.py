@@ -20,6 +20,7 @@ from tests.support.accuracy import BOUNDS, DTYPES, EXACT_FLOAT32, assert_close, 
 
 
 @pytest.mark.parametrize(("cell", "dtype"), [("gru", "bfloat16"), ("lstm", "float16")])
+@pytest.mark.slow
 def test_the_xla_path_as_a_gpu_runs_it_in_16_bits(cell, dtype, monkeypatch):
     """With no input projection, because a CPU's long 16-bit sums are too coarse for its gradient."""
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
