@@ -102,7 +102,7 @@ def write_docs() -> None:
         path.write_text(text)
     (DOCS / "charts").mkdir(exist_ok=True)
     recorded = results.load(results.FOLDER)
-    charts = [(name, chart_of(name), rows) for name, rows in recorded.items()]
+    charts: list[Any] = [(name, chart_of(name), rows) for name, rows in recorded.items()]
     for name, chart, rows in [*charts, ("summary", summary.chart, recorded)]:
         if chart:
             chart(rows, figure := Figure(layout="constrained"))
