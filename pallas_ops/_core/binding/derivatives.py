@@ -40,7 +40,9 @@ class Forward(Job):
             return ()
         example = self.tree.unflatten([slot.type for slot in self.arguments])
         saved = jax.eval_shape(functools.partial(self.op.reference, save=True), *example)[len(self.outputs) :]
-        return tuple(Slot(t.shape, t.dtype, tuple(Label(("saved", i), 1) for i in range(t.ndim)), True) for t in saved)
+        # Each axis has its own label, or XLA would split all residuals as it does one, and then gather the rest.
+        labels = [tuple(Label(("saved", number, i), 1) for i in range(t.ndim)) for number, t in enumerate(saved)]
+        return tuple(Slot(t.shape, t.dtype, own, True) for t, own in zip(saved, labels, strict=True))
 
     @property
     def kept(self) -> tuple[Slot, ...]:
