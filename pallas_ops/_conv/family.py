@@ -3,6 +3,7 @@
 Kernels see arrays as flat memory. A family gives no plan for a layout, or a target dtype, that it does not have.
 """
 
+import abc
 from typing import Protocol
 
 import jax
@@ -26,6 +27,19 @@ class Plan(Protocol):
 
     def partial_gradients(self, source: jax.Array, partner: jax.Array) -> jax.Array:
         """`[copies, parts, weights]`, in float32."""
+
+
+class OneKernel(abc.ABC):
+    """A plan whose kernel gives the target, the kernel gradient, or both."""
+
+    @abc.abstractmethod
+    def run(self, source: jax.Array, **arrays: jax.Array | None) -> tuple[jax.Array, jax.Array]: ...
+
+    def target(self, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
+        return self.run(source, weights=weights, bias=bias)[0]
+
+    def partial_gradients(self, source: jax.Array, partner: jax.Array) -> jax.Array:
+        return self.run(source, partner=partner)[1]
 
 
 def is_common(conv: Pass) -> bool:

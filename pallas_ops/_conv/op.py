@@ -93,9 +93,8 @@ class Conv(binding.Op):
         wants_x, wants = wanted
 
         def on_xla(argument: int) -> jax.Array:
-            return jax.vjp(self._on_xla, data, weights.kernel)[1](*cotangents)[
-                argument
-            ]  # XLA drops the other gradient.
+            _, pull_back = jax.vjp(self._on_xla, data, weights.kernel)
+            return pull_back(*cotangents)[argument]  # XLA drops the other gradient.
 
         dx = dkernel = None
         if len(plans) < wants_x + wants.kernel:

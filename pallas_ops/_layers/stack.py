@@ -49,7 +49,7 @@ class Stack:
         options.check_implementation(self.implementation)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"cell": Gru()} | state)  # A layer that 0.2.0 pickled names no cell.
+        vars(self).update({"cell": Gru()} | state)  # A layer that 0.1.0 pickled names no cell.
 
     @property
     def directions(self) -> int:

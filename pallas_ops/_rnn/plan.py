@@ -53,9 +53,9 @@ def shaped(
     stages = 8 if layer.hidden <= 128 and columns == 1 else 4 if layer.hidden <= 512 and tiles == 1 else 2
     # Of a thread's 255 registers a fragment takes 4, and each sequence about 40 for its units and addresses.
     held = 32 if tiles > 1 else 40 if splits == 1 else 48 if columns == 1 and not backward else 44
-    held -= 4 * (layer.cell.states - 1) * (tiles if splits > 1 else columns) + through_l2 * (
-        2 * layer.cell.states if backward and splits == 4 else 6
-    )
+    held -= 4 * (layer.cell.states - 1) * (tiles if splits > 1 else columns)
+    if through_l2:  # for the messages that it waits for
+        held -= 2 * layer.cell.states if backward and splits == 4 else 6
     held = max(held - 6, layer.cell.gates * unit_warps) if projected else held
     # More accumulators pay where one warp has a scheduler to itself, or waits for its weights with registers to spare.
     alone, waits = unit_warps * splits == 4, backward and (columns == 1 or splits == 4)

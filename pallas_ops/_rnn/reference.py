@@ -38,12 +38,12 @@ def _plus(x: jax.Array, bias: jax.Array | None) -> jax.Array:
     return x if bias is None else x + jnp.expand_dims(bias, range(x.ndim - 1))
 
 
-def _where(mask: Any, values: Any, otherwise: Any = None) -> Any:
-    """Of two pytrees, of which the second is zeros by default."""
-    if mask is None:
+def select(mask: Any, values: Any, otherwise: Any = None) -> Any:
+    """Of two pytrees, of which the second is zeros by default. A `mask` of None or True takes the first whole."""
+    if mask is None or mask is True:
         return values
     if otherwise is None:
-        return jax.tree.map(lambda value: jnp.where(mask, value, 0), values)
+        return jax.tree.map(lambda value: jnp.where(mask, value, 0.0), values)
     return jax.tree.map(functools.partial(jnp.where, mask), values, otherwise)
 
 
@@ -94,7 +94,7 @@ class Recurrence:
             return jnp.matmul(rows.astype(narrow), matrix.astype(narrow), precision=self.precision)
 
         valid, goes_on = _masks(data)
-        x = _where(valid, x)  # A NaN in the padding would reach the gradients as 0 * NaN.
+        x = select(valid, x)  # A NaN in the padding would reach the gradients as 0 * NaN.
         inputs = x if weights.kernel is None else multiply(x, weights.kernel)
         # What the loop reads in every step enters it wide, so that its gradient is summed over time in that dtype.
         recurrent_kernel = weights.recurrent_kernel.astype(wide)
@@ -109,12 +109,12 @@ class Recurrence:
 
         def step(held: Values, own: Any) -> tuple[Values, list[jax.Array]]:
             inputs, valid, goes_on = own
-            state = _where(goes_on, held)
+            state = select(goes_on, held)
             narrow_h = state[-1].astype(narrow)
             products = multiply(narrow_h, recurrent_kernel)
             new = advance(state, narrow_h, inputs, products, biases)
             results = [new[-1], state[-1], *slopes(state, inputs, products)] if save else new[-1:]
-            return _where(valid, new, held), [y.astype(dtype) for y in _where(valid, results)]
+            return select(valid, new, held), [y.astype(dtype) for y in select(valid, results)]
 
         # Only the type of the sum is used: its sharding.
         start = data.initial_carry or [jnp.zeros_like(inputs.sum(0)[..., :hidden])] * cell.states
@@ -123,7 +123,7 @@ class Recurrence:
     def linearized(self, data: Sequences, weights: Weights, kept: Values, d_data: Sequences, d: Weights) -> Values:
         """The tangents of one sequence's results, from what `run` saved. None stands for a tangent of zero."""
         cell, dtype, wide, (valid, goes_on) = self.cell, data.x.dtype, state_dtype(data.x.dtype), _masks(data)
-        x, previous, *slopes = _where(valid, [data.x, *kept])
+        x, previous, *slopes = select(valid, [data.x, *kept])
 
         def multiply(rows: Any, matrix: Any) -> Any:
             if rows is None or matrix is None:
@@ -136,7 +136,7 @@ class Recurrence:
             return jnp.split(functools.reduce(jnp.add, given), cell.gates, -1) if given else [0.0] * cell.gates
 
         from_x = (
-            _where(valid, d_data.x) if weights.kernel is None else multiply(_where(valid, d_data.x), weights.kernel)
+            select(valid, d_data.x) if weights.kernel is None else multiply(select(valid, d_data.x), weights.kernel)
         )
         d_inputs = total(previous, from_x, multiply(x, d.kernel), d.bias)
         d_products = total(previous, multiply(previous, d.recurrent_kernel), d.recurrent_bias)
@@ -145,11 +145,11 @@ class Recurrence:
 
         def step(held: Values, own: Any) -> tuple[Values, list[jax.Array]]:
             slopes, direct, valid, goes_on = own
-            state = _where(goes_on, held)
+            state = select(goes_on, held)
             by_h = cell.sums([0.0] * cell.gates, total(state[-1], multiply(state[-1], weights.recurrent_kernel)))
             pull = functools.partial(cell.pull, [slope.astype(jnp.float32) for slope in slopes])
             (new,) = jax.linear_transpose(pull, state)(Pulled(list(map(jnp.add, direct, by_h)), state))
-            return _where(valid, new, held), [_where(valid, new[-1]).astype(dtype)]
+            return select(valid, new, held), [select(valid, new[-1]).astype(dtype)]
 
         start = [zeros[0] if moved is None else moved for moved in d_data.initial_carry or [None] * cell.states]
         return self._scan(step, start, (slopes, direct, valid, goes_on), data, weights)
@@ -158,7 +158,7 @@ class Recurrence:
         def ordered(arrays: Any) -> Any:
             if weights.reverse is None:
                 return arrays
-            return _where(weights.reverse != 0, jax.tree.map(lambda array: jnp.flip(array, 0), arrays), arrays)
+            return select(weights.reverse != 0, jax.tree.map(lambda array: jnp.flip(array, 0), arrays), arrays)
 
         # On a GPU each iteration costs launches that unrolling shares: 8 steps halve the time, and more gain little.
         unroll, wide = 8 if jax.default_backend() == "gpu" else 1, state_dtype(data.x.dtype)

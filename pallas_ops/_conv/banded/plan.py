@@ -10,6 +10,7 @@ import jax
 
 from pallas_ops._conv.banded.band import OCTET, Cut, Patch, extent, patches
 from pallas_ops._conv.banded.layout import Place, Planes, View
+from pallas_ops._conv.family import OneKernel
 from pallas_ops._conv.geometry import Pass
 from pallas_ops._core.card import VECTOR_BYTES, WARP, Card, Needs
 from pallas_ops._core.integers import ceil_div, round_up
@@ -213,7 +214,7 @@ class Work:
 
 
 @dataclasses.dataclass(frozen=True)
-class BandedPlan:
+class BandedPlan(OneKernel):
     work: Work
     workers: int  # the blocks that take turns at a slab's tiles
 
@@ -236,12 +237,6 @@ class BandedPlan:
 
     def slower(self, card: Card) -> str | None:
         return None
-
-    def target(self, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
-        return self.run(source, weights=weights, bias=bias)[0]
-
-    def partial_gradients(self, source: jax.Array, partner: jax.Array) -> jax.Array:
-        return self.run(source, partner=partner)[1]
 
     def run(self, source: jax.Array, **arrays: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         from pallas_ops._conv.banded import kernel

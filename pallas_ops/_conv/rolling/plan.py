@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 import jax
 
-from pallas_ops._conv.family import has_slow_gradient, is_common
+from pallas_ops._conv.family import OneKernel, has_slow_gradient, is_common
 from pallas_ops._conv.geometry import Axis, Pass, Term, Tiling
 from pallas_ops._core.card import VECTOR_BYTES, Card, Needs
 from pallas_ops._core.integers import ceil_div
@@ -106,7 +106,7 @@ class Work:
 
 
 @dataclasses.dataclass(frozen=True)
-class RollingPlan:
+class RollingPlan(OneKernel):
     work: Work
     rows: Tiling
     images: int  # that a thread does in turn
@@ -134,12 +134,6 @@ class RollingPlan:
         if is_plain and conv.taps <= _FEW_TAPS and conv.dtype.itemsize == 4 and work.roles == 1:
             return card.too_close("a small float32 window")
         return None
-
-    def target(self, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
-        return self.run(source, weights=weights, bias=bias)[0]
-
-    def partial_gradients(self, source: jax.Array, partner: jax.Array) -> jax.Array:
-        return self.run(source, partner=partner)[1]
 
     def run(self, source: jax.Array, **arrays: jax.Array | None) -> tuple[jax.Array, jax.Array]:
         from pallas_ops._conv.rolling import kernel

@@ -8,7 +8,7 @@ for a phase before the previous one has ended.
 from collections.abc import Sequence
 
 from pallas_ops._core.simt.pointer import Pointer
-from pallas_ops._core.simt.ptx import Scalar, emit, vector
+from pallas_ops._core.simt.ptx import Scalar, emit, words_operand
 
 
 def sync_cluster() -> None:
@@ -29,7 +29,7 @@ def expect_bytes(mailbox: Pointer, size: int, where: Scalar) -> None:
 
 def send(block: Scalar, target: Pointer, words: Sequence[Scalar], mailbox: Pointer) -> None:
     """`st.async`: stores 1, 2 or 4 words at `target` in a block of the cluster, and counts them in its mailbox."""
-    kind, source = (f"v{len(words)}.b32", vector(3, len(words))) if len(words) > 1 else ("b32", "$3")
+    kind, source = words_operand(3, len(words))
     code = (
         ".reg .b32 t, m; mapa.shared::cluster.u32 t, $1, $0; mapa.shared::cluster.u32 m, $2, $0; "
         f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind} "

@@ -11,7 +11,7 @@ import numpy as np
 
 from pallas_ops._core.simt.arithmetic import pack
 from pallas_ops._core.simt.pointer import Pointer
-from pallas_ops._core.simt.ptx import Scalar, emit, vector
+from pallas_ops._core.simt.ptx import Scalar, emit, words_operand
 
 _DATA = np.uint32(0xFFFFFFFE)
 
@@ -28,14 +28,10 @@ def _without_last_bit(word: Scalar) -> Scalar:
     return jnp.where(word & 0x7FFF == 0x7FFF, word, word + (word >> 1 & 1)) & _DATA
 
 
-def _operands(first: int, count: int) -> tuple[str, str]:
-    return (f"v{count}.b32", vector(first, count)) if count > 1 else ("b32", f"${first}")
-
-
 def post(target: Pointer, values: Sequence[Scalar], tag: Scalar) -> None:
     """Stores values in the target's dtype, as 1, 2 or 4 consecutive messages. `tag` is a uint32 of 0 or 1."""
     words = [w & _DATA if target.dtype.itemsize == 4 else _without_last_bit(w) for w in pack(values, target.dtype)]
-    (prepare, address), (kind, source) = target.operand(0), _operands(2, len(words))
+    (prepare, address), (kind, source) = target.operand(0), words_operand(2, len(words))
     code = f"{prepare} st.relaxed.gpu.global.{kind} {address}, {source};"
     emit("post", code, [], *target.words, *(word | tag for word in words), offset=target.offset)
 
@@ -44,7 +40,7 @@ def poll(source: Pointer, offsets: Sequence[int], count: int, tag: Scalar) -> li
     """Reads 1, 2 or 4 words at each of some offsets from `source`, again and again until they all have `tag`."""
     total, starts = count * len(offsets), tuple((source + offset).offset for offset in offsets)
     loads = (
-        "ld.relaxed.gpu.global.{} {}, [a + {}];".format(*_operands(count * i, count), start)
+        "ld.relaxed.gpu.global.{} {}, [a + {}];".format(*words_operand(count * i, count), start)
         for i, start in enumerate(starts)
     )
     checks = (f"lop3.b32 wrong, wrong, ${i}, ${total + 2}, 0xf6;" for i in range(total))  # wrong | (word ^ tag)

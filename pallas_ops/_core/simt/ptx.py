@@ -84,3 +84,8 @@ def emit(
 def vector(first: int, count: int) -> str:
     """The PTX vector of `count` operands from number `first`."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
+
+
+def words_operand(first: int, count: int) -> tuple[str, str]:
+    """The type and the operand of an access to 1, 2 or 4 words."""
+    return (f"v{count}.b32", vector(first, count)) if count > 1 else ("b32", f"${first}")

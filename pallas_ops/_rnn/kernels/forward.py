@@ -27,7 +27,7 @@ from pallas_ops._rnn.kernels.ownership import Owner, by_value, total
 from pallas_ops._rnn.kernels.prefetch import Prefetcher
 from pallas_ops._rnn.kernels.projection import Projector
 from pallas_ops._rnn.kernels.steps import NEXT_STEP, THIS_STEP, reset_words, run_steps
-from pallas_ops._rnn.reference import Sequences, Weights, carry_dtypes
+from pallas_ops._rnn.reference import Sequences, Weights, carry_dtypes, select
 from pallas_ops._rnn.tiling import Plan
 
 
@@ -110,7 +110,7 @@ class _Forward:
             if self.data.initial_carry:
                 state = owner.load_states(self.data.initial_carry)
             if resets:
-                state = [_select(bits & THIS_STEP == 0, pair) for bits, pair in zip(resets, state, strict=True)]
+                state = [select(bits & THIS_STEP == 0, pair) for bits, pair in zip(resets, state, strict=True)]
             return state, *self._exchange(0, state, lambda: None)
 
         def step(number: Scalar, resets: Any, carried: Any) -> Any:
@@ -123,12 +123,12 @@ class _Forward:
             new, state = [[list(unit[0]) for unit in pair] for pair in stepped], []
             for s, pair in enumerate(held):
                 goes_on = resets[s] & NEXT_STEP == 0 if resets else True
-                state.append(_select(valid[s] & goes_on, new[s], _select(goes_on, pair) if ragged else None))
+                state.append(select(valid[s] & goes_on, new[s], select(goes_on, pair) if ragged else None))
 
             def write() -> None:
                 for stream, states in zip([outputs, *residuals], (new, held), strict=False):
                     stream.write(
-                        number, [_select(v, [u[-1] for u in pair]) for v, pair in zip(valid, states, strict=True)]
+                        number, [select(v, [u[-1] for u in pair]) for v, pair in zip(valid, states, strict=True)]
                     )
                 if residuals:
                     slopes = [iter(by_value([unit[1]() for unit in pair])) for pair in stepped]
@@ -165,7 +165,7 @@ class _Forward:
         for pair, scale, (tile, column) in zip(state, self.state_scales, plan.own_columns, strict=True):
             target = operand + owner.operand_offset(column) + tile * plan.padded_hidden * plan.tile_sequences
             # Units past the last have weights of zero, which would turn an infinite feature into NaN.
-            values = _select(not plan.projected or owner.has_units, [unit[-1] * scale for unit in pair])
+            values = select(not plan.projected or owner.has_units, [unit[-1] * scale for unit in pair])
             self.exchange.send(step, None, target, values)
 
     def _multiply(self, buffer: Pointer) -> Any:
@@ -208,12 +208,3 @@ class _Forward:
             values = list(map(total, zip(*shares, strict=True)))
             totals.append([values[: size // 2], values[size // 2 :]])
         return totals
-
-
-def _select(flag: Scalar, values: Any, otherwise: Any = None) -> Any:
-    """Of two pytrees, of which the second is zeros by default."""
-    if flag is True:
-        return values
-    if otherwise is None:
-        return jax.tree.map(lambda value: jnp.where(flag, value, 0.0), values)
-    return jax.tree.map(functools.partial(jnp.where, flag), values, otherwise)
