@@ -76,7 +76,7 @@ class Case(abc.ABC):
 
     @abc.abstractmethod
     def prepare(self) -> Callable[[], Row]:
-        """Compiles the JAX programs through `compiling`, and runs none. The result checks our values and times them."""
+        """Compiles the JAX programs, and runs none. The result checks our values and times them."""
 
     def measure_torch(self) -> Row:
         """Times PyTorch, in a process of its own."""

@@ -1,5 +1,6 @@
 """Runs cases in worker processes. They all compile, then all warm up; then each has the GPU to itself in turn."""
 
+import contextlib
 import functools
 import itertools
 import multiprocessing
@@ -12,8 +13,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from benchmarks import turns
 from benchmarks.case import AfterWarmUp, Case, Row, planning_for
-from benchmarks.compiling import gpu_lock
 
 INTERRUPTED = "interrupted"
 
@@ -38,12 +39,13 @@ def _claims(taken: Any, count: int) -> Iterator[int]:
 def _jax_worker(cases: Sequence[Case], numbers: Iterator[int], pause: Callable[[], None], events: Any) -> None:
     import jax
 
-    with gpu_lock(shared=True):
+    with turns.starting():
         versions = {"card": jax.devices()[0].device_kind, "jax": jax.__version__}
     prepared = {}
-    for number in numbers:
-        prepared[number] = _attempt(cases[number].prepare)
-        events.put(None)
+    with turns.taking_turns() if jax.default_backend() == "gpu" else contextlib.nullcontext():
+        for number in numbers:
+            prepared[number] = _attempt(cases[number].prepare)
+            events.put(None)
     pause()
     for measure in prepared.values():
         if isinstance(measure, AfterWarmUp):
@@ -61,8 +63,12 @@ def _planned_worker(card: str | None, *args: Any) -> None:
 def _torch_worker(cases: Sequence[Case], _numbers: Iterator[int], pause: Callable[[], None], events: Any) -> None:
     import torch
 
-    with gpu_lock(shared=True):
+    with turns.starting():
         torch.zeros(1, device="cuda")
+    with turns.taking_turns():  # PyTorch compiles and autotunes in a program's first run, and remembers its choices.
+        for case in cases:
+            _attempt(case.measure_torch)
+            torch.cuda.empty_cache()
     pause()
     pause()  # It has nothing to warm up.
     versions = {"torch": str(torch.__version__), "cudnn": torch.backends.cudnn.version()}

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 
 from benchmarks import compiling
+from benchmarks.turns import Turns
 
 COPY_BYTES_PER_US = 3.023e6  # a device copy on an H100, counting reads and writes
 _SAMPLES = 5
@@ -104,11 +105,11 @@ class Program:
         cls, function: Callable[..., Any], types: Sequence[Any], copies: int = 1, *, tuned: bool = True
     ) -> "Program":
         """`tuned=False` skips XLA's autotuning, for a program that is only checked against and never timed."""
-        start = time.perf_counter()
+        start = time.perf_counter() - Turns.waited
         once = jax.jit(function)
         lowered = jax.jit(lambda sets: [once(*args) for args in sets]).lower([tuple(types)] * copies)
-        compiled, waited = compiling.tuned(lowered) if tuned else (compiling.untuned(lowered), 0)
-        return cls(compiled, copies, time.perf_counter() - start - waited)
+        compiled = lowered.compile() if tuned else compiling.untuned(lowered)
+        return cls(compiled, copies, time.perf_counter() - Turns.waited - start)
 
     def __call__(self, sets: Sequence[Sequence[Any]]) -> list[Any]:
         return self.compiled([tuple(args) for args in sets[: self.copies]])
