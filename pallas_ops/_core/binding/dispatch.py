@@ -1,7 +1,8 @@
 """Decides between the kernels and XLA.
 
 `screen` is asked whenever a call's shapes change: at the call, under each `vmap`, and on the final shard. Once it says
-XLA, the call becomes plain JAX, so that is final. Kernels are final only after `decide`, at lowering.
+XLA, the call becomes plain JAX, so that is final. The other screens add what only a `vmap` or the lowering knows.
+Kernels are final only after `decide`, at lowering.
 """
 
 from collections.abc import Sequence
@@ -9,9 +10,11 @@ from typing import Any
 
 import jax
 
-from pallas_ops._core import checks, meshes
+from pallas_ops._core import checks, devices, meshes
+from pallas_ops._core.binding.call import Call
 from pallas_ops._core.binding.shard import Shard
 from pallas_ops._core.card import Needs
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.request import Request
 
 PARTLY_MANUAL = "XLA cannot partition a kernel over the Auto axes that a shard_map leaves; make those Manual too"
@@ -35,8 +38,33 @@ def screen(shard: Shard, *, is_final: bool = False) -> Request:
     # XLA wins at large sizes, and Auto axes may yet make this one small.
     for number, (slot, t) in enumerate(zip(job.operands, operands, strict=True)):
         if slot.batched:
-            operands[number] = t.update(shape=(t.shape[0], -(-t.shape[1] // undecided), *t.shape[2:]))  # type: ignore[index]
+            operands[number] = t.update(shape=(t.shape[0], ceil_div(t.shape[1], undecided), *t.shape[2:]))  # type: ignore[index]
     return request if request.reason else request.slower(job.slower(request.card, operands))
+
+
+def screen_vmap(call: Call, *, maps_data: bool) -> Request:
+    """Before a `vmap` adds its axis. If it maps weights alone, XLA can still work on one copy of the data."""
+    return call.request if maps_data else _unless_mapped(call, call.request)
+
+
+def screen_lowering(shard: Shard, platforms: Sequence[str], *, on_gpu: bool, exports: bool) -> Request:
+    """`screen`, once no `vmap` can follow and it is known where the program will run."""
+    request = _unless_mapped(shard.call, screen(shard))
+    if not (on_gpu or (request.site and request.is_named)):
+        request = request.limited(f"{devices.NEED}, and this is compiled for {'/'.join(platforms)}")
+    if exports and not request.is_named:
+        request = request.slower("an exported program should run anywhere; to keep them, name a card in options")
+    return request
+
+
+def screen_partitioning(request: Request, mesh: Any, count: int, *, exports: bool) -> Request:
+    """For a call that XLA will split over `count` devices. `mesh` is None if their layout is unknown."""
+    request = request.limited("a kernel cannot be exported under Auto mesh axes" if exports else None)
+    return request.limited(None if mesh else f"only in_shardings tells how the {count} devices are laid out")
+
+
+def _unless_mapped(call: Call, request: Request) -> Request:
+    return request if request.reason or any(call.is_group) else request.slower(call.job.slower_unmapped)
 
 
 def decide(shard: Shard, request: Request) -> Sequence[Any] | None:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from pallas_ops._core import compat, devices, meshes
+from pallas_ops._core import compat, meshes
 from pallas_ops._core.binding import dispatch, partitioner
 from pallas_ops._core.binding.call import Arrays, Call
 from pallas_ops._core.binding.shard import Shard, resharded, run_on_xla, run_reference
@@ -53,8 +53,8 @@ def _batch(operands: Arrays, dims: Sequence[int | None], *, call: Call) -> tuple
     job, size = call.job, next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
     mapped_weight = any(not slot.batched and dim is not None for slot, dim in zip(job.operands, dims, strict=True))
     mapped_data = any(slot.batched and dim is not None for slot, dim in zip(job.operands, dims, strict=True))
-    if not (mapped_data or any(call.is_group)) and (request := call.request.slower(job.slower_unmapped)).reason:
-        results = jax.vmap(functools.partial(run_reference, call), tuple(dims))(*operands)  # on one copy of the data
+    if (request := dispatch.screen_vmap(call, maps_data=mapped_data)).reason:
+        results = jax.vmap(functools.partial(run_reference, call), tuple(dims))(*operands)
         return request.on_xla(operands, results), [0] * len(results)
     is_group = mapped_weight or not all(slot.batched for slot in job.results)
     operands = [
@@ -118,22 +118,13 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: Any, call: Call, on_gpu: boo
     if request.is_named and (exports or request.site):  # The program is for that card, and not for this one.
         call = dataclasses.replace(call, request=dataclasses.replace(request, at_hand=None))
     shard = Shard.of(call, ctx.avals_in)
-    request = dispatch.screen(shard)
-    if not (request.reason or any(call.is_group)):
-        request = request.slower(call.job.slower_unmapped)
-    if not (on_gpu or (request.site and request.is_named)):
-        request = request.limited(
-            f"{devices.NEED}, and this is compiled for {'/'.join(ctx.platforms or module.platforms)}"
-        )
-    if exports and not request.is_named:
-        request = request.slower("an exported program should run anywhere; to keep them, name a card in options")
+    request = dispatch.screen_lowering(shard, ctx.platforms or module.platforms, on_gpu=on_gpu, exports=exports)
 
     # jit(in_shardings=...) spreads a program over devices without leaving a mesh in its types.
     count = getattr(module.axis_context, "num_devices", 1)
     if not request.reason and (count > 1 if shard.mesh.empty else meshes.size_of(shard.mesh, shard.mesh.auto_axes) > 1):
         mesh = partitioner.prime_mesh(shard.mesh, count)
-        request = request.limited("a kernel cannot be exported under Auto mesh axes" if exports else None)
-        request = request.limited(None if mesh else f"only in_shardings tells how the {count} devices are laid out")
+        request = dispatch.screen_partitioning(request, mesh, count, exports=exports)
         if not request.reason:
             return partitioner.lower(ctx, call, mesh, _lower_kernels, *operands)
     if plans := dispatch.decide(shard, request):
