@@ -10,7 +10,8 @@ import pytest
 
 import pallas_ops
 from pallas_ops._conv import plan
-from pallas_ops._conv.banded.plan import BandedPlan, candidates
+from pallas_ops._conv.banded.candidates import candidates
+from pallas_ops._conv.banded.plan import BandedPlan
 from pallas_ops._conv.reference import Settings
 from pallas_ops._core.card import CARDS, H100
 from tests.conv import oracle
