@@ -1,4 +1,4 @@
-"""What the families' costs share: estimates of cycles, good for ranking one kernel's plans and for nothing else.
+"""What the families' costs share: estimates of cycles, good for ranking plans and for nothing else.
 
 A multiprocessor's time is its resident blocks' instructions, or one block's waits where those are longer. The whole
 pass takes that, or the time of its bytes. The weights were fitted to timings of many plans on an H100.
@@ -6,15 +6,21 @@ pass takes that, or the time of its bytes. The weights were fitted to timings of
 
 import math
 
+from pallas_ops._conv.geometry import Pass
 from pallas_ops._core.card import Card
 from pallas_ops._core.integers import ceil_div
 
-PARTIAL_BYTES_PER_CYCLE = 1300  # of partial gradients, which are written and then read for their sum
+_PARTIAL_BYTES_PER_CYCLE = 1300
 
 
 def smooth_max(a: float, b: float, power: float) -> float:
     """The time of two things that mostly overlap. The higher the power, the better they do."""
     return (a**power + b**power) ** (1 / power)
+
+
+def partials(card: Card, conv: Pass, parts: int) -> float:
+    """The time to write each copy's partial kernel gradients, and to read them for their sum."""
+    return parts * conv.copies * conv.weights * 4 / (_PARTIAL_BYTES_PER_CYCLE * card.size)
 
 
 def waves(card: Card, blocks: int, resident: int, busy: float, alone: float) -> float:

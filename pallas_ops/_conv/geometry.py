@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.integers import ceil_div, even_share
 from pallas_ops._core.precision import longest_sum
 
 MOST_POSITIONS = 2**30  # along an axis, since they are int32
@@ -105,7 +105,7 @@ class Tiling:
     @classmethod
     def even(cls, axis: Axis, most: int) -> "Tiling":
         """The fewest tiles of at most `most` periods, as small as that number allows."""
-        return cls(axis, ceil_div(axis.periods, ceil_div(axis.periods, max(most, 1))))
+        return cls(axis, even_share(axis.periods, most))
 
     @property
     def per_phase(self) -> int:

@@ -9,6 +9,7 @@ WARP = 32
 WARPGROUP = 128
 VECTOR_BYTES = 16  # the widest access of a thread
 LINE_BYTES = 128  # a cache line, and one word in each bank of shared memory
+REGISTERS = 65536  # of a multiprocessor
 RESERVED_BYTES = 1024  # of a block's shared memory, by the driver and again by Mosaic GPU
 
 CardName = Literal["A100", "A10", "L4", "RTX4090", "H100", "B200", "RTX5090"]
@@ -58,7 +59,7 @@ class Card:
 
     def resident_blocks(self, threads: int, registers: int = 32, shared_bytes: int = 0) -> int:
         """How many blocks fit on a multiprocessor, given each thread's registers and each block's shared memory."""
-        by_registers = 65536 // (threads * round_up(min(registers, 255), 8))
+        by_registers = REGISTERS // (threads * round_up(min(registers, 255), 8))
         by_shared = (self.shared_bytes + 2 * RESERVED_BYTES) // (shared_bytes + 2 * RESERVED_BYTES)
         return min(by_registers, by_shared, self.resident_threads // threads)
 

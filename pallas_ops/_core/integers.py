@@ -10,3 +10,8 @@ def ceil_div(a: Any, b: int) -> Any:
 
 def round_up(a: int, multiple: int) -> int:
     return ceil_div(a, multiple) * multiple
+
+
+def even_share(total: int, most: int) -> int:
+    """The least share that covers `total` in as few rounds as `most` does, or as 1 does if `most` is less."""
+    return ceil_div(total, ceil_div(total, max(1, most)))

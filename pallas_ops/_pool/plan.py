@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES, Card, Needs
-from pallas_ops._core.integers import ceil_div, round_up
+from pallas_ops._core.integers import ceil_div, even_share, round_up
 from pallas_ops._pool.cost import staged_cycles
 from pallas_ops._pool.tiling import DirectPlan, StagedPlan, Walk
 from pallas_ops._pool.windows import Gather
@@ -70,17 +70,12 @@ def _is_narrow(pixel_bytes: int) -> bool:
     return pixel_bytes % (VECTOR_BYTES if pixel_bytes < LINE_BYTES else 4) != 0
 
 
-def _even_share(total: int, most: int) -> int:
-    """The least share that covers `total` in as few rounds as `most` does."""
-    return ceil_div(total, ceil_div(total, max(1, most)))
-
-
 def _walk(gather: Gather, strip: int, loads: int, vector: int = 1, row_parts: int = 1, column_parts: int = 1) -> Walk:
     """A walk that issues about `loads` loads together."""
-    taps = _even_share(ceil_div(gather.columns.longest, column_parts), _MAX_TAPS)
+    taps = even_share(ceil_div(gather.columns.longest, column_parts), _MAX_TAPS)
     # Within a strip, a window's first row has often been read for the one before.
     rows = ceil_div(gather.rows.longest if strip == 1 else gather.rows.shortest, row_parts)
-    return Walk(strip, _even_share(rows, loads // taps), taps, vector, row_parts, column_parts)
+    return Walk(strip, even_share(rows, loads // taps), taps, vector, row_parts, column_parts)
 
 
 def _window_parts(card: Card, gather: Gather, outputs: int) -> tuple[int, int]:
@@ -89,8 +84,8 @@ def _window_parts(card: Card, gather: Gather, outputs: int) -> tuple[int, int]:
     in_line = ceil_div(LINE_BYTES, gather.channels * gather.itemsize)  # neighbours that make a load coalesce
     wanted = max(2 * _enough_threads(card) // outputs, in_line)
     parts = max(min(wanted, rows * columns // _PART_TAPS.start), ceil_div(rows * columns, _PART_TAPS.stop))
-    column_parts = _even_share(columns, min(parts, max(in_line, ceil_div(parts, rows))))
-    return _even_share(rows, ceil_div(parts, column_parts)), column_parts
+    column_parts = even_share(columns, min(parts, max(in_line, ceil_div(parts, rows))))
+    return even_share(rows, ceil_div(parts, column_parts)), column_parts
 
 
 def direct_plan(card: Card, gather: Gather) -> DirectPlan:
@@ -98,7 +93,7 @@ def direct_plan(card: Card, gather: Gather) -> DirectPlan:
     vectors, outputs = gather.channels // vector, gather.planes * gather.target_plane // vector
     row_parts, column_parts = _window_parts(card, gather, outputs)
     longest_strip = _SHRINKING_STRIP if gather.rows.source > gather.rows.target else _GROWING_STRIP
-    strip = _even_share(gather.rows.target, min(longest_strip, outputs // _enough_threads(card)))
+    strip = even_share(gather.rows.target, min(longest_strip, outputs // _enough_threads(card)))
     parts = row_parts * column_parts
     loads = _LOADS * VECTOR_BYTES // max(8, vector * gather.itemsize)
     if outputs * parts < _enough_threads(card):
@@ -121,7 +116,7 @@ def _tiles(gather: Gather, siblings: int, threads: int) -> Iterator[tuple[int, i
     """Tiles of many sizes, as `(planes, band)`."""
     plane_bytes, rows = (gather.source_plane + gather.target_plane) * gather.itemsize, gather.rows.target
     for budget in (1024 * kib for kib in _TILE_KIB):
-        yield 1, _even_share(rows, budget * rows // plane_bytes)
+        yield 1, even_share(rows, budget * rows // plane_bytes)
         if groups := min(budget // plane_bytes, gather.planes) // siblings:
             yield groups * siblings, rows
             if fitting := groups * gather.target_pitch // threads * threads // gather.target_pitch:

@@ -8,7 +8,7 @@ from pallas_ops._conv.banded.layout import View
 from pallas_ops._conv.banded.plan import RUN, BandedPlan, Tile, Work
 from pallas_ops._conv.geometry import Pass
 from pallas_ops._core.card import WARP, Card
-from pallas_ops._core.integers import ceil_div, round_up
+from pallas_ops._core.integers import ceil_div, even_share, round_up
 
 _MOST_STRIDE, _MOST_EXTENT = 4, 320  # Beyond these, the band is mostly zeros.
 _FEW_TAPS = 25  # Channels last, the rolling kernel does that many at about the speed of a copy.
@@ -32,8 +32,8 @@ def _views(conv: Pass) -> Iterator[View]:
 
 
 def _even(size: int, mosts: tuple[int, ...], multiple: int = 1) -> list[int]:
-    """For each of `mosts`, the smallest tile that covers `size` in as few tiles as that one does."""
-    found = (round_up(ceil_div(size, ceil_div(size, most)), multiple) for most in mosts)
+    """The different even shares of `size` that `mosts` give."""
+    found = (round_up(even_share(size, most), multiple) for most in mosts)
     return list(dict.fromkeys(min(size, each) for each in found))
 
 
@@ -61,7 +61,7 @@ def _works(card: Card, tile: Tile, with_target: bool, with_gradient: bool) -> It
             spare, pairs = max(1, warps // tile.channels), ceil_div(tile.view.row_taps, 2)
             divisions = [(min(n, spare), ceil_div(n, spare)) for n in (1, 2, 4, 8, 16, 32) if n < 2 * pairs]
         works = (Work(tile, with_target, with_gradient, warps, *division) for division in divisions)
-        if tile.sources.sweep(warps * WARP).moves <= _MOST_MOVES >= tile.targets.sweep(warps * WARP).moves:
+        if all(planes.sweep(warps * WARP).moves <= _MOST_MOVES for planes in (tile.sources, tile.targets)):
             for work in itertools.islice((work for work in works if work.registers <= work.most_registers), 2):
                 if work.shared_bytes <= card.shared_bytes and not (with_target and work.teams > 1):
                     yield work
@@ -77,7 +77,7 @@ def _plans(card: Card, work: Work) -> Iterator[BandedPlan]:
     wave = card.multiprocessors * work.resident(card) / (tile.grid.channel * work.teams * conv.copies)
     if least <= most:
         for workers in dict.fromkeys(min(max(least, int(n * wave)), most) for n in (1, 2, 3, 4)):
-            yield BandedPlan(work, ceil_div(tile.count, ceil_div(tile.count, workers)))
+            yield BandedPlan(work, even_share(tile.count, workers))
 
 
 def candidates(card: Card, conv: Pass, *, with_target: bool, with_gradient: bool) -> Iterator[BandedPlan]:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -30,7 +31,7 @@ class Convolver:
         """Every patch is a shifted view of one row of the table, whose words hold the taps of neighbouring sources."""
         tile, walk, axis, index = self.tile, self.walk, self.view.columns, self.walk.thread.index
         sizes, threads = (tile.channels, len(tile.table_row), self.view.row_taps), walk.work.threads
-        entries = int(np.prod(sizes))
+        entries = math.prod(sizes)
         steps = ceil_div(entries, threads * _ENTRIES_IN_FLIGHT)
         batch = ceil_div(entries, threads * steps)
 
@@ -117,5 +118,5 @@ class Convolver:
             target = walk.target_of(simt.unknown(turn), channel, own_line, own_column)
             exact.redo(view, self.sources, self.weights, target, self._start(channel), at + own_column, where)
 
-        is_clean = exact.is_finite(sum(own[0] + own[2] for own in sums))
+        is_clean = simt.is_finite(sum(own[0] + own[2] for own in sums))
         lax.fori_loop(0, jnp.where(is_clean, 0, 4 * self.tile.octets), redo, None)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from pallas_ops._conv.banded.layout import Planes
 from pallas_ops._conv.banded.plan import BATCH_WORDS, RUN, BandedPlan, Work
-from pallas_ops._conv.cost import PARTIAL_BYTES_PER_CYCLE, smooth_max, waves
+from pallas_ops._conv.cost import partials, smooth_max, waves
 from pallas_ops._core.card import LINE_BYTES, RESERVED_BYTES, VECTOR_BYTES, Card
 from pallas_ops._core.integers import ceil_div
 
@@ -136,8 +136,5 @@ def cycles(card: Card, plan: BandedPlan) -> float:
     running = waves(card, blocks, resident, own, math.sqrt(max(0, whole**2 - own**2)))
 
     moved = sum(_traffic(planes, is_stored=i >= len(work.fetched)) for i, planes in enumerate((*work.fetched, *stored)))
-    partials = plan.parts * conv.weights * 4 * work.with_gradient / PARTIAL_BYTES_PER_CYCLE
-    return (
-        smooth_max(running, conv.copies * moved / (_BYTES_PER_CYCLE * card.size), 4)
-        + conv.copies * partials / card.size
-    )
+    summing = partials(card, conv, plan.parts) * work.with_gradient
+    return smooth_max(running, conv.copies * moved / (_BYTES_PER_CYCLE * card.size), 4) + summing

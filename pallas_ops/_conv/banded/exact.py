@@ -15,10 +15,6 @@ from pallas_ops._core import simt
 from pallas_ops._core.simt import Pointer, Scalar
 
 
-def is_finite(value: Scalar) -> Scalar:
-    return jnp.abs(value) < np.inf
-
-
 def redo(
     view: View, sources: Pointer, weights: Pointer, target: Place, bias: Scalar, result: Pointer, where: Scalar
 ) -> None:
@@ -40,6 +36,6 @@ def redo(
 
     where = simt.both(where, *map(simt.within, target, view.shape(False)))
 
-    @pl.when(~is_finite(simt.load(result, 1, where)[0]))
+    @pl.when(~simt.is_finite(simt.load(result, 1, where)[0]))
     def _() -> None:
         simt.store(result, [lax.while_loop(goes_on, add_term, (np.int32(0), bias))[1]])

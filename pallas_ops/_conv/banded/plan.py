@@ -10,7 +10,7 @@ from pallas_ops._conv.banded.band import OCTET, Cut, Patch, patches
 from pallas_ops._conv.banded.layout import Place, Planes, View
 from pallas_ops._conv.family import OneKernel
 from pallas_ops._conv.geometry import Pass
-from pallas_ops._core.card import VECTOR_BYTES, WARP, Card, Needs
+from pallas_ops._core.card import REGISTERS, VECTOR_BYTES, WARP, Card, Needs
 from pallas_ops._core.integers import ceil_div
 
 RUN = 16  # lines in one product of the target
@@ -171,7 +171,7 @@ class Work:
 
     @property
     def most_registers(self) -> int:
-        return min(_MOST_REGISTERS, 65536 // self.threads)
+        return min(_MOST_REGISTERS, REGISTERS // self.threads)
 
     @property
     def fetches_ahead(self) -> bool:

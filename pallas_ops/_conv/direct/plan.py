@@ -8,7 +8,7 @@ import jax
 from pallas_ops._conv.family import FULL_WIDTH, cudnn_wins, has_slow_gradient
 from pallas_ops._conv.geometry import Pass, Term, Tiling
 from pallas_ops._core.card import WARP, Card, Needs
-from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.integers import ceil_div, even_share
 
 _SMALL_WINDOW = 7
 _SMALL_WINDOW_TILES = (14, 8, 4)  # The first has at least twice as many columns as its halo.
@@ -40,7 +40,7 @@ class DirectPlan:
         Terms go source by source, so that each source's register is free again soon after its load.
         """
         taps, terms = range(self.conv.columns.taps), sorted(self.columns.terms, key=lambda term: term.source)
-        length = ceil_div(len(taps), ceil_div(len(taps), _LONGEST_PIECE))
+        length = even_share(len(taps), _LONGEST_PIECE)
         pieces = (taps[start : start + length] for start in taps[::length])
         return {piece: [term for term in terms if term.tap in piece] for piece in pieces}
 

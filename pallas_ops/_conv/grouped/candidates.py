@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pallas_ops._conv.geometry import Pass, Tiling
 from pallas_ops._conv.grouped.plan import OCTET, GroupedPlan
 from pallas_ops._core.card import WARP, Card
-from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.integers import ceil_div, even_share
 
 _MOST_WARPS = 16  # More would leave a thread fewer than 128 registers.
 _MOST_WEIGHTS, _MOST_SUMS = 168, 144  # registers
@@ -107,4 +107,4 @@ def candidates(card: Card, conv: Pass, is_gradient: bool) -> Iterator[GroupedPla
                     is_gradient
                 ):  # A run is up to two products, and the tensor cores truncate, which doubles their error.
                     most = max(min(most, conv.most_parts), ceil_div(4 * count * plan.runs, conv.longest_sum))
-                yield dataclasses.replace(plan, workers=ceil_div(count, ceil_div(count, most)))
+                yield dataclasses.replace(plan, workers=even_share(count, most))

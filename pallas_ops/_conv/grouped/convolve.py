@@ -50,7 +50,7 @@ class _Warp:
             def redo(group: Scalar, _: None) -> None:
                 self._all_runs(tile, results, group)
 
-            lax.fori_loop(0, jnp.where(jnp.abs(total) < np.inf, 0, packed), redo, None)
+            lax.fori_loop(0, jnp.where(simt.is_finite(total), 0, packed), redo, None)
 
     def _all_runs(self, tile: Pointer, results: Pointer, group: Scalar | None) -> Scalar:
         """Stores the results of one group, or of all. Returns a sum that has a term from each of the lane's pixels."""

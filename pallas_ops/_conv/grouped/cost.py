@@ -2,7 +2,7 @@
 
 import math
 
-from pallas_ops._conv.cost import PARTIAL_BYTES_PER_CYCLE, smooth_max, waves
+from pallas_ops._conv.cost import partials, smooth_max, waves
 from pallas_ops._conv.grouped.buffer import Buffer
 from pallas_ops._conv.grouped.plan import GroupedPlan
 from pallas_ops._core.card import WARP, Card
@@ -30,10 +30,8 @@ def _products(plan: GroupedPlan) -> tuple[float, float]:
     else:
         matrices = plan.conv.taps * plan.unit_sources / plan.depth
     imbalance = (plan.threads / (WARP * warps)) ** 2  # Warps that only copy leave a tensor core idle.
-    per_matrix, wait = (
-        _MATRIX_CYCLES + _PRODUCT_CYCLES * plan.octets * imbalance,
-        _MATRIX_WAIT + _PRODUCT_WAIT * plan.octets,
-    )
+    per_matrix = _MATRIX_CYCLES + _PRODUCT_CYCLES * plan.octets * imbalance
+    wait = _MATRIX_WAIT + _PRODUCT_WAIT * plan.octets
     if not streamed:
         busy = plan.runs * warps / plan.pixel_splits * matrices * per_matrix
         return busy, ceil_div(plan.runs, plan.pixel_splits) * (_RUN_WAIT + matrices * wait)
@@ -74,7 +72,7 @@ def cycles(card: Card, plan: GroupedPlan) -> float:
     in_turn = ceil_div(plan.blocks, card.multiprocessors)
     setup = (plan.stages > 1) * in_turn * staged / _FIRST_TILE_BYTES_PER_CYCLE
     if plan.is_gradient:
-        setup += plan.workers * conv.copies * conv.weights * 4 / (PARTIAL_BYTES_PER_CYCLE * card.size)
+        setup += partials(card, conv, plan.workers)
         setup += (plan.pixel_splits - 1) * plan.fragment_registers * _SPLIT_SUM_CYCLES
     elif not plan.streamed_runs:
         setup += in_turn * math.prod(plan.warp_grid) * plan.fragment_registers * _WEIGHT_CYCLES

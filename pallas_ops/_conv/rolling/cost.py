@@ -2,7 +2,7 @@
 
 import math
 
-from pallas_ops._conv.cost import PARTIAL_BYTES_PER_CYCLE, smooth_max, waves
+from pallas_ops._conv.cost import partials, smooth_max, waves
 from pallas_ops._conv.rolling.plan import RollingPlan, Work
 from pallas_ops._core.card import VECTOR_BYTES, WARPGROUP, Card
 from pallas_ops._core.integers import ceil_div
@@ -60,14 +60,12 @@ def cycles(card: Card, plan: RollingPlan) -> float:
     issuing = (steps * _step_instructions(work) + setup) * _CYCLES_PER_INSTRUCTION * _volume_slowdown(work)
     waiting = steps * len(work.source_planes) * _STEP_WAIT + plan.images * _IMAGE_WAIT
 
-    parts = math.prod(plan.parts) * conv.copies
-    blocks = ceil_div(parts * conv.groups // work.channels, WARPGROUP)
+    parts = math.prod(plan.parts)
+    blocks = ceil_div(parts * conv.copies * conv.groups // work.channels, WARPGROUP)
     spare = _EARLY_LOADS if work.with_gradient and len(work.source_planes) > 1 else 0
     resident = card.resident_blocks(WARPGROUP, work.registers + spare)
     running = waves(card, blocks, resident, issuing, issuing + waiting)
     rereads = max(1, sources * rows.count / conv.rows.sources)
     moved = _bytes(card, work, rereads, blocks / (resident * card.multiprocessors))
-    partials = parts * conv.weights * 4 * work.with_gradient
-    return smooth_max(running, moved / (_BYTES_PER_CYCLE * card.size), 1.6) + partials / (
-        PARTIAL_BYTES_PER_CYCLE * card.size
-    )
+    summing = partials(card, conv, parts) * work.with_gradient
+    return smooth_max(running, moved / (_BYTES_PER_CYCLE * card.size), 1.6) + summing

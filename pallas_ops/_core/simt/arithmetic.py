@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_ops._core.simt.ptx import Scalar, emit
@@ -15,6 +16,10 @@ def as_word(x: Scalar) -> Scalar:
 
 def as_float(word: Scalar) -> Scalar:
     return lax.bitcast_convert_type(word, jnp.float32)
+
+
+def is_finite(x: Scalar) -> Scalar:
+    return jnp.abs(x) < np.inf
 
 
 def pack(values: Sequence[Scalar], dtype: Any) -> list[Scalar]:

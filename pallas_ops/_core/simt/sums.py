@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_ops._core.simt.arithmetic import is_finite
 from pallas_ops._core.simt.ptx import Scalar
 from pallas_ops._core.simt.warp import shuffle_xor
 
@@ -30,7 +31,7 @@ class Sums(NamedTuple):
         totals = jax.tree.map(operator.add, self.totals, parts)
 
         def lost(old: Scalar, part: Scalar, new: Scalar) -> Scalar:
-            return jnp.where(jnp.abs(new) < np.inf, part - (new - old), 0.0)  # An infinity must not become NaN.
+            return jnp.where(is_finite(new), part - (new - old), 0.0)  # An infinity must not become NaN.
 
         return Sums(totals, jax.tree.map(lost, self.totals, parts, totals))
 
