@@ -42,7 +42,6 @@ class Plan:
     turn: int  # the steps in one turn of its loop, whose loads are in flight together
     strip: int  # its steps in a row
     rows: int = 1  # of the batch, that it does one after another
-    prefetch: int = 2  # how many turns ahead it asks the L2 cache for its inputs. It loads them one turn ahead.
 
     @property
     def strips(self) -> int:

@@ -149,7 +149,7 @@ class Strip:
             return [words(self.at(stream, first)) for stream in streams], ids
 
         def prefetch(first: Scalar) -> None:
-            """Of a whole turn or of none of it, which takes one comparison."""
+            """Asks the L2 cache for a turn before it is loaded: for all of it or none, which takes one comparison."""
             is_whole = valid_end - first >= plan.turn
             for at in (self.at(stream, first) for stream in streams):
                 for n in numbers:
@@ -159,8 +159,7 @@ class Strip:
             state, earlier, (last_id, count), (words, ids) = carried
             first = self.start + turn * plan.turn
             upcoming = load(first + plan.turn)
-            if plan.prefetch > 1:
-                prefetch(first + plan.prefetch * plan.turn)
+            prefetch(first + 2 * plan.turn)
             x, *rest = (unpack_each(own, at.dtype, plan.vector) for own, at in zip(words, streams, strict=True))
             left = valid_end - first
             for n in numbers:
@@ -174,8 +173,7 @@ class Strip:
             return state, earlier, (last_id, count), upcoming
 
         loaded = load(self.start)
-        for distance in range(1, plan.prefetch):
-            prefetch(self.start + distance * plan.turn)
+        prefetch(self.start + plan.turn)
         turns = simt.divide(end - self.start + (plan.turn - 1), plan.turn)[0]
         carried = state, self.inputs_before(self.start), self.segment_before(self.start), loaded
         return lax.fori_loop(0, turns, one_turn, carried)[0]
