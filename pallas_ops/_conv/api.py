@@ -82,12 +82,10 @@ def _check_shapes(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, group
     if channels % groups:
         raise ValueError(f"feature_group_count={groups} must divide the {channels} channels of x {x.shape}.")
     if kernel.shape[2] * groups != channels:
-        is_oihw = kernel.shape[1] * groups == channels
+        hint = " If it is a PyTorch weight, pass kernel.transpose(2, 3, 1, 0)." * (kernel.shape[1] * groups == channels)
         raise ValueError(
             f"kernel must have shape [kh, kw, {channels // groups}, C_out] for x {x.shape} and "
-            f"feature_group_count={groups}, but got {kernel.shape}."
-            + " If it is a PyTorch weight, pass kernel.transpose(2, 3, 1, 0)."
-            * is_oihw
+            f"feature_group_count={groups}, but got {kernel.shape}.{hint}"
         )
     if features % groups:
         raise ValueError(

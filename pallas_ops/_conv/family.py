@@ -1,6 +1,6 @@
 """What a family of kernels offers. Each is a folder, whose `best(card, conv, is_gradient)` gives a plan or None.
 
-Kernels see arrays as flat memory. A family gives no plan for a layout, or a target dtype, that it does not have.
+Kernels see arrays as flat memory. A family gives no plan for a layout that it does not have.
 """
 
 import abc

@@ -36,7 +36,7 @@ class Relaid:
         return self.inner.partial_gradients(_last(source), _last(partner))
 
     def run(self, source: jax.Array, *, weights: jax.Array, partner: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Both at once, as the rolling kernel gives them."""
+        """Both at once, as a `OneKernel` gives them."""
         target, partials = self.inner.run(_last(source), weights=weights, partner=_last(partner))
         return self._first(target), partials
 

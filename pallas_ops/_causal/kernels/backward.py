@@ -110,10 +110,8 @@ def _add_carry_cotangent(strip: Strip, d_carry: Pointer, d_x: Any, d_initial: An
     _, count = strip.segment_before(end)
     for back in range(1, strip.history + 1):
         position = end - back
-        in_x, in_carry = (
-            simt.within(position - strip.start, strip.stop - strip.start),
-            (position < 0) & (strip.start == 0),
-        )
+        in_x = simt.within(position - strip.start, strip.stop - strip.start)
+        in_carry = (position < 0) & (strip.start == 0)
         for target, is_own in ((d_x, in_x), (d_initial, in_carry)):
             if target:
                 at, where = strip.at(target, end, -back), simt.both(is_own, count >= back)

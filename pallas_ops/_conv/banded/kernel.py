@@ -85,10 +85,11 @@ def _body(plan: BandedPlan, thread: simt.Thread, inputs: Any, outputs: Any, shar
 def run(
     plan: BandedPlan,
     source: jax.Array,
+    *,
     partner: jax.Array | None = None,
     weights: jax.Array | None = None,
     bias: jax.Array | None = None,
-) -> Any:
+) -> tuple[Any, Any]:
     """Returns the target and the partial kernel gradients, or None for what the plan leaves out."""
     work, conv = plan.work, plan.work.conv
     target = jax.ShapeDtypeStruct(conv.target_shape, conv.target_dtype)

@@ -1,4 +1,4 @@
-"""Any pass, in float32 multiply-adds: large depthwise windows, channel multipliers and odd group widths.
+"""Any pass, in float32 multiply-adds: channel multipliers, odd group widths, and whatever else no family takes.
 
 A thread owns one target channel of one row's tile of columns, in registers. It loops over the window's rows and the
 group's source channels, and each time loads one row of taps and one row of sources. A warp has adjacent channels,

@@ -103,8 +103,7 @@ def candidates(card: Card, conv: Pass, is_gradient: bool) -> Iterator[GroupedPla
             count = math.prod(plan.tile_grid)
             for resident in range(1, min(plan.resident(card), 4) + 1):
                 most = max(1, resident * card.multiprocessors // plan.blocks)
-                if (
-                    is_gradient
-                ):  # A run is up to two products, and the tensor cores truncate, which doubles their error.
+                if is_gradient:
+                    # A run is up to two products, and the tensor cores truncate, which doubles their error.
                     most = max(min(most, conv.most_parts), ceil_div(4 * count * plan.runs, conv.longest_sum))
                 yield dataclasses.replace(plan, workers=even_share(count, most))

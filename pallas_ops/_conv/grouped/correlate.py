@@ -9,6 +9,7 @@ barrier before and after each write. The block then stores one partial gradient.
 """
 
 import itertools
+import math
 from typing import Any
 
 import jax
@@ -77,10 +78,9 @@ class _Warp:
     def store(self, sums: Sums, partial: Pointer) -> None:
         """Stores the sums whose two channels are in one group."""
         plan, conv, quad = self.plan, self.conv, self.lane >> 2
-        target, first_group = (
-            self.first_target + (self.lane & 3) * 2,
-            (self.staging.slab * plan.units + self.unit) * plan.packed,
-        )
+        target = self.first_target + (self.lane & 3) * 2
+        first_group = (self.staging.slab * plan.units + self.unit) * plan.packed
+        is_whole = plan.packed == 1 and not plan.is_padded
         count = 1 if conv.is_transposed else 2 - conv.target_width % 2  # adjacent in memory
         for pair, row in itertools.product(range(plan.octet_pairs), range(2)):
             half, channel = (self.half, (quad & 3) * 2 + row) if self.is_wide else (row, quad)
@@ -90,14 +90,13 @@ class _Warp:
             at = partial + (conv.first_weight(first_group + group) + conv.weight_index(0, tap, source, own))
             has_row = simt.both(tap < conv.taps, not plan.is_padded or group == 0)
             for n, i in itertools.product(range(plan.octets), range(0, 2, count)):
-                is_whole = plan.packed == 1 and not plan.is_padded
                 exists = simt.both(has_row, is_whole or simt.within(own + (n * OCTET + i), conv.target_width))
                 simt.store(at + conv.weight_index(0, 0, 0, n * OCTET + i), sums[pair, n][2 * row + i :][:count], exists)
 
 
 def _sum_over_splits(plan: GroupedPlan, sums: Sums, thread: simt.Thread, split: Scalar, shared: Pointer) -> Sums:
     """Leaves the total in the warps of split 0."""
-    warps = plan.warp_grid[0] * plan.warp_grid[1] * plan.warp_grid[2]
+    warps = math.prod(plan.warp_grid[:-1])
     own = shared.view(jnp.float32).at(thread.index - split * (warps * WARP), 4)
     slots = {key: own + i * (4 * warps * WARP) for i, key in enumerate(sums)}
 

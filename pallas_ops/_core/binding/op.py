@@ -40,7 +40,7 @@ class Op(abc.ABC):
     """
 
     multilinear: ClassVar[bool] = False  # If so, it has `tangent`, saves nothing, and can be transposed.
-    keeps_arguments: ClassVar[bool] = True  # If not, `backward` gets their types alone.
+    keeps_arguments: ClassVar[bool] = True  # If not, `plan` gets their types, and `backward` gets None for each.
 
     @abc.abstractmethod
     def reference(self, data: Any, weights: Any, *, save: bool = False) -> Arrays:
@@ -122,11 +122,9 @@ def screen(request: Request, op: Op, data: Any, weights: Any, *, batch_ndim: int
     """Whether the call takes XLA at the shapes that it has now. `data` and `weights` may be JAX's types."""
     types = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in jax.tree.leaves((data, weights))]
     request = request.limited(checks.dtype_limit(types[0].dtype) or checks.shape_limit(*(t.shape for t in types)))
-    return (
-        request
-        if request.reason
-        else dispatch.screen(Shard.of(_call(request, op, data, weights, batch_ndim)[0], types))
-    )
+    if request.reason:
+        return request
+    return dispatch.screen(Shard.of(_call(request, op, data, weights, batch_ndim)[0], types))
 
 
 @functools.partial(jax.jit, static_argnames=("request", "op", "batch_ndim"))
