@@ -19,6 +19,7 @@ from pallas_ops._core.precision import allows_tf32
 
 _NARROW_ROLLING = 1.25  # The rolling kernel's estimates are about this much too low for large 16-bit windows.
 _BRIEF_CYCLES = 20_000  # The banded kernel gains nothing in a shorter pass.
+_MOST_WEIGHTS = 2**31 - 1  # Their indices, and so the channels', are int32.
 _MOST_TAPS = {1: 256, 2: 63, 3: 7}  # on a side, by the number of axes
 
 
@@ -54,6 +55,8 @@ def limit(settings: Settings, conv: Pass) -> str | None:
         return f"the kernels take volumes of up to {MOST_POSITIONS} rows"
     if conv.batch > MOST_POSITIONS:
         return f"the kernels take batches of up to {MOST_POSITIONS}, not {conv.batch}"
+    if conv.weights > _MOST_WEIGHTS:
+        return f"the kernels take up to {_MOST_WEIGHTS} weights, not {conv.weights}"
     return None
 
 

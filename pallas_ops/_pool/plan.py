@@ -13,7 +13,7 @@ from pallas_ops._pool.cost import staged_cycles
 from pallas_ops._pool.tiling import DirectPlan, StagedPlan, Walk
 from pallas_ops._pool.windows import Gather
 
-_MAX_AXIS = 2_000_000_000  # Positions along H and W are int32, with room for a loop to step past the end.
+_MAX_AXIS = 2_000_000_000  # Positions along H, W and C are int32, with room for a loop to step past the end.
 _MAX_TAPS = 16  # loads unrolled along a row, which bounds the size of the code
 
 _LOADS = 8  # vectors in flight in a thread; more cost occupancy
@@ -49,8 +49,8 @@ def _max_tile_bytes(card: Card) -> int:
 
 
 def size_limit(*lengths: int) -> str | None:
-    """Why the kernels cannot take these spatial sizes, if they cannot."""
-    return f"H and W may be at most {_MAX_AXIS:,}, not {max(lengths):,}" if max(lengths) > _MAX_AXIS else None
+    """Why the kernels cannot take axes of these lengths, if they cannot."""
+    return f"H, W and C may be at most {_MAX_AXIS:,}, not {max(lengths):,}" if max(lengths) > _MAX_AXIS else None
 
 
 def slower(card: Card, gather: Gather) -> str | None:

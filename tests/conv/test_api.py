@@ -89,9 +89,16 @@ def test_limits_refuse_mosaic_and_send_the_default_to_xla(change, message, caplo
         np.testing.assert_array_equal(got, conv2d(**GOOD | change, implementation="xla"))
 
 
-def test_a_batch_beyond_the_limit_takes_xla():
-    layer = Layer((2**31 + 1, 1, 1, 4), (1, 1))
-    with pytest.raises(NotImplementedError, match="batches of up to"):
+@pytest.mark.parametrize(
+    ("layer", "message"),
+    [
+        (Layer((2**31 + 1, 1, 1, 4), (1, 1)), "batches of up to"),
+        (Layer((1, 4, 4, 2**22), (31, 31)), "weights"),
+        (Layer((1, 3, 3, 2**24), groups=2**20), "weights"),
+    ],
+)
+def test_sizes_beyond_an_index_take_xla(layer, message):
+    with pytest.raises(NotImplementedError, match=message):
         jax.eval_shape(layer.function("mosaic"), *layer.types(jnp.bfloat16)[:3])
     with offline.as_on_h100():
         assert offline.kernel_count(offline.lower(layer.function(None), *layer.types(jnp.bfloat16)[:3])) == 0
