@@ -75,6 +75,11 @@ def test_code_does_not_grow_with_the_image_the_stride_or_the_dilation():
         assert size(Layer((2, 6000, 6000, 32), **settings)) < 3 * base
 
 
+def test_a_batch_with_more_rows_than_an_int32_can_count():
+    layer = Layer((2**16, 2**15 + 1, 2, 2), features=4)
+    assert offline.kernel_count(offline.compile_for(layer.passes("mosaic"), *layer.types("bfloat16"))) == 3
+
+
 def test_sharded_batch_takes_all_reduces_only():
     layer = Layer((8, 14, 14, 64))
     compiled = offline.compile_for(

@@ -16,7 +16,6 @@ from pallas_ops._adamw.kernels import arguments
 from pallas_ops._core import devices, simt
 from pallas_ops._core.card import WARPGROUP
 from pallas_ops._core.simt.products import add_products
-from pallas_ops._pool.kernels.indexing import product_digits
 from tests.conv.layers import Layer
 from tests.support import resources
 from tests.support.data import normal
@@ -55,7 +54,7 @@ def addresses(t):
     number = (simt.as_word(t.values[0]) >> 1).astype(jnp.int32)
     (chosen,) = arguments.choose("probe", [*t.inputs, t.output, t.zeros], [t.inputs], t.thread.block)
     simt.prefetch(t.own, t.values[1] > 0)
-    digits = product_digits(simt.unknown(number), 1_000_003, t.thread.index, [77, 2_000_003], limit=2**62)
+    digits = simt.product_digits(simt.unknown(number), 1_000_003, t.thread.index, [77, 2_000_003], limit=2**62)
     return [*simt.load(far, 2), *simt.load(chosen + t.thread.index), *digits]
 
 

@@ -34,14 +34,16 @@ def run(plan: DirectPlan, source: jax.Array, partner: jax.Array) -> jax.Array:
     channels = conv.target_channels
     sizes = plan.lanes, plan.window_rows, conv.source_width, ceil_div(channels, plan.lanes), plan.parts, conv.copies
     grid = ThreadGrid(sizes)
-    total, share = math.prod(plan.row_tiles), plan.share
+    share, (full_parts, rest) = plan.share, divmod(math.prod(plan.row_tiles), plan.share)
 
     def work(channel: Scalar, tap: Scalar, other: Scalar, part: Scalar, copy: Scalar, inputs: Any, out: Any) -> None:
         group, own = simt.divide(channel, conv.target_width)
         source, partner = inputs[0] + (group * conv.source_width + other), inputs[1] + channel
 
         def one_tile(terms: list[Term], number: Scalar, sums: Sums) -> Sums:
-            row, tile_index, image = simt.digits(number, plan.row_tiles)
+            row, tile_index, image = simt.product_digits(
+                part, share, number, plan.row_tiles[:2], limit=plan.parts * share
+            )
             line, exists = source_row(conv, row, tap)
 
             def add() -> Sums:
@@ -61,10 +63,10 @@ def run(plan: DirectPlan, source: jax.Array, partner: jax.Array) -> jax.Array:
 
             return lax.cond(exists, add, lambda: sums)
 
+        count = jnp.where(part < full_parts, share, jnp.where(part == full_parts, rest, 0))
         for taps, terms in plan.pieces.items():
             zeros = Sums.start(dict.fromkeys(taps, np.float32(0)), compensated=plan.is_compensated)
-            bounds = part * share, jnp.minimum(part * share + share, total)
-            sums = lax.fori_loop(*bounds, functools.partial(one_tile, terms), zeros)
+            sums = lax.fori_loop(0, count, functools.partial(one_tile, terms), zeros)
             first = out.at(copy * plan.parts + part, conv.weights)
             first += conv.first_weight(group) + conv.weight_index(tap, 0, other, own)
             for column_tap, value in sums.totals.items():

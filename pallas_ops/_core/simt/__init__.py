@@ -29,7 +29,7 @@ from pallas_ops._core.simt.cluster import (
     sync_cluster,
     wait_mailbox,
 )
-from pallas_ops._core.simt.indexing import both, digits, divide, unknown, within
+from pallas_ops._core.simt.indexing import both, digits, divide, product_digits, unknown, within
 from pallas_ops._core.simt.launch import Thread, launch
 from pallas_ops._core.simt.memory import (
     commit_copies,
@@ -78,6 +78,7 @@ __all__ = [
     "poll",
     "post",
     "prefetch",
+    "product_digits",
     "reciprocal",
     "send",
     "shuffle_xor",

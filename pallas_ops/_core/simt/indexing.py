@@ -28,6 +28,21 @@ def digits(number: Scalar, sizes: Sequence[int]) -> list[Scalar]:
     return [*found, number]
 
 
+def product_digits(a: Scalar, factor: int, b: Scalar, radices: Sequence[int], *, limit: int) -> list[Scalar]:
+    """`digits` of `a * factor + b`, with one more digit than there are radices.
+
+    It is formed in 64 bits if `limit`, which bounds it, calls for them.
+    """
+    if limit < 2**31 or (isinstance(a, int) and isinstance(b, int)):
+        return digits(a * factor + b, [*radices, limit])
+    count = len(radices) + 1
+    code = f".reg .u64 n, q, r; cvt.u64.u32 n, ${count + 1}; mad.wide.u32 n, ${count}, {factor}, n;"
+    for place, radix in enumerate(radices):
+        code += f" div.u64 q, n, {radix}; mad.lo.s64 r, q, {-radix}, n; cvt.u32.u64 ${place}, r; mov.u64 n, q;"
+    code += f" cvt.u32.u64 ${count - 1}, n;"
+    return emit("product_digits", code, [jnp.int32] * count, a, b, pure=True, factor=factor, radices=(*radices,))
+
+
 def both(*conditions: Scalar) -> Scalar:
     """The conjunction. It stays True if they all are, so that an access needs no predicate."""
     result = True

@@ -17,7 +17,6 @@ from jax.experimental import pallas as pl
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt import Pointer, Scalar
-from pallas_ops._pool.kernels.indexing import product_digits
 from pallas_ops._pool.kernels.walk import Column, Values, walk_strip
 from pallas_ops._pool.tiling import DirectPlan
 from pallas_ops._pool.windows import Gather
@@ -31,7 +30,7 @@ def gather_direct(x: jax.Array, gather: Gather, plan: DirectPlan) -> jax.Array:
     blocks = ceil_div(gather.planes * math.prod(radices), plan.threads)
 
     def body(thread: simt.Thread, source: Pointer, target: Pointer, _shared: Pointer) -> None:
-        place = product_digits(thread.block, plan.threads, thread.index, radices, limit=blocks * plan.threads)
+        place = simt.product_digits(thread.block, plan.threads, thread.index, radices, limit=blocks * plan.threads)
         lane, column_part, column, group, row_part, strip, plane = place
         channel = (group * plan.lanes + lane) * walk.vector
         source = source.at(plane, gather.source_plane) + channel

@@ -18,7 +18,6 @@ from pallas_ops._core.binding import primitive
 from tests.support.interpreter import (
     adamw_instructions,  # noqa: F401
     messages,  # noqa: F401
-    pool_instructions,  # noqa: F401
 )
 from tests.support.interpreter.evaluator import run_grid
 from tests.support.interpreter.instructions import instruction

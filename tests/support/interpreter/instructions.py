@@ -255,3 +255,13 @@ def wait_mailbox(block, address, parity, *, offset):
 @instruction
 def prefetch(block, *values):
     return []
+
+
+@instruction
+def product_digits(block, a, b, *, factor, radices):
+    number = a.astype(np.uint32).astype(np.uint64) * np.uint64(factor) + b.astype(np.uint32)
+    digits = []
+    for radix in radices:
+        number, digit = np.divmod(number, np.uint64(radix))
+        digits.append(digit)
+    return [np.asarray(digit).astype(np.int32) for digit in (*digits, number)]
