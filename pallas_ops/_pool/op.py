@@ -44,7 +44,7 @@ class Pool(binding.Op):
         return Gather(groups * batch, rows, columns, channels, data.dtype.itemsize, backward=False)
 
     def limit(self, card: Card, data: Any, weights: None) -> str | None:
-        return plan.size_limit(*data.shape[2:], *self.size)
+        return plan.limit(self._gather(data))
 
     def slower(self, card: Card, data: Any, weights: None) -> str | None:
         return plan.slower(card, self._gather(data))

@@ -48,9 +48,14 @@ def _max_tile_bytes(card: Card) -> int:
     return card.shared_bytes // 3
 
 
-def size_limit(*lengths: int) -> str | None:
-    """Why the kernels cannot take axes of these lengths, if they cannot."""
-    return f"H, W and C may be at most {_MAX_AXIS:,}, not {max(lengths):,}" if max(lengths) > _MAX_AXIS else None
+def limit(gather: Gather) -> str | None:
+    """Why the kernels cannot take a pass, if they cannot."""
+    longest = max(*dataclasses.astuple(gather.rows), *dataclasses.astuple(gather.columns), gather.channels)
+    if longest > _MAX_AXIS:
+        return f"H, W and C may be at most {_MAX_AXIS:,}, not {longest:,}"
+    if gather.planes > _MAX_AXIS and not _is_narrow(gather.simplified().channels * gather.itemsize):
+        return f"a batch with pixels this wide may be at most {_MAX_AXIS:,}, not {gather.planes:,}"
+    return None
 
 
 def slower(card: Card, gather: Gather) -> str | None:

@@ -79,6 +79,7 @@ def test_bad_option(option):
         ((4, 4, 1), jnp.float64, "float64"),
         ((2**31, 1, 1), jnp.float16, "at most"),
         ((2, 1, 2**31 + 8), jnp.float16, "at most"),
+        ((2**31 + 1, 1, 1, 8), jnp.float16, "at most"),
     ],
 )
 def test_kernels_name_their_limit(shape, dtype, limit):
