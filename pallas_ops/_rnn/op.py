@@ -1,6 +1,7 @@
 """A recurrent layer as the binding sees it: the recurrence kernels, with the large matrix products around them."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 from pallas_ops._core import binding
 from pallas_ops._core.card import Card
 from pallas_ops._core.precision import allows_tf32
-from pallas_ops._rnn import plan
+from pallas_ops._rnn import outer, plan
 from pallas_ops._rnn.reference import Recurrence, Sequences, Weights
 from pallas_ops._rnn.tiling import Layer, interleaved_count
 
@@ -55,8 +56,11 @@ class Rnn(binding.Op):
         return plan.slower(card, self._layer(data, weights))
 
     def plan(self, card: Card, data: Sequences, weights: Weights, wanted: Any) -> list[binding.Part]:
-        chosen = plan.make_plan(card, self._layer(data, weights), backward=bool(wanted))
-        return [binding.Part("backward" if wanted else "forward", chosen)]
+        layer = self._layer(data, weights)
+        parts = [binding.Part("backward" if wanted else "forward", plan.make_plan(card, layer, backward=bool(wanted)))]
+        if wanted and wanted[1].recurrent_kernel and (sums := outer.best(card, layer, bool(wanted[1].kernel))):
+            parts.append(binding.Part("weight gradients", sums))
+        return parts
 
     def forward(self, plans: Any, data: Sequences, weights: Weights, *, save: bool) -> list[jax.Array]:
         from pallas_ops._rnn.kernels.forward import forward
@@ -84,7 +88,7 @@ class Rnn(binding.Op):
             by_gate = array.reshape(*array.shape[:-1], cell.gates, _even(hidden))
             return by_gate[..., :hidden].reshape(*array.shape[:-1], cell.gates * hidden)
 
-        d_kernel = None
+        x = None
         if weights.kernel is None:
             d_x = unpadded(grads.inputs)
         else:
@@ -93,14 +97,27 @@ class Rnn(binding.Op):
             if data.lengths is not None:  # Zero gradients do not cancel a NaN in the padding.
                 valid = jnp.arange(data.x.shape[2], dtype=jnp.int32)[None, None] < data.lengths[..., None]
                 x = jnp.where(self._stored(valid)[..., None], x, 0)
-            d_kernel = self._einsum("gabi,gabj->gij", x, grads.inputs)
-        d_recurrent = self._einsum("gabi,gabj->gij", previous, grads.products if cell.apart else grads.inputs)
-        if joined := grads.inputs.shape[-1] - d_recurrent.shape[-1]:
-            alike = self._einsum("gabi,gabj->gij", previous, grads.inputs)[..., :joined]
-            d_recurrent = jnp.concatenate([alike, d_recurrent], -1)
+        d_recurrent, d_kernel = self._weight_gradients(
+            outer.Rows(previous, x, grads.inputs, grads.products), *plans[1:]
+        )
         d_weights = Weights(d_kernel, d_recurrent[:, :hidden], grads.bias, grads.recurrent_bias)
         d_start = data.initial_carry and tuple(state[..., :hidden] for state in grads.initial_carry)
         return Sequences(self._stored(d_x), d_start, None, None), jax.tree.map(unpadded, d_weights)
+
+    def _weight_gradients(self, rows: outer.Rows, plan: outer.OuterPlan | None = None) -> Sequence[Any]:
+        """Of `recurrent_kernel` and of `kernel`. XLA sums those that the plan does not."""
+        from pallas_ops._rnn.kernels.outer import weight_gradients
+
+        if plan and plan.with_x:
+            return weight_gradients(plan, rows)
+        summed = functools.partial(self._einsum, "gabi,gabj->gij")
+        d_kernel = None if rows.x is None else summed(rows.x, rows.d_inputs)
+        if plan:
+            return *weight_gradients(plan, rows._replace(x=None)), d_kernel
+        d_recurrent = summed(rows.previous, rows.d_inputs if rows.d_products is None else rows.d_products)
+        if joined := rows.d_inputs.shape[-1] - d_recurrent.shape[-1]:
+            d_recurrent = jnp.concatenate([summed(rows.previous, rows.d_inputs)[..., :joined], d_recurrent], -1)
+        return d_recurrent, d_kernel
 
     def _layer(self, data: Sequences, weights: Weights) -> Layer:
         (groups, batch, steps, _), hidden = data.x.shape, _even(weights.recurrent_kernel.shape[1])

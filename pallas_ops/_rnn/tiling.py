@@ -10,7 +10,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from pallas_ops._core.card import VECTOR_BYTES, WARP, Card, Needs
+from pallas_ops._core.card import VECTOR_BYTES, WARP, WARPGROUP, Card, Needs
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._rnn.cell import Cell
 
@@ -94,6 +94,12 @@ class Plan:
     @property
     def all_fragments(self) -> int:
         return self.fragments + self.layer.cell.gates * self.projected // WARP_UNITS
+
+    @property
+    def unroll(self) -> int:
+        """The steps in a turn of the loop. Two share their addresses' arithmetic, which counts if a step is short."""
+        is_short = self.threads == WARPGROUP and self.fragments <= 32 and not (self.projected or self.through_l2)
+        return 2 if is_short and self.layer.steps >= 16 else 1
 
     @property
     def staged_features(self) -> int:

@@ -2,7 +2,8 @@
 
 from pallas_ops._core import options
 from pallas_ops._core.card import CARDS
-from pallas_ops._rnn import plan
+from pallas_ops._core.integers import round_up
+from pallas_ops._rnn import outer, plan
 from tests.comparison.case import Arrays, Case, pick, size
 from tests.rnn import oracle
 from tests.support.accuracy import BOUNDS, DTYPES
@@ -18,6 +19,8 @@ def draw(rng, large, cell):
     if large and hidden <= 128 and rng.random() < 0.3:  # one wave of blocks, which makes a projection pay
         batch = int(8 * card.multiprocessors * rng.uniform(0.76, 1))
     steps = size(rng, min(100, 4e8 // (batch * hidden * (hidden + 200))) if large else 5, 2)
+    if large and hidden <= 256 and rng.random() < 0.4:  # whole vectors, for the weight gradients' kernel
+        hidden, steps = round_up(hidden, 8), max(steps, min(300, 2048 // batch + 1))
     dtype, flags = pick(rng, *DTYPES), {name: rng.random() < 0.3 for name in ("reverse", "time_major")}
     settings = {
         "cell": cell,
@@ -50,6 +53,13 @@ def draw(rng, large, cell):
 
 def branches(plans):
     def describe(plan):
+        if isinstance(plan, outer.OuterPlan):
+            return {
+                "weight gradients of the state alone": not plan.with_x,
+                "weight gradients of both": plan.with_x,
+                **{f"weight gradients in tiles of {n} columns": plan.columns == n for n in (128, 192, 256)},
+                **{f"weight gradients in {dtype}": plan.layer.dtype.name == dtype for dtype in DTYPES},
+            }
         return {
             **{dtype: plan.layer.dtype.name == dtype for dtype in DTYPES},
             "one block": plan.team == 1,
@@ -68,8 +78,9 @@ def branches(plans):
             "projection in the kernel": plan.projected,
             "all products' gradients": plan.layer.rewritten > 1,
             "weights in L2": plan.cached,
+            "two steps a turn": plan.unroll == 2,
             "mapped weights": plan.layer.groups > 1,
         }
 
     described = list(map(describe, plans))
-    return {name: any(each[name] for each in described) for name in described[0]}
+    return {name: any(each.get(name) for each in described) for own in described for name in own}

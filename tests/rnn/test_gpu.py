@@ -24,6 +24,8 @@ pytestmark = pytest.mark.gpu
         ("lstm", None, 9, 6, 257, None, "float32"),
         ("gru", None, 2, 3, 1023, None, "bfloat16"),
         ("lstm", "L4", 11, 5, 131, None, "float32"),
+        ("gru", None, 123, 17, 72, 24, "bfloat16"),
+        ("gru", "L4", 123, 17, 20, 132, "float32"),
     ],
 )
 def test_small_odd_shapes(cell, card, batch, steps, hidden, features, dtype):

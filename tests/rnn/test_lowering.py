@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import pallas_ops
 from pallas_ops._core.card import CARDS, H100, WARPGROUP
-from pallas_ops._rnn import plan
+from pallas_ops._rnn import outer, plan
 from pallas_ops._rnn.gru import Gru
 from pallas_ops._rnn.lstm import Lstm
 from tests.support import offline
@@ -38,12 +38,18 @@ def training(masked=False, **options):
     ("batch", "hidden", "dtype"),
     [(1, 1, "float16"), (4096, 200, "bfloat16"), (300, 512, "float32"), (33, 1024, "float32")],
 )
-def test_each_pass_is_one_launch(batch, hidden, dtype):
+def test_each_pass_is_one_launch(monkeypatch, batch, hidden, dtype):
+    monkeypatch.setattr(outer, "best", lambda *_: None)
     assert offline.kernel_count(offline.lower(training(masked=True), *types((batch, 100), hidden, dtype))) == 2
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_a_narrow_layer_sums_its_weight_gradients_in_one_more_launch_with_no_spills(dtype):
+    assert [spilled for _, spilled in kernel_resources(training(), *types((90, 43), 168, dtype))] == [0] * 3
+
+
 def test_the_program_does_not_grow_with_time():
-    short, long = (len(offline.lower(training(), *types((8, t), 32, "bfloat16")).as_text()) for t in (100, 100_000))
+    short, long = (len(offline.lower(training(), *types((8, t), 32, "bfloat16")).as_text()) for t in (1000, 100_000))
     assert long < 1.1 * short
 
 
@@ -92,3 +98,5 @@ def test_every_plan_can_launch(card, groups, batch, half_hidden, dtype):
         assert chosen.padded_hidden >= layer.hidden
         assert not card.lacks(chosen.needs) and chosen.team % chosen.splits == 0
         assert chosen.threads % WARPGROUP == 0 and chosen.fragments % (2 * layer.cell.gates) == 0
+    if sums := outer.best(card, layer, True):
+        assert not card.lacks(sums.needs) and sums.stages >= 2

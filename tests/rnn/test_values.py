@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from pallas_ops._rnn import api, plan
+from pallas_ops._rnn import api, outer, plan
 from pallas_ops._rnn.gru import Gru
 from pallas_ops._rnn.kernels import exchange
 from pallas_ops._rnn.lstm import Lstm
@@ -94,6 +94,23 @@ def test_plans_of_large_batches(monkeypatch, cell, hidden, dtype, changes):
     usual = plan.make_plan
     monkeypatch.setattr(plan, "make_plan", lambda *args, **kw: dataclasses.replace(usual(*args, **kw), **changes))
     oracle.check(oracle.problem(19, 5, hidden, dtype, lengths=True, resets=True, cell=cell))
+
+
+@pytest.mark.parametrize(
+    ("cell", "hidden", "features", "dtype"),
+    [
+        ("gru", 72, 24, "bfloat16"),
+        ("gru", 20, 132, "float32"),
+        ("lstm", 136, None, "float16"),
+        ("lstm", 8, 5, "float32"),
+    ],
+)
+def test_the_weight_gradients_kernel(monkeypatch, cell, hidden, features, dtype):
+    monkeypatch.setattr(outer, "_POSITIONS", range(1000))
+    monkeypatch.setattr(outer, "_LEAST_TURNS", 1)
+    case = oracle.problem(9, 17, hidden, dtype, features=features, lengths=True, cell=cell)
+    assert offline.kernel_count(offline.lower(lambda *case: oracle.actual(*case, implementation="mosaic"), *case)) == 3
+    oracle.check(case)
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from pallas_ops._core import simt
 from pallas_ops._core.card import WARP
@@ -67,7 +69,8 @@ def backward(plan: Plan, data: Sequences, weights: Weights, slopes: Any, d_carry
         _Backward(exchange, inputs, shared).run(*outputs)
 
     *grads, partials = launch(plan, body, inputs, (gates, products if cell.apart else None, x, start, partials))
-    return Gradients._make([*grads, partials[0].sum(1), partials[-1].sum(1)])
+    biases = lax.reduce(partials, [np.float32(0)] * len(partials), functools.partial(jax.tree.map, operator.add), [1])
+    return Gradients._make([*grads, biases[0], biases[-1]])
 
 
 class _Backward:

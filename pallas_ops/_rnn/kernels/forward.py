@@ -75,6 +75,7 @@ class _Forward:
             if plan.projected
             else Prefetcher(owner, shared["ring"], [owner.stream(data.x, self.cell.gates)])
         )
+        self.always = simt.unknown(thread.index ^ thread.block) >= 0
         self.biases = [self._load_bias(bias) for bias in (weights.bias, weights.recurrent_bias)]
 
         self.state_scales: list[Scalar] = [1.0] * len(owner.exists)
@@ -153,7 +154,8 @@ class _Forward:
             (gates,) = self.gates.read(step)
             write()
             return products, gates
-        write()
+        # With no branch to keep them apart, the compiler puts the slopes' arithmetic ahead of most of the sends.
+        pl.when(self.owner.has_column is not True or self.always)(write)
         (gates,) = self.gates.read(step)
         return self._multiply(self.exchange.receive(step)), gates
 

@@ -52,7 +52,12 @@ def run_steps(
     """
     layer = owner.plan.layer
     if words is None:
-        return lax.fori_loop(0, layer.steps, lambda number, carried: step(number, None, carried), start(None))
+        unroll, carried = owner.plan.unroll, start(None)
+        for number in range(layer.steps % unroll):
+            carried = step(jnp.int32(number), None, carried)
+        return lax.fori_loop(
+            layer.steps % unroll, layer.steps, lambda n, own: step(n, None, own), carried, unroll=unroll
+        )
     count = _word_count(layer)
 
     def load(word: Scalar) -> list[Scalar]:
