@@ -1,7 +1,12 @@
-"""Compiles programs that are only checked against, and programs whose compile time is the measurement."""
+"""Compiles programs that are timed, that are only checked against, and whose compile time is the measurement."""
 
 import time
 from typing import Any
+
+
+def tuned(lowered: Any, options: dict[str, Any] | None = None) -> Any:
+    """XLA times the same algorithms as by default, but does not compare their results. The cases check values."""
+    return lowered.compile({"xla_gpu_autotune_level": 3} | (options or {}))
 
 
 def untuned(lowered: Any) -> Any:

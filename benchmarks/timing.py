@@ -108,7 +108,7 @@ class Program:
         start = time.perf_counter() - Turns.waited
         once = jax.jit(function)
         lowered = jax.jit(lambda sets: [once(*args) for args in sets]).lower([tuple(types)] * copies)
-        compiled = lowered.compile() if tuned else compiling.untuned(lowered)
+        compiled = compiling.tuned(lowered) if tuned else compiling.untuned(lowered)
         return cls(compiled, copies, time.perf_counter() - Turns.waited - start)
 
     def __call__(self, sets: Sequence[Sequence[Any]]) -> list[Any]:

@@ -114,7 +114,7 @@ class Loop:
         self._make = timing.random_maker(types[1], scales)
 
     def compile(self, options: dict[str, Any] | None, tuned: bool) -> None:
-        compiled = self._lowered.compile(options) if tuned else compiling.untuned(self._lowered)
+        compiled = compiling.tuned(self._lowered, options) if tuned else compiling.untuned(self._lowered)
         self.compiled, self.scratch_bytes = compiled, compiled.memory_analysis().temp_size_in_bytes
 
     def first_turn(self, grads: Any) -> Any:

@@ -9,7 +9,7 @@ import time
 import jax
 
 import pallas_ops
-from benchmarks import compiling, runner
+from benchmarks import runner
 from benchmarks.case import AfterWarmUp, Case
 
 
@@ -42,16 +42,15 @@ class Logged(Case):
             spans[stage] = start, time.time()
             return spans | {"process": os.getpid()}
 
-        with compiling.gpu_lock():
-            work("tune")
+        work("compile")
         return AfterWarmUp(lambda: work("warm up"), lambda: work("measure"))
 
 
-def test_only_warm_ups_share_the_gpu_and_a_case_can_have_its_own_process(monkeypatch):
+def test_each_case_is_measured_alone_and_can_have_its_own_process(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     rows, _ = runner.run([Logged(name, "float32") for name in "ab"], jobs=1, with_torch=True, alone=True)
-    tunes, warm_ups, measures = (sorted(row[stage] for row in rows) for stage in ("tune", "warm up", "measure"))
-    times = [*tunes[0], *tunes[1], warm_ups[0][0], max(end for _, end in warm_ups), *measures[0], *measures[1]]
+    compiles, warm_ups, measures = (sorted(row[stage] for row in rows) for stage in ("compile", "warm up", "measure"))
+    times = [compiles[1][1], warm_ups[0][0], max(end for _, end in warm_ups), *measures[0], *measures[1]]
     assert times == sorted(times) and rows[0]["process"] != rows[1]["process"]
 
 
