@@ -99,9 +99,8 @@ class Stack:
                 arguments.checked(self.cell, calls[0][0], calls[0][1], self.time_major)  # before masks are combined
                 ends = None if resets is None else _segment_ends(resets, seq_lengths, self.time_major)
                 calls.append(call(x, backward[layer], ends, reverse=True))
-            results = api.directions(self.cell, calls, self.time_major, self.precision, self.implementation)
-            carries += [carry for carry, _ in results]
-            x = jnp.concatenate([outputs for _, outputs in results], axis=-1)
+            own, x = api.directions(self.cell, calls, self.time_major, self.precision, self.implementation)
+            carries += own
         stacked = tuple(map(jnp.stack, zip(*carries, strict=True)))
         return stacked if self.cell.states > 1 else stacked[0], x
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
@@ -152,7 +153,7 @@ def lstm_scan(
 
 
 def _run(cell: Cell, data: Sequences, weights: Weights, reverse: bool, *settings: Any) -> Any:
-    ((carry, outputs),) = directions(cell, [(data, weights, checks.flag("reverse", reverse))], *settings)
+    (carry,), outputs = directions(cell, [(data, weights, checks.flag("reverse", reverse))], *settings)
     return carry if cell.states > 1 else carry[0], outputs
 
 
@@ -162,8 +163,11 @@ def directions(
     time_major: bool,
     precision: Any,
     implementation: Implementation,
-) -> list[tuple[tuple[jax.Array, ...], jax.Array]]:
-    """The states and outputs of each `(data, weights, reverse)`. Calls of the same types share their launches."""
+) -> tuple[list[tuple[jax.Array, ...]], jax.Array]:
+    """The states of each `(data, weights, reverse)`, and their outputs side by side.
+
+    The calls have one `x`. Those of the same types share their launches.
+    """
     time_major, precision = checks.flag("time_major", time_major), resolve_precision(precision)
     *inputs, carry_dtypes = zip(*(arguments.checked(cell, *call[:2], time_major) for call in calls), strict=True)
     pairs, ops = (
@@ -181,15 +185,25 @@ def directions(
         if binding.screen(request, ops[0], *pairs[0], batch_ndim=batch_ndim).reason:
             return None
         op = dataclasses.replace(ops[0], recurrence=Recurrence(cell, False, precision))
-        data, weights = jax.tree.map(lambda *arrays: jnp.stack(arrays), *pairs)
+        data, weights = jax.tree.map(lambda *arrays: jnp.stack(arrays), *((d._replace(x=None), w) for d, w in pairs))
         weights = weights._replace(reverse=jnp.array([call[2] for call in calls], jnp.int32))
-        stacked = jax.vmap(lambda *pair: binding.apply(request, op, *pair, batch_ndim=batch_ndim))(data, weights)
-        return zip(*map(jnp.unstack, stacked), strict=True)
 
-    results = together() or [
-        binding.run(name, implementation, op, *pair, batch_ndim=batch_ndim) for op, pair in zip(ops, pairs, strict=True)
-    ]
-    return [
-        (tuple(map(jnp.astype, carry, dtypes)), jnp.moveaxis(outputs, -2, 0) if time_major else outputs)
-        for (*carry, outputs), dtypes in zip(results, carry_dtypes, strict=True)
-    ]
+        def one(data: Sequences, weights: Weights) -> Any:
+            return binding.apply(request, op, data._replace(x=pairs[0][0].x), weights, batch_ndim=batch_ndim)
+
+        *carry, outputs = jax.vmap(one)(data, weights)
+        # XLA transposes at twice the rate at which it stacks, which the gradient of a concatenation would need.
+        return zip(*map(jnp.unstack, carry), strict=True), lax.collapse(jnp.moveaxis(outputs, 0, -2), -2)
+
+    def in_turn() -> Any:
+        results = [
+            binding.run(name, implementation, op, *pair, batch_ndim=batch_ndim)
+            for op, pair in zip(ops, pairs, strict=True)
+        ]
+        return [own[:-1] for own in results], jnp.concatenate([own[-1] for own in results], -1)
+
+    carries, outputs = together() or in_turn()
+    return (
+        [tuple(map(jnp.astype, carry, dtypes)) for carry, dtypes in zip(carries, carry_dtypes, strict=True)],
+        jnp.moveaxis(outputs, -2, 0) if time_major else outputs,
+    )

@@ -12,7 +12,6 @@ from pallas_ops._core.integers import ceil_div, round_up
 from pallas_ops._rnn.tiling import Layer
 
 WARP_GRID = 2, 4  # along a tile's features and its columns
-_MOST_TILES = 16  # With more, the products take longer than the reading, and XLA's are faster.
 _POSITIONS = range(2048, 2**30)  # Fewer do not pay for the sum of the workers' shares. An int32 counts them.
 _LEAST_TURNS = 4  # A worker with fewer would write more than it reads.
 _MOST_STAGES = 4
@@ -92,5 +91,8 @@ def best(card: Card, layer: Layer, wants_kernel: bool) -> OuterPlan | None:
     """None where XLA's products are as fast, or the state's rows are not whole vectors."""
     vector = VECTOR_BYTES // layer.dtype.itemsize
     plan = tiled(card, layer, wants_kernel and layer.features % vector == 0)
-    fits = plan.tiles <= _MOST_TILES and 2 * plan.tiles * layer.groups <= card.multiprocessors
+    # With more tiles the products take longer than the reading, and XLA's are faster. In 16 bits it is slower only
+    # where a gate kept apart costs it a third product.
+    most = 16 if layer.scaled else 8 * bool(layer.cell.apart)
+    fits = plan.tiles <= most and 2 * plan.tiles * layer.groups <= card.multiprocessors
     return plan if fits and layer.hidden % vector == 0 and plan.positions in _POSITIONS else None

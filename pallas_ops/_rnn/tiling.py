@@ -99,7 +99,7 @@ class Plan:
     def unroll(self) -> int:
         """The steps in a turn of the loop. Two share their addresses' arithmetic, which counts if a step is short."""
         is_short = self.threads == WARPGROUP and self.fragments <= 32 and not (self.projected or self.through_l2)
-        return 2 if is_short and self.layer.steps >= 16 else 1
+        return 2 if is_short and (self.team == 1 or self.layer.scaled) and self.layer.steps >= 16 else 1
 
     @property
     def staged_features(self) -> int:

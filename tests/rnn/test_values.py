@@ -101,7 +101,7 @@ def test_plans_of_large_batches(monkeypatch, cell, hidden, dtype, changes):
     [
         ("gru", 72, 24, "bfloat16"),
         ("gru", 20, 132, "float32"),
-        ("lstm", 136, None, "float16"),
+        ("gru", 136, None, "float16"),
         ("lstm", 8, 5, "float32"),
     ],
 )

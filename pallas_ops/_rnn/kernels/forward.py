@@ -154,8 +154,8 @@ class _Forward:
             (gates,) = self.gates.read(step)
             write()
             return products, gates
-        # With no branch to keep them apart, the compiler puts the slopes' arithmetic ahead of most of the sends.
-        pl.when(self.owner.has_column is not True or self.always)(write)
+        # With no branch between them, the compiler puts the slopes' arithmetic ahead of most of a cluster's sends.
+        pl.when(self.plan.through_l2 or self.owner.has_column is not True or self.always)(write)
         (gates,) = self.gates.read(step)
         return self._multiply(self.exchange.receive(step)), gates
 

@@ -37,7 +37,7 @@ def weight_gradients(plan: OuterPlan, rows: Rows) -> list[jax.Array]:
         inputs=rows,
         outputs=jax.ShapeDtypeStruct(shape, jnp.float32),
     )
-    return jnp.split(partials.sum(1), plan.widths[:-1], 1)
+    return [own.sum(1) for own in jnp.split(partials, plan.widths[:-1], 2)]
 
 
 class _Source(NamedTuple):
