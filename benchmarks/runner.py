@@ -60,20 +60,22 @@ def _planned_worker(card: str | None, *args: Any) -> None:
         _jax_worker(*args)
 
 
-def _torch_worker(cases: Sequence[Case], _numbers: Iterator[int], pause: Callable[[], None], events: Any) -> None:
+def _torch_worker(cases: Sequence[Case], numbers: Iterator[int], pause: Callable[[], None], events: Any) -> None:
     import torch
 
     with turns.starting():
         torch.zeros(1, device="cuda")
+    own = []
     with turns.taking_turns():  # PyTorch compiles and autotunes in a program's first run, and remembers its choices.
-        for case in cases:
-            _attempt(case.measure_torch)
+        for number in numbers:
+            own.append(number)
+            _attempt(cases[number].measure_torch)
             torch.cuda.empty_cache()
     pause()
     pause()  # It has nothing to warm up.
     versions = {"torch": str(torch.__version__), "cudnn": torch.backends.cudnn.version()}
-    for number, case in enumerate(cases):
-        events.put((number, _attempt(case.measure_torch), versions))
+    for number in own:
+        events.put((number, _attempt(cases[number].measure_torch), versions))
         torch.cuda.empty_cache()
 
 
@@ -101,12 +103,14 @@ def run(
     with_torch = with_torch and any(case.has_torch_peer for case in cases)
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     context = multiprocessing.get_context("spawn")
-    taken, events = context.Value("i", 0), context.Queue()
-    jax_worker: Any = functools.partial(_planned_worker, card)
-    kinds = [_torch_worker] * with_torch + [jax_worker] * (len(cases) if alone else min(jobs, len(cases)))
+    events, jobs = context.Queue(), min(jobs, len(cases))
+    # Each library's workers share out all the cases.
+    torch_kind: Any = _torch_worker, cases, None, context.Value("i", 0)
+    jax_kind = functools.partial(_planned_worker, card), cases, 1 if alone else None, context.Value("i", 0)
+    kinds = [torch_kind] * (with_torch * -(-jobs // 3)) + [jax_kind] * (len(cases) if alone else jobs)
     gates = [(context.Semaphore(0), context.Semaphore(0)) for _ in kinds]
     workers = [
-        context.Process(target=_work, args=(kind, cases, 1 if alone else None, taken, *gate, events), daemon=True)
+        context.Process(target=_work, args=(*kind, *gate, events), daemon=True)
         for kind, gate in zip(kinds, gates, strict=True)
     ]
     for worker in workers:

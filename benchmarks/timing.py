@@ -145,6 +145,8 @@ def torch_us(calls: Sequence[Callable[[], Any]]) -> float:
         for call in (*calls, calls[0]):
             call()
         torch.cuda.synchronize()
+        if Turns.are_taken:  # This run was for autotuning.
+            return math.nan
         graph.capture_begin()
         for call in calls:
             call()

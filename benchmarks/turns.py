@@ -42,6 +42,7 @@ class Turns:
     """
 
     waited = 0.0  # the seconds that this process has spent waiting
+    are_taken = False  # whether it shares the GPU, and so can time nothing
 
     def __init__(self, report: Callable[[int, bool], Any]) -> None:
         self._file, self._changed = open(__file__), threading.Lock()  # noqa: SIM115
@@ -106,9 +107,11 @@ def taking_turns() -> Iterator[None]:
                 if re.match(pattern, name.value or b""):
                     kinds[call] = kind
                     report(call, True)
+    Turns.are_taken = True
     try:
         yield
     finally:
+        Turns.are_taken = False
         turns.after_wait()  # so that nothing is left to report to a subscriber that has gone
         cupti.cuptiUnsubscribe(subscriber)
         cupti.cuptiFinalize()

@@ -109,8 +109,12 @@ class ConvCase(Case):
         count = min(4, timing.copies_for(8 * layer.floor_us(self.dtype)))
         inputs = [list(map(draw, shapes)) for _ in range(count)]
         sets = [(x, kernel, draw(run("forward", x, kernel, None).shape)) for x, kernel in inputs]
-        calls = {name: [functools.partial(run, name, *arrays) for arrays in sets] for name in PASSES}
-        return {f"torch_{name}": timing.torch_us(own) for name, own in calls.items()}
+
+        def time_us(name: str) -> float:
+            calls = [functools.partial(run, name, *arrays) for arrays in sets]
+            return once if (once := timing.torch_us(calls[:1])) > SLOW_US else timing.torch_us(calls)
+
+        return {f"torch_{name}": time_us(name) for name in PASSES}
 
     def summarise(self, row: Row) -> Row:
         def best(name: str) -> float:
