@@ -254,21 +254,26 @@ def test_a_cell_state_of_a_thousand(dtype, implementation):
 @pytest.mark.parametrize("implementation", ["mosaic", "xla"])
 def test_both_directions_share_their_launches(cell, implementation):
     cases = [oracle.problem(3, 5, 6, lengths=True, resets=True, seed=seed, cell=cell) for seed in range(2)]
+    every, x = [case[0] for case in cases], cases[0][0]["x"]
+    every[1]["x"] = x
 
-    def both(every):
+    def both(x, every):
         calls = []
         for reverse, (args, (_, masks, _)) in enumerate(zip(every, cases, strict=True)):
             weights = Weights(*(args[name] for name in Weights._fields[:4]))
-            calls.append((Sequences(args["x"], args["initial_carry"], *masks.values()), weights, bool(reverse)))
+            calls.append((Sequences(x, args["initial_carry"], *masks.values()), weights, bool(reverse)))
         return api.directions({"gru": Gru, "lstm": Lstm}[cell](), calls, False, None, implementation)
 
-    def run(every):
-        results, pull_back = jax.vjp(both, every)
-        cotangents = jax.tree.structure(results).unflatten(jax.tree.leaves([case[2] for case in cases]))
-        return list(zip(results, pull_back(cotangents)[0], strict=True))
+    def joined(results):
+        return [tuple(jax.tree.leaves(carry)) for carry, _ in results], np.concatenate([y for _, y in results], -1)
 
-    every = [case[0] for case in cases]
-    want = [oracle.expected(*case, reverse) for reverse, case in enumerate(cases)]
+    def run(every):
+        results, pull_back = jax.vjp(both, x, every)
+        return results, pull_back(joined([case[2] for case in cases]))
+
+    results, gradients = zip(*(oracle.expected(*case, reverse) for reverse, case in enumerate(cases)), strict=True)
+    want = joined(results), (sum(own.pop("x") for own in gradients), list(gradients))
+    every = [{name: value for name, value in args.items() if name != "x"} for args in every]
     assert_close(jax.jit(run)(every), want, BOUNDS["float32"])
     assert offline.kernel_count(offline.lower(run, every)) == 2 * (implementation == "mosaic")
     with (
