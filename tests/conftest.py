@@ -11,6 +11,8 @@ if not shutil.which("nvidia-smi"):
 # Several workers share one GPU, so each takes memory as it needs it and gives it back.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")
+# Each worker has a core. With a thread for every core in each, NumPy's small float64 products are many times slower.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import hypothesis
 import jax
