@@ -156,10 +156,11 @@ def recurrent(x, weights, implementation):
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 @pytest.mark.parametrize(
     ("model", "axis", "kernels"),
-    [(layers, 0, 4), (layers, 1, 0), (layers, 3, 4), (recurrent, 0, 2), (recurrent, 2, 0), (recurrent, 3, 2)],
+    [(layers, 0, 4), (layers, 1, 0), (layers, 3, 4), (recurrent, 0, 2), (recurrent, 2, 0), (recurrent, 3, 3)],
     ids=["batch", "rows", "channels", "sequences", "time", "features"],
 )
 def test_no_more_bytes_move_than_on_xla(model, axis, kernels, axis_type):
+    """With its features sharded, each device has the whole batch: enough for the kernel of the weights' gradients."""
     args = normal((8, 16, 16, 32)), [normal((3, 3, 1, 32)), normal((32, 96))]
     specs = P(*[None] * axis, "d"), [P(None, None, None, "d") if (model, axis) == (layers, 3) else P(), P()]
     ours, xla = (
