@@ -11,6 +11,7 @@ import pytest
 from jax import P, lax
 
 import pallas_ops
+from pallas_ops._rnn import outer
 from pallas_ops._rnn.op import Rnn
 from tests.adamw import common
 from tests.rnn import oracle
@@ -82,6 +83,14 @@ def test_the_padding_of_an_uneven_batch_reaches_no_gradient(name):
     """XLA pads the shards with the rows that the slice drops, and those are NaN."""
     x = np.concatenate([X, X[:1], np.full_like(X[:3], np.nan)])
     check(name, lambda f: lambda x, weight: gradients(f)(x[:5], weight), mesh(), P("a"), x=x)
+
+
+@pytest.mark.slow
+def test_the_recurrent_weights_kernel_sums_over_uneven_shards(monkeypatch):
+    monkeypatch.setattr(outer, "_POSITIONS", range(2**30))
+    x = np.concatenate([X, X[:3], np.full_like(X[:1], np.nan)])
+    check("gru", lambda f: lambda x, weight: gradients(f)(x[:7], weight), mesh(), P("a"), x=x)
+    assert "gru_weights" in interpreter.launches
 
 
 @pytest.mark.parametrize("name", ["depthwise", "causal", "pool"])
