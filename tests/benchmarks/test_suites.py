@@ -61,7 +61,7 @@ def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
 @pytest.mark.slow
 def test_ours_alone_is_still_checked_and_no_peer_is_tuned(name, changes, monkeypatch):
     tuned = []
-    monkeypatch.setattr(compiling, "tuned", lambda lowered, *_: (tuned.append(lowered) or lowered.compile(), 0))
+    monkeypatch.setattr(compiling, "tuned", lambda lowered, *_: tuned.append(lowered) or lowered.compile())
     row = measured(name, changes | {"contenders": ("ours",)}, monkeypatch)
     assert (
         row["error"] < 1e-4
