@@ -19,6 +19,7 @@ from pallas_ops._core.precision import allows_tf32
 
 _NARROW_ROLLING = 1.25  # The rolling kernel's estimates are about this much too low for large 16-bit windows.
 _BRIEF_CYCLES = 20_000  # The banded kernel gains nothing in a shorter pass.
+_LAUNCH_CYCLES = 3_500
 _MOST_WEIGHTS = 2**31 - 1  # Their indices, and so the channels', are int32.
 _MOST_TAPS = {1: 256, 2: 63, 3: 7}  # on a side, by the number of axes
 
@@ -75,8 +76,7 @@ def _cycles(card: Card, plan: RollingPlan | BandedPlan) -> float:
 def _depthwise(card: Card, conv: Pass, is_gradient: bool, *, fused: bool = False) -> RollingPlan | BandedPlan | None:
     """Two families have depthwise passes, and their costs are on one scale."""
     rolled = rolling.best(card, conv, is_gradient, fused=fused)
-    is_small = conv.taps <= 49 and max(axis.targets for axis in conv.axes) < 32  # There the banded kernel is no faster.
-    if rolled and (is_small or _cycles(card, rolled) < _BRIEF_CYCLES):
+    if rolled and _cycles(card, rolled) < _BRIEF_CYCLES:
         return rolled
     plans: list[RollingPlan | BandedPlan | None] = [rolled, banded.best(card, conv, is_gradient, fused=fused)]
     return min(filter(None, plans), key=functools.partial(_cycles, card), default=None)
@@ -98,7 +98,8 @@ def fused_backward(card: Card, conv: Pass) -> RollingPlan | BandedPlan | Relaid 
     if fused := _depthwise(card, conv.transposed(), True, fused=True):
         apart = _depthwise(card, conv.transposed(), False), _depthwise(card, gradient_pass(conv), True)
         if all(apart) and any(isinstance(plan, BandedPlan) for plan in (fused, *apart)):
-            return fused if _cycles(card, fused) <= sum(_cycles(card, plan) for plan in filter(None, apart)) else None
+            cycles = _LAUNCH_CYCLES + sum(_cycles(card, plan) for plan in filter(None, apart))
+            return fused if _cycles(card, fused) <= cycles else None
         return fused
     if not conv.channels_first:
         return None

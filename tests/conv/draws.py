@@ -133,6 +133,7 @@ def _banded(plan):
         "several tiles a block": plan.turns > 1,
         "channels to spare": work.conv.groups % tile.channels > 0,
         "single elements": math.prod(tile.sources.parcel) <= 2,
+        "two runs a warp": work.sheaf > 1,
         "no tile ahead": not work.fetches_ahead,
         "several channels a warp": work.with_gradient and work.held > 1,
         "split lines": work.with_gradient and work.splits > 1,

@@ -118,6 +118,12 @@ KINDS = {  # a layer, its dtype, whether one launch gives both gradients, and wh
         True,
         lambda work: work.tile.depths.count > 1,
     ),
+    "two runs at once, the last of them past the end": (
+        Layer((3, 13, 9, 4), (15, 5)),
+        "bfloat16",
+        True,
+        lambda work: work.sheaf == 2 and work.tile.lines == 39,
+    ),
     "a tile too large for registers": (
         Layer((1, 30, 33, 16), (3, 9)),
         "bfloat16",
@@ -137,12 +143,17 @@ def test_each_kind_of_plan(layer, dtype, fused, wanted):
 
 
 @pytest.mark.parametrize(
-    ("layer", "dtype"), [(Layer((2, 7, 20, 2), (4, 7)), "bfloat16"), (first((2, 7, 20, 2), strides=2), "float32")]
+    ("layer", "dtype", "sheaf"),
+    [
+        (Layer((2, 7, 20, 2), (4, 7)), "bfloat16", 1),
+        (first((2, 7, 20, 2), strides=2), "float32", 1),
+        (Layer((2, 26, 20, 2), (4, 7)), "float16", 2),
+    ],
 )
-def test_what_is_not_finite_reaches_only_its_own_windows(layer, dtype):
+def test_what_is_not_finite_reaches_only_its_own_windows(layer, dtype, sheaf):
     x, kernel, bias, dy = layer.arrays(dtype)
-    x[0, 3, 9, 0], x[0, 0, 19, 0], dy[0, 2, 4, 0], dy[0, 3, 0, 0] = np.nan, np.inf, -np.inf, np.nan
-    y, (dx, dkernel) = run(layer, (x, kernel, bias, dy))
+    x[0, 3, 9, 0], x[0, 0, 19, 0], dy[0, -2, 4, 0], dy[0, -1, 0, 0] = np.nan, np.inf, -np.inf, np.nan
+    y, (dx, dkernel) = run(layer, (x, kernel, bias, dy), wanted=lambda work: work.sheaf == sheaf)
     with np.errstate(invalid="ignore"):
         want_y, (want_dx, want_dkernel) = expected(layer, (x, kernel, bias, dy))
     for got, want in ((y, want_y), (dx, want_dx)):
@@ -168,6 +179,8 @@ def test_mapped_weights_and_scaled_cotangents_through_the_public_function():
 LARGE = {
     "13x13": Layer((64, 28, 28, 160), (13, 13)),
     "31x31": Layer((32, 56, 56, 128), (31, 31)),
+    "11x11, small images": Layer((128, 14, 14, 384), (11, 11)),
+    "27x27, small images": Layer((64, 14, 14, 512), (27, 27)),
     "63x63": Layer((4, 90, 90, 36), (63, 63)),
     "51x5": Layer((64, 56, 56, 96), (51, 5)),
     "100 taps": Layer((8, 1, 4000, 256), (1, 100)),
@@ -184,7 +197,7 @@ def chosen(card, conv):
 
 
 @pytest.mark.parametrize(
-    ("layer", "dtype"), list(zip(LARGE.values(), ["bfloat16", "float32"] * 4, strict=True)), ids=LARGE
+    ("layer", "dtype"), list(zip(LARGE.values(), ["bfloat16", "float32"] * 5, strict=True)), ids=LARGE
 )
 @pytest.mark.parametrize("card", ["H100", "L4"])
 def test_it_is_chosen_for_large_windows_and_channels_first(card, layer, dtype):
@@ -214,18 +227,19 @@ def test_channels_first_compiles_with_no_spills_and_no_transposed_copy():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("layer", "dtype"),
+    ("layer", "dtype", "sheaf"),
     [
-        (Layer((3, 13, 11, 23), (13, 15)), "float16"),
-        (Layer((3, 1, 301, 6), (1, 75)), "float32"),
-        (first((3, 13, 11, 5), (5, 3), strides=2), "bfloat16"),
-        (first((2, 5, 7, 9, 3), (3, 3, 3)), "float32"),
+        (Layer((3, 13, 11, 23), (13, 15)), "float16", 2),
+        (Layer((3, 1, 301, 6), (1, 75)), "float32", 1),
+        (first((3, 13, 11, 5), (5, 3), strides=2), "bfloat16", 1),
+        (first((2, 5, 7, 9, 3), (3, 3, 3)), "float32", 2),
     ],
 )
-def test_small_odd_shapes(layer, dtype):
+def test_small_odd_shapes(layer, dtype, sheaf):
     """Small enough to run under compute-sanitizer."""
     arrays = layer.arrays(dtype)
-    assert_close(run(layer, arrays), expected(layer, arrays), BOUNDS[dtype])
+    got = run(layer, arrays, wanted=lambda work: work.sheaf == sheaf)
+    assert_close(got, expected(layer, arrays), BOUNDS[dtype])
 
 
 @pytest.mark.gpu
@@ -233,7 +247,7 @@ def test_small_odd_shapes(layer, dtype):
 @pytest.mark.parametrize(
     ("layer", "dtype"),
     [
-        *zip(LARGE.values(), ["float32", "bfloat16"] * 4, strict=True),
+        *zip(LARGE.values(), ["float32", "bfloat16"] * 5, strict=True),
         (first((2100, 128, 128, 64)), "bfloat16"),
         (Layer((2100, 128, 128, 64), (9, 9)), "float16"),
     ],

@@ -7,13 +7,14 @@ from pallas_ops._conv.banded.band import OCTET, Cut, extent
 from pallas_ops._conv.banded.layout import View
 from pallas_ops._conv.banded.plan import RUN, BandedPlan, Tile, Work
 from pallas_ops._conv.geometry import Pass
-from pallas_ops._core.card import WARP, Card
+from pallas_ops._core.card import REGISTERS, WARP, Card
 from pallas_ops._core.integers import ceil_div, even_share, round_up
 
 _MOST_STRIDE, _MOST_EXTENT = 4, 320  # Beyond these, the band is mostly zeros.
 _FEW_TAPS = 25  # Channels last, the rolling kernel does that many at about the speed of a copy.
 _MOST_OCTETS = 8  # in a line
 _MOST_MOVES = 32  # of a tile, which are unrolled
+_SHEAF_SHARE = 0.25  # of a thread's registers, for the sums of two runs. With more, or with more runs, ptxas spills.
 _TRUNCATION = 4  # The tensor cores' sums lose this many times as much at each step as rounded ones do.
 
 
@@ -60,8 +61,11 @@ def _works(card: Card, tile: Tile, with_target: bool, with_gradient: bool) -> It
         if with_gradient:
             spare, pairs = max(1, warps // tile.channels), ceil_div(tile.view.row_taps, 2)
             divisions = [(min(n, spare), ceil_div(n, spare)) for n in (1, 2, 4, 8, 16, 32) if n < 2 * pairs]
-        works = (Work(tile, with_target, with_gradient, warps, *division) for division in divisions)
-        if all(planes.sweep(warps * WARP).moves <= _MOST_MOVES for planes in (tile.sources, tile.targets)):
+        if any(planes.sweep(warps * WARP).moves > _MOST_MOVES for planes in (tile.sources, tile.targets)):
+            continue
+        has_room = 2 * 4 * tile.octets <= _SHEAF_SHARE * REGISTERS / (warps * WARP)
+        for sheaf in (1, 2) if with_target and tile.lines > RUN and has_room else (1,):
+            works = (Work(tile, with_target, with_gradient, warps, *division, sheaf) for division in divisions)
             for work in itertools.islice((work for work in works if work.registers <= work.most_registers), 2):
                 if work.shared_bytes <= card.shared_bytes and not (with_target and work.teams > 1):
                     yield work

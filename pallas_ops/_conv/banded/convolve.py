@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +19,8 @@ from pallas_ops._core.simt import Pointer, Scalar
 
 _ENTRIES_IN_FLIGHT = 8  # of the table, in each thread
 _UNROLLED_PRODUCTS = 128  # about as many in a loop's body, so that loads run ahead of the products
+
+Sums = list[list[Scalar]]  # a run's 16×8 fragment for each octet
 
 
 class Convolver:
@@ -57,33 +60,31 @@ class Convolver:
             simt.store(self.starts + index, value, is_own)
 
     def convolve(self, turn: Scalar) -> None:
-        """Fills the planes of targets. The warps take turns at the runs of 16 lines."""
-        channels, warps = self.tile.channels, self.walk.work.warps
+        """Fills the planes of targets. The warps take turns at the sheaves of runs of 16 lines."""
+        work = self.walk.work
 
-        def one_run(number: Scalar) -> Scalar:
-            run, channel = simt.divide(number, channels)
-            sums = self._multiply(channel, run * RUN + (self.lane & 15))
-            self._store(turn, channel, run * RUN + (self.lane >> 2), sums)
-            return number + warps
+        def one_sheaf(number: Scalar) -> Scalar:
+            sheaf, channel = simt.divide(number, self.tile.channels)
+            firsts = [sheaf * (work.sheaf * RUN) + i * RUN for i in range(work.sheaf)]
+            runs = self._multiply(channel, [first + (self.lane & 15) for first in firsts])
+            self._store(turn, channel, firsts[0] + (self.lane >> 2), runs)
+            return number + work.warps
 
-        count = channels * ceil_div(self.tile.lines, RUN)
-        lax.while_loop(lambda number: number < count, one_run, simt.unknown(self.walk.thread.warp))
+        lax.while_loop(lambda number: number < work.sheaves, one_sheaf, simt.unknown(self.walk.thread.warp))
 
     def _start(self, channel: Scalar) -> Scalar:
         return simt.load(self.starts + channel)[0] if self.bias else np.float32(0)
 
-    def _multiply(self, channel: Scalar, line: Scalar) -> list[list[Scalar]]:
-        """Lanes 0 to 15 point `ldmatrix` at one chunk of the lines, and the others at the next."""
+    def _multiply(self, channel: Scalar, lines: list[Scalar]) -> list[Sums]:
+        """Lanes 0 to 15 point `ldmatrix` at one chunk of a run's lines, and the others at the next."""
         tile, axis, lane, taps = self.tile, self.view.columns, self.lane, self.view.row_taps
         place = (lane & 3) * (axis.up * 4 // self.dtype.itemsize) - (lane >> 2) * axis.down
         table = self.table + (channel * tile.table_pitch + place) + -tile.table_row.start
         offsets = {(patch.piece, patch.octet): patch.offset for patch in tile.target_patches}
         chunks = sorted({patch.piece for patch in tile.target_patches})
 
-        def one_row(row_tap: Scalar, sums: list[list[Scalar]]) -> list[list[Scalar]]:
-            sources = self.walk.source_line(channel, line, row_tap)
-            row, sums = table + row_tap * len(tile.table_row), list(sums)
-            band = functools.cache(lambda offset: simt.load_words(row + offset, 1)[0])
+        def add(sums: Sums, sources: Pointer, band: Callable[[int], Scalar]) -> Sums:
+            sums = list(sums)
             for pair in itertools.batched(chunks, 2):
                 own = sources.at(lane >> 4, max(1, pair[-1] - pair[0]) * tile.chunk) + pair[0] * tile.chunk
                 pixels = simt.load_matrices(own, 2 * len(pair))
@@ -93,30 +94,36 @@ class Convolver:
                         sums[octet] = simt.mma(sums[octet], pixels[2 * used[0] : 2 * used[-1] + 2], words, self.dtype)
             return sums
 
-        def rows(first: Scalar, count: int, sums: list[list[Scalar]]) -> list[list[Scalar]]:
-            return functools.reduce(lambda sums, i: one_row(first + i, sums), range(count), sums)
+        def one_row(row_tap: Scalar, runs: list[Sums]) -> list[Sums]:
+            sources = [self.walk.source_line(channel, line, row_tap) for line in lines]
+            row = table + row_tap * len(tile.table_row)
+            band = functools.cache(lambda offset: simt.load_words(row + offset, 1)[0])
+            return [add(*run, band) for run in zip(runs, sources, strict=True)]
 
-        unroll = min(8, max(1, _UNROLLED_PRODUCTS // len(offsets)))
-        sums, steps = [[self._start(channel)] * 4] * tile.octets, taps // unroll * (taps >= 2 * unroll)
+        def rows(first: Scalar, count: int, runs: list[Sums]) -> list[Sums]:
+            return functools.reduce(lambda runs, i: one_row(first + i, runs), range(count), runs)
+
+        unroll = min(8, max(1, _UNROLLED_PRODUCTS // (len(offsets) * len(lines))))
+        runs, steps = [[[self._start(channel)] * 4] * tile.octets] * len(lines), taps // unroll * (taps >= 2 * unroll)
         if steps:
-            sums = lax.fori_loop(0, steps, lambda n, sums: rows(n * unroll, unroll, sums), sums)
-        return rows(steps * unroll, taps - steps * unroll, sums)
+            runs = lax.fori_loop(0, steps, lambda n, runs: rows(n * unroll, unroll, runs), runs)
+        return rows(steps * unroll, taps - steps * unroll, runs)
 
-    def _store(self, turn: Scalar, channel: Scalar, line: Scalar, sums: list[list[Scalar]]) -> None:
+    def _store(self, turn: Scalar, channel: Scalar, line: Scalar, runs: list[Sums]) -> None:
         """A source that is not finite spoils all the columns of each product that reads it, so one in two tells."""
-        walk, view, column = self.walk, self.view, (self.lane & 3) * 2
-        for half in range(2):
+        walk, view, column, halves = self.walk, self.view, (self.lane & 3) * 2, 2 * len(runs)
+        for half in range(halves):
             at, where = walk.target_line(channel, line + half * (RUN // 2))
             at += column
-            for octet, own in enumerate(sums):
-                simt.store(at + octet * OCTET, own[2 * half :][:2], where)
+            for octet, own in enumerate(runs[half // 2]):
+                simt.store(at + octet * OCTET, own[half % 2 * 2 :][:2], where)
 
         def redo(number: Scalar, _: None) -> None:
-            odd, half, octet = simt.digits(number, (2, 2, self.tile.octets))
+            odd, half, octet = simt.digits(number, (2, halves, self.tile.octets))
             own_line, own_column = line + half * (RUN // 2), column + octet * OCTET + odd
             at, where = walk.target_line(channel, own_line)
             target = walk.target_of(simt.unknown(turn), channel, own_line, own_column)
             exact.redo(view, self.sources, self.weights, target, self._start(channel), at + own_column, where)
 
-        is_clean = simt.is_finite(sum(own[0] + own[2] for own in sums))
-        lax.fori_loop(0, jnp.where(is_clean, 0, 4 * self.tile.octets), redo, None)
+        is_clean = simt.is_finite(sum(own[0] + own[2] for sums in runs for own in sums))
+        lax.fori_loop(0, jnp.where(is_clean, 0, 2 * halves * self.tile.octets), redo, None)

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from pallas_ops._conv.banded.layout import Planes
-from pallas_ops._conv.banded.plan import BATCH_WORDS, RUN, BandedPlan, Work
+from pallas_ops._conv.banded.plan import BATCH_WORDS, BandedPlan, Work
 from pallas_ops._conv.cost import partials, smooth_max, waves
 from pallas_ops._core.card import LINE_BYTES, RESERVED_BYTES, VECTOR_BYTES, Card
 from pallas_ops._core.integers import ceil_div
@@ -12,6 +12,7 @@ from pallas_ops._core.integers import ceil_div
 _SECTOR_BYTES = 32
 _BYTES_PER_CYCLE = 1630
 _PIECE_WASTE = 10  # bytes lost for each contiguous piece of a tile
+_SPLIT_SECTORS = 1.1  # the time of a block that shares each sector with another
 _SECTOR_WASTE = 1.8  # for stores of less than a sector, times the share of it that they leave out
 # Loads in flight hold lines of the L1 cache, which has what shared memory leaves of their common space.
 _LEAST_CACHE_BYTES, _CACHE_STEP_BYTES = 28 * 1024, 32 * 1024
@@ -84,18 +85,19 @@ def _multiplying(work: Work, is_gradient: bool) -> _Load:
     conflicts = math.gcd(line_pitch, LINE_BYTES // VECTOR_BYTES)
     products: float
     loads: float
+    banks: float
     if is_gradient:
         runs, rows, products = work.gradient_runs * work.held * work.warps, work.pairs, len(patches)
         loads, banks = pieces * (4 if itemsize == 4 else 1), 4 * pieces * conflicts
     else:
-        runs, rows = tile.channels * ceil_div(tile.lines, RUN), tile.view.row_taps
-        products, words = len(patches) / 2, len({patch.offset for patch in patches})
+        runs, rows = work.sheaves * work.sheaf, tile.view.row_taps
+        products, words = len(patches) / 2, len({patch.offset for patch in patches}) / work.sheaf
         loads, banks = pieces / 2 + 2 * words, 2 * pieces * conflicts + words
     instructions = (
         rows * (products + loads + _ROW_INSTRUCTIONS) + _RUN_INSTRUCTIONS + 6 * tile.octets * (not is_gradient)
     )
     memory = (rows * banks + tile.octets * itemsize) * _BANK_CYCLES
-    return _Load(runs * memory, runs * instructions, runs * rows * products, runs)
+    return _Load(runs * memory, runs * instructions, runs * rows * products, runs if is_gradient else work.sheaves)
 
 
 def _traffic(planes: Planes, *, is_stored: bool) -> float:
@@ -134,6 +136,7 @@ def cycles(card: Card, plan: BandedPlan) -> float:
     setup += 2 * work.held * work.pairs * _DIAGONAL_WAIT * work.with_gradient
     own, whole = plan.turns * busy + entries * _ENTRY_CYCLES, plan.turns * tile_time + setup
     running = waves(card, blocks, resident, own, math.sqrt(max(0, whole**2 - own**2)))
+    running *= _SPLIT_SECTORS if _piece_bytes(tile.sources) < _SECTOR_BYTES else 1
 
     moved = sum(_traffic(planes, is_stored=i >= len(work.fetched)) for i, planes in enumerate((*work.fetched, *stored)))
     summing = partials(card, conv, plan.parts) * work.with_gradient

@@ -10,13 +10,14 @@ from pallas_ops._conv.banded.band import OCTET, Cut, Patch, patches
 from pallas_ops._conv.banded.layout import Place, Planes, View
 from pallas_ops._conv.family import OneKernel
 from pallas_ops._conv.geometry import Pass
-from pallas_ops._core.card import REGISTERS, VECTOR_BYTES, WARP, Card, Needs
+from pallas_ops._core.card import LINE_BYTES, REGISTERS, VECTOR_BYTES, WARP, Card, Needs
 from pallas_ops._core.integers import ceil_div
 
 RUN = 16  # lines in one product of the target
 BATCH_WORDS = 32  # that a thread has in flight, where a whole tile does not fit in registers
 
 _OTHER_REGISTERS = 40  # addresses, bounds and counters
+_RUN_REGISTERS = 12  # those of each further run in a sheaf, with its sources in flight
 _MOST_REGISTERS = 240
 _SPARE_REGISTERS = 1.12, 1.27  # ptxas takes more than it needs where it can, and most for the target.
 
@@ -120,6 +121,7 @@ class Work:
     warps: int
     shares: int = 1  # the warps between which the gradient's rows of taps are divided
     teams: int = 1  # the blocks between which they are divided
+    sheaf: int = 1  # the runs of the target that a warp does at once, with one load of the band
 
     @property
     def conv(self) -> Pass:
@@ -128,6 +130,11 @@ class Work:
     @property
     def threads(self) -> int:
         return self.warps * WARP
+
+    @property
+    def sheaves(self) -> int:
+        """In a tile."""
+        return self.tile.channels * ceil_div(self.tile.lines, RUN * self.sheaf)
 
     @property
     def held(self) -> int:
@@ -166,7 +173,8 @@ class Work:
     @functools.cached_property
     def _product_registers(self) -> int:
         tile = self.tile
-        target = 4 * tile.octets + len({patch.offset for patch in tile.target_patches})
+        target = 4 * tile.octets * self.sheaf + _RUN_REGISTERS * (self.sheaf - 1)
+        target += len({patch.offset for patch in tile.target_patches})
         return _OTHER_REGISTERS + self.sum_registers + (target if self.with_target else 2 * tile.octets)
 
     @property
@@ -186,12 +194,12 @@ class Work:
 
     @functools.cached_property
     def buffers(self) -> dict[str, int]:
-        """The bytes of each, in order."""
+        """The bytes of each, in order. The zeros start in the first bank."""
         tile, itemsize = self.tile, self.conv.dtype.itemsize
         return {
+            "zeros": max(tile.line.sources, tile.line.targets) * itemsize + LINE_BYTES,
             "sources": tile.sources.elements * itemsize,
             "targets": tile.targets.elements * tile.targets.dtype.itemsize,
-            "zeros": max(tile.line.sources, tile.line.targets) * itemsize,
             "table": 4 * tile.channels * tile.table_pitch * self.with_target,
             "bias": 4 * tile.channels * self.with_target,
         }

@@ -13,6 +13,7 @@ from pallas_ops._conv.banded.layout import Place, Planes, View
 from pallas_ops._conv.banded.plan import BandedPlan
 from pallas_ops._conv.geometry import Axis
 from pallas_ops._core import simt
+from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES
 from pallas_ops._core.simt import Pointer, Scalar
 
 
@@ -83,10 +84,13 @@ class Walk:
         return self.or_zeros(start + row * planes.row_pitch, exists & has_row)
 
     def or_zeros(self, line: Pointer, exists: Scalar) -> Pointer:
-        """Rows of padding take no room. One line of zeros stands for them all."""
-        zeros = self.buffers["zeros"]
-        address = jnp.where(exists, line.words[0] + line.offset, zeros.words[0] + zeros.offset)
-        return Pointer((address,), line.dtype, "shared")
+        """Rows of padding take no room. One line of zeros stands for them all.
+
+        It is read in the banks that the row would have had, which no other row of the same access is in.
+        """
+        zeros, own = self.buffers["zeros"], line.words[0] + line.offset
+        stand_in = zeros.words[0] + zeros.offset + (own & (LINE_BYTES - VECTOR_BYTES))
+        return Pointer((jnp.where(exists, own, stand_in),), line.dtype, "shared")
 
 
 class Move(NamedTuple):
