@@ -53,6 +53,8 @@ class Conv(binding.Op):
         conv = self._pass(data, weights)
         if conv.groups == 1 and conv.width >= FULL_WIDTH:
             return ONE_GROUP
+        if self.settings.is_shifted and conv.taps == 1:
+            return "a depthwise window of one tap is a product, which XLA fuses"
         return relaid.too_close(card, conv) if self.is_relaid else None
 
     def slower_unmapped(self, data: Any, weights: Weights) -> str | None:

@@ -1,4 +1,7 @@
-"""A small depthwise window as a sum of shifted slices, which a CPU runs far faster than lax's grouped convolution."""
+"""A small depthwise window as a sum of shifted slices, which a CPU runs far faster than lax's grouped convolution.
+
+With one tap that is a product, which is the fastest on any device, because XLA fuses it with its neighbours.
+"""
 
 import itertools
 import math
@@ -19,12 +22,13 @@ def is_faster(
 ) -> bool:
     """Whether a call should take the sum. `sizes` is the kernel's shape, in Flax's order."""
     given, device = options.current.value, devices.device_of([x, kernel])
-    if implementation or given.implementation or given.card or device is None or device.platform != "cpu":
+    if implementation or given.implementation:
         return False
     if checks.shape_limit(x.shape, kernel.shape) or 0 in x.shape or checks.dtype_limit(jnp.result_type(x, kernel)):
         return False
     *window, width, features = sizes
-    return width == 1 and features == groups > 1 and len(window) < 3 and 0 < math.prod(window) <= _MOST_TAPS
+    most = _MOST_TAPS if device and device.platform == "cpu" and not given.card else 1
+    return width == 1 and features == groups > 1 and len(window) < 3 and 0 < math.prod(window) <= most
 
 
 def convolve(

@@ -1,4 +1,4 @@
-"""On a CPU, the default runs small depthwise windows as a sum of shifted slices."""
+"""On a CPU, the default runs small depthwise windows as a sum of shifted slices. One tap is so anywhere."""
 
 import functools
 
@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import pytest
 
 import pallas_ops
+from tests.conv.layers import Layer
+from tests.support import offline
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
 from tests.support.data import normal
 
@@ -45,3 +47,19 @@ def test_it_is_laxs_convolution(layer, shapes, dtype, is_shifted):
         assert ["conv_general_dilated[" in str(t.jaxpr) for t in (default, xla)] == [not is_shifted, True]
         got, want = (traced.lower().compile()(*arrays) for traced in (default, xla))
     assert_close(got, want, EXACT_FLOAT32 if dtype == "float32" else BOUNDS[dtype])
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer((2, 7, 9, 4), (1, 1), strides=(2, 3), padding=((-1, 2), (3, 0))),
+        Layer((2, 9, 4), (1,), channels_first=True),
+    ],
+)
+def test_one_tap_is_a_product_on_a_gpu_too(layer):
+    with offline.as_on_h100():
+        (row,) = pallas_ops.explain(layer.function(None))(*layer.types()[:3])
+        assert row.path == "xla" and "one tap" in row.reason
+        program = offline.lower(layer.passes(None), *layer.types())
+        assert "stablehlo.convolution" not in program.as_text() and offline.kernel_count(program) == 0
+        layer.check(None)
