@@ -11,7 +11,7 @@ import jax
 from pallas_ops._conv.geometry import Pass
 from pallas_ops._core.card import Card, Needs
 
-FULL_WIDTH = 64  # Groups in multiples of this fill cuDNN's tiles, and it runs them as it does dense layers.
+FULL_WIDTH = 64  # cuDNN is as fast as at dense layers with groups of this or twice this, in and out alike.
 
 
 class Plan(Protocol):

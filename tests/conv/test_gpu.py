@@ -28,6 +28,8 @@ WORKLOADS = {
     "width 16, channels first": Layer((128, 14, 14, 512), groups=32, channels_first=True),
     "transposed": Layer((32, 56, 56, 32), (4, 4), padding=2, lhs_dilation=2),
     "1x1, width 68": Layer((128, 28, 28, 272), (1, 1), groups=4),
+    "width 168": Layer((16, 14, 14, 336), groups=2),
+    "widths 64 and 128": Layer((32, 28, 28, 128), groups=2, features=256),
 }
 
 
@@ -109,7 +111,7 @@ def test_nan_stays_in_its_group(layer):
 
 @pytest.mark.parametrize(
     ("layer", "dtype"),
-    [(Layer((2, 9, 9, 128), groups=2, strides=2), "bfloat16"), (Layer((2, 9, 9, 3)), "float32")],
+    [(Layer((2, 9, 9, 128), groups=2), "float32"), (Layer((2, 9, 9, 3)), "float32")],
 )
 def test_passes_shared_between_the_kernels_and_xla(layer, dtype):
     layer.check(None, dtype)

@@ -16,10 +16,14 @@ _FIRST_TILE_BYTES_PER_CYCLE = 14  # Nothing hides a block's first load.
 _MATRIX_CYCLES, _PRODUCT_CYCLES = 4, 1.07  # of a multiprocessor, for one `ldmatrix` and for one product
 _TILE_WAIT, _CHUNK_WAIT, _RUN_WAIT, _MATRIX_WAIT, _PRODUCT_WAIT = 600, 22, 156, 5.6, 2.8  # cycles of one warp
 _WEIGHT_CYCLES, _SPLIT_SUM_CYCLES = 7, 4  # for each register of fragments
-_STREAM_CYCLES, _STREAM_WAIT = 3, 150  # for one product's weights from the L1 cache, and of a warp for each turn
 _L2_BYTES_PER_CYCLE = 30  # into a multiprocessor
 _LOAD_WAIT = 800  # cycles, for a load that nothing overlaps
 _ROW_WASTE = 32  # bytes lost to partly used sectors, for each run of adjacent pixels of a channel that comes first
+
+# With streamed weights
+_STREAM_CYCLES = 1.85, 0.85, 2.1  # of a multiprocessor, for one `ldmatrix`, one product and one product's weights
+_STREAM_BYTES_PER_CYCLE, _STREAM_WAIT = 50, 10.8  # The second is of a warp, for each product.
+_START_CYCLES, _START_WAIT = 230, 620  # before and after each loop over taps, whose first weights nothing hides
 
 
 def _products(plan: GroupedPlan) -> tuple[float, float]:
@@ -30,15 +34,16 @@ def _products(plan: GroupedPlan) -> tuple[float, float]:
     else:
         matrices = plan.conv.taps * plan.unit_sources / plan.depth
     imbalance = (plan.threads / (WARP * warps)) ** 2  # Warps that only copy leave a tensor core idle.
-    per_matrix = _MATRIX_CYCLES + _PRODUCT_CYCLES * plan.octets * imbalance
-    wait = _MATRIX_WAIT + _PRODUCT_WAIT * plan.octets
     if not streamed:
+        per_matrix = _MATRIX_CYCLES + _PRODUCT_CYCLES * plan.octets * imbalance
         busy = plan.runs * warps / plan.pixel_splits * matrices * per_matrix
-        return busy, ceil_div(plan.runs, plan.pixel_splits) * (_RUN_WAIT + matrices * wait)
-    turns = ceil_div(plan.runs, streamed * plan.pixel_splits) * matrices
-    from_l2 = plan.depth * plan.unit_targets * plan.conv.dtype.itemsize / _L2_BYTES_PER_CYCLE
-    busy = warps * (streamed * per_matrix + _STREAM_CYCLES * plan.octets)
-    return turns * max(busy, from_l2), turns * max(streamed * wait, _STREAM_WAIT)
+        wait = _RUN_WAIT + matrices * (_MATRIX_WAIT + _PRODUCT_WAIT * plan.octets)
+        return busy, ceil_div(plan.runs, plan.pixel_splits) * wait
+    turns, (matrix, product, weights) = ceil_div(plan.runs, streamed * plan.pixel_splits), _STREAM_CYCLES
+    from_l2 = plan.depth * plan.unit_targets * plan.conv.dtype.itemsize / _STREAM_BYTES_PER_CYCLE
+    issuing = warps * (streamed * (matrix + product * plan.octets * imbalance) + weights * plan.octets)
+    busy = matrices * max(issuing, from_l2) + plan.kinds * warps * _START_CYCLES
+    return turns * busy, turns * (matrices * streamed * plan.octets * _STREAM_WAIT + plan.kinds * _START_WAIT)
 
 
 def _copy_wait(plan: GroupedPlan, buffer: Buffer, is_load: bool) -> float:

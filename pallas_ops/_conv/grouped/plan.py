@@ -22,7 +22,8 @@ RUN = 16  # pixels in one product
 STREAM_DEPTH = 2  # products whose weights are loading
 _FEW_TAPS = 3  # In so short a row of the window, a stride's bank conflicts hide behind the memory's time.
 _MOST_BANK_STRIDE = 8
-_WIDEST = 128  # Wider groups fill cuDNN's tiles well enough, whatever their width.
+_WIDEST = 192  # Wider groups fill cuDNN's tiles well enough, whatever their width.
+_LEAST_FILL = 0.6  # the share of the multiprocessors that a kernel gradient needs to beat XLA's
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,9 +83,14 @@ class GroupedPlan:
     def tile_grid(self) -> tuple[int, ...]:
         return *(tiling.count for tiling in self.tilings[::-1]), self.conv.batch
 
+    @property
+    def kinds(self) -> int:
+        """The sets of targets that share their taps. Only an `up` makes more than one."""
+        return math.prod(axis.period_targets for axis in self.conv.axes)
+
     @functools.cached_property
     def pixels(self) -> int:
-        """In a tile or, with an `up`, in each of its *kinds*: the sets of targets that share their taps."""
+        """Of each kind, in a tile."""
         return math.prod(tiling.periods for tiling in self.tilings)
 
     @property
@@ -109,7 +115,7 @@ class GroupedPlan:
     @functools.cached_property
     def target_buffer(self) -> Buffer:
         conv, itemsize = self.conv, self.conv.target_dtype.itemsize
-        pixels = self.runs * RUN * math.prod(axis.period_targets for axis in conv.axes)
+        pixels = self.runs * RUN * self.kinds
         channels = self.units, self.packed * conv.target_width, self.unit_targets
         return Buffer(1, 1, pixels, pixels, *channels, itemsize, OCTET * itemsize, conv.channels_first)
 
@@ -157,17 +163,25 @@ class GroupedPlan:
     def slower(self, card: Card) -> str | None:
         conv = self.conv
         is_large, is_line = self.streamed_runs or self.window_parts > 1, conv.rows.is_trivial and len(conv.axes) == 2
-        if conv.width > _WIDEST or (len(conv.axes) == 3 and conv.width % FULL_WIDTH == 0):
+        widest = 2 * FULL_WIDTH - 1 if conv.channels_first else _WIDEST
+        if conv.width > widest or (len(conv.axes) == 3 and conv.width % FULL_WIDTH == 0):
             return cudnn_wins(conv)
-        if conv.width % FULL_WIDTH or (is_line and is_large and conv.taps > _FEW_TAPS):
+        is_starved = self.workers == conv.most_parts and self.blocks < _LEAST_FILL * card.multiprocessors
+        if self.window_parts > 1 and is_starved and not has_slow_gradient(conv):
+            return "the gradient of so large a kernel would need more scratch memory to fill the card"
+        if conv.width not in (FULL_WIDTH, 2 * FULL_WIDTH) or (is_line and is_large and conv.taps > _FEW_TAPS):
             return None
+        too_close = card.too_close(f"a group of {conv.width} channels")
+        if conv.source_width != conv.target_width:
+            return too_close if conv.width > FULL_WIDTH else None
         if self.window_parts > 1 or (is_large and conv.width > FULL_WIDTH):
             return cudnn_wins(conv)
         if self.is_gradient and has_slow_gradient(conv) and conv.taps > 1:
             return None
-        is_narrow, is_strided = conv.dtype.itemsize == 2, any(a.up * a.down > 1 for a in conv.axes)
-        keeps = not is_narrow if self.is_gradient else is_strided and (is_narrow or any(a.up > 1 for a in conv.axes))
-        return card.too_close(f"a group of {conv.width} channels") if keeps or conv.taps == 1 else cudnn_wins(conv)
+        is_strided, is_spread = any(a.up * a.down > 1 for a in conv.axes), any(a.up > 1 for a in conv.axes)
+        is_narrow = conv.dtype.itemsize == 2
+        keeps = is_strided or not is_narrow if self.is_gradient else is_spread or (is_strided and is_narrow)
+        return too_close if keeps or conv.taps == 1 else cudnn_wins(conv)
 
     def target(self, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
         from pallas_ops._conv.grouped import convolve

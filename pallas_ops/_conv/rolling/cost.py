@@ -14,6 +14,7 @@ _CYCLES_PER_INSTRUCTION = 0.55
 _STEP_WAIT, _IMAGE_WAIT = 260, 300  # cycles
 _EARLY_LOADS = 60  # registers that ptxas takes, where there are any, to load a 3-D gradient's planes further ahead
 _CROWDED_REGISTERS, _VOLUME_SLOWDOWN = 215, 1.1
+_PLANE_SLOWDOWN = 0.035  # for each further plane in a tile of targets
 # A stream runs at the copy rate if its accesses are whole vectors, and a wave of its blocks stays in the L2 cache.
 _CACHED_SHARE, _CACHED_REREAD = 0.534, 0.1
 _UNCACHED_SLOWDOWN, _NARROW_SLOWDOWN = 1.2, 1.08
@@ -68,4 +69,5 @@ def cycles(card: Card, plan: RollingPlan) -> float:
     rereads = max(1, sources * rows.count / conv.rows.sources)
     moved = _bytes(card, work, rereads, blocks / (resident * card.multiprocessors))
     summing = partials(card, conv, parts) * work.with_gradient
-    return smooth_max(running, moved / (_BYTES_PER_CYCLE * card.size), 1.6) + summing
+    slowdown = 1 + _PLANE_SLOWDOWN * (work.planes.periods - 1) * (not work.with_gradient)
+    return smooth_max(running, moved / (_BYTES_PER_CYCLE * card.size), 1.6) * slowdown + summing
