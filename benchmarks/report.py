@@ -22,6 +22,10 @@ def _run(run: Row) -> str:
     return f"{run['card']}, {run['date']}, {versions}, [method {run['method']}](#method)"
 
 
+def _listed(names: list[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names) if len(names) <= _MOST_NAMED else f"{len(names)} rows"
+
+
 def sources(name: str, rows: list[Row]) -> str:
     """Which rows come from which run, and which from none."""
     runs: dict[str, dict[str, None]] = {}
@@ -30,10 +34,9 @@ def sources(name: str, rows: list[Row]) -> str:
     *smaller, largest = sorted(runs, key=lambda run: len(runs[run]))
     named = {run: list(runs[run]) for run in smaller}
     missing = [own for own in results.row_names(name) if own not in map(name_of, rows)]
-    named |= {"Not measured yet": missing} if 0 < len(missing) <= _MOST_NAMED else {}
+    named |= {"Not measured yet": missing} if missing else {}
     command = f"`python -m benchmarks --op {name}` on one {largest}"
-    lines = [f"- {run}: {', '.join(f'`{own}`' for own in names)}" for run, names in named.items()]
-    lines += [f"- Not measured yet: {len(missing)} rows"] * (len(missing) > _MOST_NAMED)
+    lines = [f"- {run}: {_listed(names)}" for run, names in named.items()]
     return "\n".join([f"{command}, but for these rows:", "", *lines]) if lines else f"{command}."
 
 

@@ -6,6 +6,8 @@ from typing import Any
 from benchmarks import results, tables
 from benchmarks.case import Row, name_of
 
+_TICKS = (1, 2, 5, 10, 20, 50, 100)
+
 
 def _lines(recorded: dict[str, list[Row]]) -> list[Row]:
     def speedups(name: str) -> list[float]:
@@ -28,9 +30,11 @@ def _lines(recorded: dict[str, list[Row]]) -> list[Row]:
         ("`lstm`, over such batches and widths", "An unrolled `lax.scan`", speedups("lstm_sweep")),
         ("`causal_conv1d`", best, speedups("causal")),
         ("`conv2d`, depthwise and grouped", best, speedups("conv")),
+        ("Convolution: 3-D, transposed, long or channels first", best, speedups("conv_wide")),
+        ("timm's grouped layers", "The best of XLA and shifted slices", speedups("conv_sweep")),
         ("`adaptive_avg_pool2d`", best, speedups("pool")),
         ("`adamw`, as `tx.step`", "The best of optax and PyTorch", speedups("adamw")),
-        (f"Training steps of {len(models)} whole models", "Flax and optax", list(map(min, models.values()))),
+        (f"Training steps of {len(models)} whole models", "Their own libraries", list(map(min, models.values()))),
     ]
     return [{"what": what, "peer": peer, "speedups": own} for what, peer, own in lines if own]
 
@@ -54,5 +58,5 @@ def chart(recorded: dict[str, list[Row]], figure: Any) -> None:
     for place, line in enumerate(lines):
         axes.plot(line["speedups"], [place] * len(line["speedups"]), ".", color="tab:blue", markersize=4)
     axes.set(xscale="log", xlabel="speed-up on an H100: each row, and their geometric mean")
-    axes.set_xticks([1, 2, 5, 10, 20], ["1×", "2×", "5×", "10×", "20×"])
+    axes.set_xticks(_TICKS, [f"{tick}×" for tick in _TICKS])
     axes.invert_yaxis()

@@ -52,6 +52,8 @@ def _layer(rng, large):
         tuple(pick(rng, *[1] * odds, 2, 2, size(rng, 6)) for _ in window) for odds in (5, 10, 1)
     )
     explicit = tuple(tuple(int(rng.integers(-1, n + 1)) for _ in range(2)) for n in window)
+    if max(window) > 63 and len(window) == 2:  # Padding would give its one row others, and 2-D has no such window.
+        explicit = (0, 0), explicit[1]
     padding, precision = pick(rng, "SAME", "SAME", "VALID", explicit), pick(rng, None, None, None, "highest")
     layer = Layer(
         (batch, *image, groups * width), window, groups, groups * outputs, strides, padding, dilation, precision
