@@ -30,7 +30,7 @@ def _lines(recorded: dict[str, list[Row]]) -> list[Row]:
         ("`lstm`, over such batches and widths", "An unrolled `lax.scan`", speedups("lstm_sweep")),
         ("`causal_conv1d`", best, speedups("causal")),
         ("`conv2d`, depthwise and grouped", best, speedups("conv")),
-        ("Convolution: 3-D, transposed, long or channels first", best, speedups("conv_wide")),
+        ("3-D, transposed, long and NCHW layers", best, speedups("conv_wide")),
         ("timm's grouped layers", "The best of XLA and shifted slices", speedups("conv_sweep")),
         ("`adaptive_avg_pool2d`", best, speedups("pool")),
         ("`adamw`, as `tx.step`", "The best of optax and PyTorch", speedups("adamw")),
@@ -57,6 +57,6 @@ def chart(recorded: dict[str, list[Row]], figure: Any) -> None:
     axes.barh(names, [mean - 1 for mean in means], 0.6, left=1, color="lightsteelblue")
     for place, line in enumerate(lines):
         axes.plot(line["speedups"], [place] * len(line["speedups"]), ".", color="tab:blue", markersize=4)
-    axes.set(xscale="log", xlabel="speed-up on an H100: each row, and their geometric mean")
+    axes.set(xscale="log", xlabel="speed-up on an H100: rows, and their geometric mean")
     axes.set_xticks(_TICKS, [f"{tick}×" for tick in _TICKS])
     axes.invert_yaxis()
