@@ -75,8 +75,8 @@ def test_merged_rows_replace_their_own_and_the_page_names_them(command, tmp_path
     first, second, *others = RECORDED["conv_sweep"]
     (results.FOLDER / "conv_sweep.json").unlink()
     results.save(results.FOLDER, "conv_sweep", [second | {"stale": 1}, *others])
-    missing = len(results.row_names("conv_sweep")) - 1 - len(others)
-    assert f"- Not measured yet: {missing} rows" in report.pages()[report.PAGE]
+    assert f"- Not measured yet: `{name_of(first)}`" in report.pages()[report.PAGE]
+    assert f"- Not measured yet: {1 + len(others)} rows" in report.sources("conv_sweep", [second])
 
     for row in (second, first):
         command("--op", "conv_sweep", "--workload", name_of(row), "--output", tmp_path / "out")
