@@ -229,6 +229,11 @@ class Pass:
         return any((axis.down if self.is_transposed else axis.up) > 1 for axis in self.axes)
 
     @property
+    def kinds(self) -> int:
+        """The sets of targets that share their taps. Only an `up` makes more than one."""
+        return math.prod(axis.period_targets for axis in self.axes)
+
+    @property
     def width(self) -> int:
         return min(self.source_width, self.target_width)
 

@@ -89,8 +89,7 @@ def _stages(plan: GroupedPlan) -> tuple[int, ...]:
 
 def candidates(card: Card, conv: Pass, is_gradient: bool) -> Iterator[GroupedPlan]:
     conv = conv.flattened().as_row()
-    kinds = math.prod(axis.period_targets for axis in conv.axes)
-    if kinds > _MOST_KINDS or (is_gradient and any(axis.up > 1 for axis in conv.axes)):
+    if conv.kinds > _MOST_KINDS or (is_gradient and any(axis.up > 1 for axis in conv.axes)):
         return
     tiles = _tiles(conv)
     ways = itertools.product(sorted(_packings(conv)), (_in_one_block, _large))

@@ -42,8 +42,8 @@ def _products(plan: GroupedPlan) -> tuple[float, float]:
     turns, (matrix, product, weights) = ceil_div(plan.runs, streamed * plan.pixel_splits), _STREAM_CYCLES
     from_l2 = plan.depth * plan.unit_targets * plan.conv.dtype.itemsize / _STREAM_BYTES_PER_CYCLE
     issuing = warps * (streamed * (matrix + product * plan.octets * imbalance) + weights * plan.octets)
-    busy = matrices * max(issuing, from_l2) + plan.kinds * warps * _START_CYCLES
-    return turns * busy, turns * (matrices * streamed * plan.octets * _STREAM_WAIT + plan.kinds * _START_WAIT)
+    busy = matrices * max(issuing, from_l2) + plan.conv.kinds * warps * _START_CYCLES
+    return turns * busy, turns * (matrices * streamed * plan.octets * _STREAM_WAIT + plan.conv.kinds * _START_WAIT)
 
 
 def _copy_wait(plan: GroupedPlan, buffer: Buffer, is_load: bool) -> float:

@@ -83,14 +83,9 @@ class GroupedPlan:
     def tile_grid(self) -> tuple[int, ...]:
         return *(tiling.count for tiling in self.tilings[::-1]), self.conv.batch
 
-    @property
-    def kinds(self) -> int:
-        """The sets of targets that share their taps. Only an `up` makes more than one."""
-        return math.prod(axis.period_targets for axis in self.conv.axes)
-
     @functools.cached_property
     def pixels(self) -> int:
-        """Of each kind, in a tile."""
+        """In a tile, of each of the pass's `kinds`."""
         return math.prod(tiling.periods for tiling in self.tilings)
 
     @property
@@ -115,7 +110,7 @@ class GroupedPlan:
     @functools.cached_property
     def target_buffer(self) -> Buffer:
         conv, itemsize = self.conv, self.conv.target_dtype.itemsize
-        pixels = self.runs * RUN * self.kinds
+        pixels = self.runs * RUN * conv.kinds
         channels = self.units, self.packed * conv.target_width, self.unit_targets
         return Buffer(1, 1, pixels, pixels, *channels, itemsize, OCTET * itemsize, conv.channels_first)
 
