@@ -15,7 +15,7 @@ class Variables:
     """Those of one call. A tree that has none passes untouched, and a variable that is shared stays shared."""
 
     def __init__(self) -> None:
-        self._type = getattr(sys.modules.get("flax.nnx"), "Variable", ())
+        self._nnx: Any = sys.modules.get("flax.nnx")
         self._pairs: list[tuple[Any, Any]] = []
 
     def inward(self, arguments: Any) -> Any:
@@ -33,11 +33,23 @@ class Variables:
         return self._mapped(lambda inner: originals[id(inner)] if id(inner) in originals else _copy(inner), results)
 
     def _mapped(self, function: Callable[[Any], Any], tree: Any) -> Any:
-        structure: Any
-        leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, self._type))
-        found = {id(leaf): leaf for leaf in leaves if isinstance(leaf, self._type)}
-        new = {key: function(variable) for key, variable in found.items()}
-        return structure.unflatten([new.get(id(leaf), leaf) for leaf in leaves]) if found else tree
+        nnx, new = self._nnx, {}
+
+        def visit(tree: Any) -> Any:
+            structure: Any
+            leaves, structure = jax.tree.flatten(tree, is_leaf=lambda node: isinstance(node, nnx.Variable))
+            found = {id(leaf): leaf for leaf in leaves if isinstance(leaf, nnx.Variable | nnx.Pytree)}
+            for key, leaf in found.items():
+                if key not in new:
+                    new[key] = function(leaf) if isinstance(leaf, nnx.Variable) else rebuilt(leaf)
+            return structure.unflatten([new.get(id(leaf), leaf) for leaf in leaves]) if found else tree
+
+        def rebuilt(module: Any) -> Any:
+            """JAX sees a module as a leaf if its class has `pytree=False`."""
+            graph, state = nnx.split(module, graph=True)
+            return nnx.merge(graph, visit(state))
+
+        return visit(tree) if nnx else tree
 
 
 def _copy(variable: Any) -> Any:

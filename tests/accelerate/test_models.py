@@ -36,11 +36,21 @@ def assert_same_training(train):
             assert_close(train(accelerate), want, BOUNDS["float32"])
 
 
-def test_nnx():
+class NoPytree(nnx.Module, pytree=False):
+    """As Flax tells users to keep older code running."""
+
+    def __init__(self, *layers):
+        self.layers = list(layers)
+
+    __call__ = nnx.Sequential.__call__
+
+
+@pytest.mark.parametrize("sequence", [nnx.Sequential, NoPytree])
+def test_nnx(sequence):
     def train(wrap):
         rngs = nnx.Rngs(KEY)
         conv = nnx.Conv(8, 8, (3,), feature_group_count=8, use_bias=False, kernel_init=lambda *_: X[:3, :1], rngs=rngs)
-        model = nnx.Sequential(conv, nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        model = sequence(conv, nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
         step = nnx.jit(nnx.value_and_grad(wrap(lambda model, x: jnp.sum(jnp.sin(model(x))))))
         return [step(model, X) for _ in range(2)], nnx.state(model, (nnx.BatchStat, nnx.RngCount))
 
@@ -57,6 +67,8 @@ def test_nnx_variables_stay_shared_and_usable():
     same, new = accelerate(count)(variable, variable)
     new[...] += 1
     assert same is variable and (variable[...], new[...]) == (2, 3)
+    accelerate(lambda module, second: count(*module.layers, second))(NoPytree(variable), variable)
+    assert variable[...] == 4
 
 
 def test_an_nnx_module_or_its_method_as_the_function():
