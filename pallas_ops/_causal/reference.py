@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_ops._core.activations import sigmoid
+from pallas_ops._core.precision import widened
 
 
 class Sequences(NamedTuple):
@@ -29,7 +30,7 @@ def carry_dtype(data: Sequences, weights: Weights) -> Any:
 def convolve(data: Sequences, weights: Weights, *, silu: bool) -> list[jax.Array]:
     """The outputs, and the carry."""
     steps, history, axis = data.x.shape[-2], len(weights.kernel) - 1, data.x.ndim - 2
-    wide = jnp.promote_types(weights.kernel.dtype, jnp.float32)
+    wide = widened(weights.kernel.dtype)
     x, kernel = data.x.astype(wide), weights.kernel.astype(wide)
     valid = None
     if data.lengths is not None:

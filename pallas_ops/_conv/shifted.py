@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_ops._core import checks, devices, options
+from pallas_ops._core.precision import widened
 
 _MOST_TAPS = 25  # At 7×7 the gradients are only twice as fast, and take a second to compile.
 
@@ -35,7 +36,7 @@ def convolve(
     x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, dilation: Sequence[int]
 ) -> jax.Array:
     """`x` is `[N, H, W, C]`, and `kernel` is `[kh, kw, 1, C]`."""
-    wide = jnp.promote_types(x.dtype, jnp.float32)
+    wide = widened(x.dtype)
     edges = [(low, high, 0) for low, high in ((0, 0), *padding, (0, 0))]
     padded = lax.pad(x.astype(wide), jnp.zeros((), wide), edges)
     taps, window = kernel.astype(wide), kernel.shape[:2]

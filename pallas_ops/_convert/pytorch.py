@@ -10,6 +10,7 @@ import numpy as np
 
 from pallas_ops._convert import arrays
 from pallas_ops._core import checks
+from pallas_ops._core.precision import widened
 
 _NAMES = dict(zip(arrays.NAMES, ("weight_ih", "weight_hh", "bias_ih", "bias_hh"), strict=True))
 # A weight's key. `part` ends the keys of the tensors that pruning or a parametrization stores in its place.
@@ -112,7 +113,7 @@ def _weight(state_dict: Mapping[str, Any], name: str, keys: dict[str, str]) -> j
         axes = tuple(axis for axis, size in enumerate(shape) if size == 1)
         fits = shape == tuple(1 if axis in axes else size for axis, size in enumerate(direction.shape))
         if fits and len(axes) >= direction.ndim - 1:
-            wide = direction.astype(jnp.promote_types(direction.dtype, jnp.float32))
+            length, wide = (array.astype(widened(direction.dtype)) for array in (length, direction))
             return (wide * (length / jnp.sqrt(jnp.sum(wide**2, axes, keepdims=True)))).astype(direction.dtype)
 
     if parts == {"_orig"}:

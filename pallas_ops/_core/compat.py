@@ -43,6 +43,7 @@ def lowering_kernels(capability: tuple[int, int]) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(_config.eager_constant_folding(False))
+        stack.enter_context(jax.check_tracer_leaks(False))  # `plgpu.kernel` itself fails that check.
         if capability < (9, 0) <= utils._infer_arch():
             stack.enter_context(mock.patch.object(utils, "_infer_arch", lambda: capability))
         yield

@@ -39,6 +39,11 @@ def allows_tf32(precision: Any, dtype: Any) -> bool:
     return all(side in allowed for side in (precision if isinstance(precision, tuple) else (precision,)))
 
 
+def widened(dtype: Any) -> Any:
+    """At least float32. `jnp.promote_types` would raise under strict dtype promotion."""
+    return jnp.dtype(dtype if jnp.dtype(dtype).itemsize > 4 else jnp.float32)
+
+
 def longest_sum(*, exact: bool) -> int:
     """How many terms a thread may add in turn. Equal terms all round the same way, by up to 2^-25 of the sum each."""
     return 2**9 if exact else 2**15

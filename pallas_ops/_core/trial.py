@@ -27,9 +27,10 @@ def passes(device: jax.Device, card: Card) -> bool:
 
 def _check(device: jax.Device, card: Card) -> None:
     x = np.random.default_rng(0).integers(-4, 5, (WARPGROUP // WARP, 16, 16)).astype(jnp.bfloat16)
-    got = jax.jit(functools.partial(launch, card))(jax.device_put(x, device))
+    with jax.check_tracer_leaks(False):  # as in `compat.lowering_kernels`
+        got = jax.jit(functools.partial(launch, card))(jax.device_put(x, device))
     exact = x.astype(np.float32)
-    if not np.array_equal(got, (exact @ exact[:, :8].mT).sum(2)):
+    if not np.array_equal(jax.device_get(got), (exact @ exact[:, :8].mT).sum(2)):
         raise ArithmeticError("it gave wrong values")
 
 

@@ -3,12 +3,13 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.nn import initializers
+
+from pallas_ops._core.precision import widened
 
 
 def _orthogonal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return initializers.orthogonal()(key, shape, jnp.promote_types(dtype, jnp.float32)).astype(dtype)  # no 16-bit QR
+    return initializers.orthogonal()(key, shape, widened(dtype)).astype(dtype)  # no 16-bit QR
 
 
 FLAX: dict[str, Any] = {

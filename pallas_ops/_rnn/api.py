@@ -170,10 +170,8 @@ def directions(
     """
     time_major, precision = checks.flag("time_major", time_major), resolve_precision(precision)
     *inputs, carry_dtypes = zip(*(arguments.checked(cell, *call[:2], time_major) for call in calls), strict=True)
-    pairs, ops = (
-        list(zip(*inputs, strict=True)),
-        [Rnn(Recurrence(cell, call[2], precision), time_major) for call in calls],
-    )
+    pairs, is_checked = list(zip(*inputs, strict=True)), jax.debug_nans.value or jax.debug_infs.value
+    ops = [Rnn(Recurrence(cell, call[2], precision), time_major, clears_padding=is_checked) for call in calls]
     name, batch_ndim = cell.name + "_scan" * (calls[0][1].kernel is None), pairs[0][0].x.ndim - 2
 
     def together() -> Any:

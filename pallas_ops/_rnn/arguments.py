@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 
 from pallas_ops._core import checks, masks
+from pallas_ops._core.precision import widened
 from pallas_ops._rnn.cell import Cell
-from pallas_ops._rnn.reference import Sequences, Weights, state_dtype
+from pallas_ops._rnn.reference import Sequences, Weights
 
 
 def checked(cell: Cell, data: Sequences, weights: Weights, time_major: bool) -> tuple[Sequences, Weights, list[Any]]:
@@ -19,7 +20,7 @@ def checked(cell: Cell, data: Sequences, weights: Weights, time_major: bool) -> 
 
     def readable(array: jax.Array) -> jax.Array:
         """The kernels widen any dtype of theirs as they load it, which saves a launch."""
-        return array.astype(state_dtype(dtype)) if checks.dtype_limit(array.dtype) else array
+        return array.astype(widened(dtype)) if checks.dtype_limit(array.dtype) else array
 
     data = data._replace(x=data.x.astype(dtype), initial_carry=jax.tree.map(readable, data.initial_carry))
     matrices = jax.tree.map(lambda matrix: matrix.astype(dtype), weights[:2])

@@ -27,6 +27,7 @@ class Rnn(binding.Op):
 
     recurrence: Recurrence
     time_major: bool
+    clears_padding: bool  # whether its residuals, which the kernel leaves unwritten, are set to zero
 
     def reference(self, data: Sequences, weights: Weights, *, save: bool = False) -> Sequence[jax.Array]:
         results, cell = self.recurrence.run(data, weights, save=save), self.recurrence.cell
@@ -73,6 +74,8 @@ class Rnn(binding.Op):
             x = self._einsum("gabi,gij->gabj", x, padded.kernel)
         data = data._replace(x=x, initial_carry=jax.tree.map(_pad, data.initial_carry))
         carry, outputs, saved = forward(plans[0], data, padded, save=save)
+        if self.clears_padding:
+            saved = [self._without_padding(array, data) for array in saved]
         return [*(state[..., :hidden] for state in carry), *map(self._stored, (outputs[..., :hidden], *saved))]
 
     def backward(self, plans: Any, data: Any, weights: Weights, residuals: Any, cotangents: Any, wanted: Any) -> Any:
@@ -92,11 +95,8 @@ class Rnn(binding.Op):
         if weights.kernel is None:
             d_x = unpadded(grads.inputs)
         else:
-            x = self._stored(data.x)
+            x = self._without_padding(self._stored(data.x), data)  # Zero gradients do not cancel a NaN there.
             d_x = grads.x if plans[0].projected else self._einsum("gabj,gij->gabi", grads.inputs, padded.kernel)
-            if data.lengths is not None:  # Zero gradients do not cancel a NaN in the padding.
-                valid = jnp.arange(data.x.shape[2], dtype=jnp.int32)[None, None] < data.lengths[..., None]
-                x = jnp.where(self._stored(valid)[..., None], x, 0)
         d_recurrent, d_kernel = self._weight_gradients(
             outer.Rows(previous, x, grads.inputs, grads.products), *plans[1:]
         )
@@ -128,6 +128,12 @@ class Rnn(binding.Op):
     def _stored(self, array: Any) -> Any:
         """Converts between `[group, batch, time, ...]` and the order in which the user's arrays lie in memory."""
         return jnp.swapaxes(array, 1, 2) if self.time_major else array
+
+    def _without_padding(self, stored: jax.Array, data: Sequences) -> jax.Array:
+        if data.lengths is None:
+            return stored
+        valid = jnp.arange(data.x.shape[2], dtype=jnp.int32)[None, None] < data.lengths[..., None]
+        return jnp.where(self._stored(valid)[..., None], stored, 0)
 
     def _einsum(self, subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
         return jnp.einsum(subscripts, a, b, precision=self.recurrence.precision)

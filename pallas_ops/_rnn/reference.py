@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_ops._core.precision import widened
 from pallas_ops._rnn.cell import Cell, Pulled, Terms, Values
 
 
@@ -24,10 +25,6 @@ class Weights(NamedTuple):
     bias: Any  # [gates * H], or None
     recurrent_bias: Any  # the same
     reverse: Any = None  # an int32 in place of the static setting, so that `vmap` can map over directions
-
-
-def state_dtype(dtype: Any) -> Any:
-    return jnp.dtype(jnp.float64 if dtype == jnp.float64 else jnp.float32)
 
 
 def carry_dtypes(cell: Cell, data: Sequences) -> list[Any]:
@@ -87,7 +84,7 @@ class Recurrence:
         If `save`, the `h` that each step started from and each of its slopes follow, shaped as the outputs.
         """
         cell, x = self.cell, jnp.moveaxis(data.x, -2, 0)
-        dtype, wide, hidden = x.dtype, state_dtype(x.dtype), len(weights.recurrent_kernel)
+        dtype, wide, hidden = x.dtype, widened(x.dtype), len(weights.recurrent_kernel)
         narrow = wide if jax.default_backend() == "cpu" else dtype  # A CPU's 16-bit products round their partial sums.
 
         def multiply(rows: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -122,7 +119,7 @@ class Recurrence:
 
     def linearized(self, data: Sequences, weights: Weights, kept: Values, d_data: Sequences, d: Weights) -> Values:
         """The tangents of one sequence's results, from what `run` saved. None stands for a tangent of zero."""
-        cell, dtype, wide, (valid, goes_on) = self.cell, data.x.dtype, state_dtype(data.x.dtype), _masks(data)
+        cell, dtype, wide, (valid, goes_on) = self.cell, data.x.dtype, widened(data.x.dtype), _masks(data)
         x, previous, *slopes = select(valid, [data.x, *kept])
 
         def multiply(rows: Any, matrix: Any) -> Any:
@@ -161,7 +158,7 @@ class Recurrence:
             return select(weights.reverse != 0, jax.tree.map(lambda array: jnp.flip(array, 0), arrays), arrays)
 
         # On a GPU each iteration costs launches that unrolling shares: 8 steps halve the time, and more gain little.
-        unroll, wide = 8 if jax.default_backend() == "gpu" else 1, state_dtype(data.x.dtype)
+        unroll, wide = 8 if jax.default_backend() == "gpu" else 1, widened(data.x.dtype)
         start = [state.astype(wide) for state in start]
         carry, ys = lax.scan(step, start, ordered(steps), reverse=self.reverse, unroll=unroll)
         carry = [state.astype(dtype) for state, dtype in zip(carry, carry_dtypes(self.cell, data), strict=True)]

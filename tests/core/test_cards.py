@@ -101,6 +101,16 @@ def test_the_trial_runs_once_even_inside_a_trace(is_right, monkeypatch):
     assert found == [is_right] * 2 and ["wrong values" in str(w.message) for w in caught] == [True] * (not is_right)
 
 
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [("jax_check_tracer_leaks", True), ("jax_numpy_dtype_promotion", "strict"), ("jax_transfer_guard", "disallow")],
+)
+def test_the_trial_passes_under_checks_that_hold_in_every_thread(flag, value, request):
+    request.addfinalizer(functools.partial(jax.config.update, flag, jax.config.values[flag]))
+    jax.config.update(flag, value)
+    assert trial.passes(jax.devices("cpu")[0], dataclasses.replace(CARDS["L4"], name=flag))
+
+
 @pytest.mark.gpu
 def test_the_trial_passes_on_this_gpu():
     gpu = jax.local_devices()[0]

@@ -94,6 +94,22 @@ def test_pmap_keeps_the_kernels(name):
     assert interpreter.launches or name == "adamw"  # whose derivative is plain JAX
 
 
+@pytest.mark.parametrize("device", [interpreter.as_gpu, interpreter.uninstalled], ids=["GPU", "CPU"])
+@pytest.mark.parametrize("name", KERNEL_OPS)
+def test_jaxs_debugging_checks_find_nothing(name, device):
+    op, weight = OPS[name]
+
+    def run(implementation):
+        """What the forward pass saves is a result of its program, and so is checked for NaN."""
+        function = jax.jit(functools.partial(op, implementation=implementation))
+        y, pull_back = jax.vjp(function, X.astype(jnp.bfloat16), weight.astype(jnp.bfloat16))
+        return y, pull_back(y)
+
+    with device(), jax.numpy_dtype_promotion("strict"), jax.checking_leaks(), jax.debug_nans():
+        got = run(None)
+    assert_close(got, run("xla"), BOUNDS["bfloat16"])
+
+
 def exported(function, shape, **options):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), np.float32)
     return jax.export.export(jax.jit(function), **options)(x)

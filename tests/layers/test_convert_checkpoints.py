@@ -3,6 +3,7 @@
 import re
 import types
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -57,7 +58,8 @@ def test_pruning_and_weight_norm_are_applied(kind, suffix, names):
 @pytest.mark.parametrize("kind", ["pruned", "norm"])
 def test_bfloat16_stays_bfloat16(gru, kind):
     FOLDED[kind](gru.bfloat16(), "weight_hh_l0")
-    weights = convert.gru_from_torch(gru.state_dict())
+    with jax.numpy_dtype_promotion("strict"):
+        weights = convert.gru_from_torch(gru.state_dict())
     assert weights["recurrent_kernel"].dtype == jnp.bfloat16
     assert_has_the_weights(weights, gru, bound=BOUNDS["bfloat16"])
 

@@ -128,6 +128,12 @@ def test_dtypes(library, options, stored, computed):
     assert (carry.dtype, y.dtype) == (computed, computed)
 
 
+def test_16_bit_weights_are_drawn_under_strict_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        params, _, _ = make("nnx", param_dtype=jnp.bfloat16)
+    assert {x.dtype.name for x in jax.tree.leaves(params)} == {"bfloat16"}
+
+
 @every_library
 @pytest.mark.parametrize("rows", [(7,), (2, 3, 7), (0, 7), (2, 0)])
 def test_any_batch_shape_and_empty_inputs(library, rows):

@@ -13,7 +13,7 @@ X = normal((4, 4, 4, 4))
 
 
 def gru(x, weight, implementation=None):
-    lengths = 2 + (x[..., 0, 0] > 0)
+    lengths = jnp.where(x[..., 0, 0] > 0, 3, 2)
     return pallas_ops.gru(x, weight, weight, seq_lengths=lengths, implementation=implementation)[1]
 
 
@@ -32,7 +32,7 @@ def general(x, kernel, implementation=None, layout="NCHW"):
 
 
 def causal(x, kernel, implementation=None):
-    masks = {"segment_ids": (x.max(-1) > 1).astype(jnp.int32), "seq_lengths": 3 + (x.max((-2, -1)) > 1.7)}
+    masks = {"segment_ids": (x.max(-1) > 1).astype(jnp.int32), "seq_lengths": jnp.where(x.max((-2, -1)) > 1.7, 4, 3)}
     carry, outputs = pallas_ops.causal_conv1d(
         x,
         kernel,
