@@ -12,6 +12,7 @@ from jax.lax import conv_general_dilated as lax_conv  # by now, since users may 
 
 from pallas_ops._conv import sharded, shifted
 from pallas_ops._core import checks
+from pallas_ops._core.precision import widened
 
 Pair = tuple[int, int]
 
@@ -80,5 +81,5 @@ def _on_shard(settings: Settings, x: jax.Array, weights: Any) -> jax.Array:
         y = sharded.grouped(with_lax, x, kernel, groups_of(x, kernel), (0, 0))
     if bias is None:
         return y
-    wide = jnp.float32 if y.dtype.itemsize < 4 else y.dtype  # so that the bias gradient is not summed in 16 bits
+    wide = widened(y.dtype)  # so that the bias gradient is not summed in 16 bits
     return (y.astype(wide) + bias.astype(wide)[None, None, None]).astype(y.dtype)

@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_ops._core import checks
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.precision import longest_sum
+from pallas_ops._core.precision import longest_sum, widened
 from pallas_ops._pool.windows import Axis
 
 _LONGEST_SCATTER = longest_sum(exact=True) // 2  # for each axis
@@ -63,7 +63,7 @@ def _gathered(x: jax.Array, axis: int, positions: Any, lengths: Any) -> jax.Arra
 
 def pool(x: jax.Array, size: tuple[int, int], row_axis: int) -> jax.Array:
     """Pools the axes `row_axis` and `row_axis + 1` to `size`."""
-    y, axes = x.astype(x.dtype if x.dtype.itemsize > 4 else jnp.float32), list(enumerate(size, row_axis))
+    y, axes = x.astype(widened(x.dtype)), list(enumerate(size, row_axis))
     if not checks.shape_limit(x.shape[row_axis : row_axis + 2]):
         # The axis that shrinks more goes first, so that the intermediate is no larger than the input or the output.
         axes.sort(key=lambda pair: pair[1] / x.shape[pair[0]])
