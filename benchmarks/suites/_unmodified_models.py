@@ -3,6 +3,7 @@
 Their libraries draw the weights, on the CPU, because other processes are autotuning on the GPU meanwhile.
 """
 
+import functools
 import os
 from typing import Any
 
@@ -14,7 +15,20 @@ import pallas_ops
 from benchmarks.suites._training import Training, cross_entropy, tinted_images
 
 
-def keras_mobilenet(*, ours: bool, dtype: str, batch: int, size: int) -> Training:
+def _edited_call(layer: Any, inputs: jax.Array) -> jax.Array:
+    """For a Keras `DepthwiseConv2D` with no bias or activation."""
+    channels = inputs.shape[-1]
+    return pallas_ops.conv_general_dilated(
+        inputs,
+        layer.kernel.value.reshape(*layer.kernel_size, 1, channels),
+        layer.strides,
+        layer.padding.upper(),
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=channels,
+    )
+
+
+def keras_mobilenet(*, ours: bool, dtype: str, batch: int, size: int, edited: bool = False) -> Training:
     """The step is the one that `fit` compiles."""
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
@@ -29,6 +43,9 @@ def keras_mobilenet(*, ours: bool, dtype: str, batch: int, size: int) -> Trainin
         model.optimizer.build(model.trainable_variables)
     if ours:
         model.stateless_call = pallas_ops.accelerate(model.stateless_call)
+    for layer in model.layers:
+        if edited and isinstance(layer, keras.layers.DepthwiseConv2D):
+            layer.call = functools.partial(_edited_call, layer)
     groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
     no_metrics = [variable.numpy() for variable in model.metrics_variables]  # Carried on, they give a running mean.
 

@@ -28,6 +28,7 @@ class Model:
 
 
 _HOISTED = {"hoisted scan, unroll 8": {"hoisted": True}}
+_UNMODIFIED: dict[str, dict[str, Any]] = {"unmodified": {}, EDITED: {"edited": True}}
 _CONVNEXT_T = {"size": 224, "widths": (96, 192, 384, 768), "depths": (3, 3, 9, 3)}
 MODELS = {
     ("tagger", "float32"): Model(
@@ -58,12 +59,12 @@ MODELS = {
         {"nnx.Conv": {}},
     ),
     ("keras-mobilenet", "bfloat16"): Model(
-        "Keras's MobileNet under `accelerate`, B=128", {"batch": 128, "size": 224}, {"unmodified": {}}
+        "Keras's MobileNet under `accelerate`, B=128", {"batch": 128, "size": 224}, _UNMODIFIED
     ),
     ("equinox-convmixer", "float32"): Model(
         "Equinox ConvMixer-256/8 under `accelerate`, k=9, 32×32, B=64",
         {"batch": 64, "size": 32, "width": 256, "depth": 8},
-        {"unmodified": {}, EDITED: {"edited": True}},
+        _UNMODIFIED,
     ),
 }
 

@@ -40,14 +40,14 @@ def test_the_keras_model_trains_alike(monkeypatch):
     keras, key = pytest.importorskip("keras"), ("keras-mobilenet", "bfloat16")
 
     def tiny(shape, **_):
-        layers = keras.layers.DepthwiseConv2D(3), keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(10)
-        return keras.Sequential([keras.Input(shape), *layers])
+        layers = keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(10)
+        return keras.Sequential([keras.Input(shape), keras.layers.DepthwiseConv2D(3, use_bias=False), *layers])
 
     monkeypatch.setattr(keras.applications, "MobileNet", tiny)
     monkeypatch.setitem(SMALL, key, {"batch": 8, "size": 4})
     with jax.numpy_rank_promotion("allow"):
-        (row,) = models.comparisons(measured(key))
-    assert row["gap"] < 0.1 and keras.config.dtype_policy().name == "float32"
+        unmodified, edited = models.comparisons(measured(key))
+    assert max(unmodified["gap"], edited["gap"]) < 0.1 and keras.config.dtype_policy().name == "float32"
 
 
 def test_the_report_and_chart_show_both_sides():
