@@ -111,7 +111,11 @@ def test_nan_stays_in_its_group(layer):
 
 @pytest.mark.parametrize(
     ("layer", "dtype"),
-    [(Layer((2, 9, 9, 128), groups=2), "float32"), (Layer((2, 9, 9, 3)), "float32")],
+    [
+        (Layer((2, 9, 9, 128), groups=2), "float32"),
+        (Layer((2, 9, 9, 3)), "float32"),
+        (Layer((64, 14, 14, 256), groups=2, features=512), "bfloat16"),
+    ],
 )
 def test_passes_shared_between_the_kernels_and_xla(layer, dtype):
     layer.check(None, dtype)
