@@ -47,7 +47,8 @@ def _layer(rng, large):
     groups = max(1, size(rng, (400 if large else 24) // width)) * pick(rng, 1, 2, 4)
     batch = size(rng, 100 if large else 3)
     if large and rng.random() < 0.1:
-        batch, image = size(rng, 1000, 100), (size(rng, 8, 3),) * len(window)
+        batch, side = size(rng, 1000, 100), size(rng, 8, 3)
+        image = tuple(side if n > 1 else 1 for n in image)  # One row stays one row.
     strides, dilation, spread = (
         tuple(pick(rng, *[1] * odds, 2, 2, size(rng, 6)) for _ in window) for odds in (5, 10, 1)
     )
