@@ -24,6 +24,12 @@ def test_aiming_finds_the_family_that_is_missing():
     assert aimed("conv", range(6), counts).branches[rare]
 
 
+@pytest.mark.parametrize("seed", [28100200095, 28100000130, 2900100184])
+def test_a_long_window_on_one_row_is_drawn_within_the_limits(seed):
+    draw = Draw("conv", seed, large=True, card="L4")
+    assert any(taken for name, taken in draw.branches.items() if name.endswith("1-D"))
+
+
 def test_a_window_too_long_for_2d_is_drawn_on_one_row():
     rng = np.random.default_rng(0)
     layers = [_layer(rng, large=True) for _ in range(5000)]
