@@ -5,7 +5,7 @@ between threads: they are scalar JAX code (`jnp.where`, `lax.fori_loop`, `pl.whe
 one `plgpu.inline_mgpu` call. That gives them what Pallas's array operations lack: masked and gathered accesses,
 pointers chosen at run time, and stores to another block's shared memory straight from registers.
 
-Values are float32, int32, uint32 or bool scalars. A *word* is a uint32 of raw bits, such as two 16-bit floats.
+`scalars.py` has the types of a kernel's values, and `registers.py` a small array of them.
 Importing this package imports Pallas, so only kernel files may do it.
 """
 
@@ -46,15 +46,22 @@ from pallas_ops._core.simt.memory import (
 )
 from pallas_ops._core.simt.messages import poll, post, take_ticket
 from pallas_ops._core.simt.pointer import Pointer
-from pallas_ops._core.simt.ptx import Scalar, emit
+from pallas_ops._core.simt.ptx import emit
+from pallas_ops._core.simt.registers import Registers
+from pallas_ops._core.simt.scalars import Bool, Float, Int, Scalar, Word
 from pallas_ops._core.simt.sums import Sums, across_lanes
 from pallas_ops._core.simt.warp import mma, shuffle_xor
 
 __all__ = [
+    "Bool",
+    "Float",
+    "Int",
     "Pointer",
+    "Registers",
     "Scalar",
     "Sums",
     "Thread",
+    "Word",
     "across_lanes",
     "as_float",
     "as_word",

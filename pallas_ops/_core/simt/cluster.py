@@ -8,26 +8,27 @@ for a phase before the previous one has ended.
 from collections.abc import Sequence
 
 from pallas_ops._core.simt.pointer import Pointer
-from pallas_ops._core.simt.ptx import Scalar, emit, words_operand
+from pallas_ops._core.simt.ptx import emit, words_operand
+from pallas_ops._core.simt.scalars import Bool, Int, Word
 
 
 def sync_cluster() -> None:
     emit("sync_cluster", "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;", [], together=True)
 
 
-def init_mailbox(mailbox: Pointer, where: Scalar) -> None:
+def init_mailbox(mailbox: Pointer, where: Bool) -> None:
     """One thread prepares a mailbox. A `sync_cluster` must come before its first use."""
     code = f"@$0 mbarrier.init.shared::cta.b64 {mailbox.operand(1)[1]}, 1; fence.mbarrier_init.release.cluster;"
     emit("init_mailbox", code, [], where, *mailbox.words, offset=mailbox.offset)
 
 
-def expect_bytes(mailbox: Pointer, size: int, where: Scalar) -> None:
+def expect_bytes(mailbox: Pointer, size: int, where: Bool) -> None:
     """One thread says how many bytes end the current phase. They may already be arriving."""
     code = f"@$0 mbarrier.arrive.expect_tx.shared::cta.b64 _, {mailbox.operand(1)[1]}, {size};"
     emit("expect_bytes", code, [], where, *mailbox.words, offset=mailbox.offset, size=size)
 
 
-def send(block: Scalar, target: Pointer, words: Sequence[Scalar], mailbox: Pointer) -> None:
+def send(block: Int, target: Pointer, words: Sequence[Word], mailbox: Pointer) -> None:
     """`st.async`: stores 1, 2 or 4 words at `target` in a block of the cluster, and counts them in its mailbox."""
     kind, source = words_operand(3, len(words))
     code = (
@@ -35,11 +36,20 @@ def send(block: Scalar, target: Pointer, words: Sequence[Scalar], mailbox: Point
         f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind} "
         f"[t + {target.offset}], {source}, [m + {mailbox.offset}];"
     )
-    options: dict = {"offset": target.offset, "mailbox_offset": mailbox.offset}
-    emit("send", code, [], block, *target.words, *mailbox.words, *words, **options)
+    emit(
+        "send",
+        code,
+        [],
+        block,
+        *target.words,
+        *mailbox.words,
+        *words,
+        offset=target.offset,
+        mailbox_offset=mailbox.offset,
+    )
 
 
-def wait_mailbox(mailbox: Pointer, parity: Scalar) -> None:
+def wait_mailbox(mailbox: Pointer, parity: Int) -> None:
     """Waits for the end of a phase, given its number modulo 2. What was sent in it can then be read.
 
     `send` releases at the cluster's scope, so this acquires there. A separate fence would also wait for the thread's

@@ -7,7 +7,7 @@ from pallas_ops._core.card import WARPGROUP
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt.indexing import digits
 from pallas_ops._core.simt.launch import Thread
-from pallas_ops._core.simt.ptx import Scalar
+from pallas_ops._core.simt.scalars import Bool, Int
 
 _MOST_NUMBERED_THREADS = 2**30  # Thread numbers are int32.
 
@@ -32,7 +32,7 @@ class ThreadGrid:
     def blocks(self) -> int:
         return self._inner_blocks * math.prod(self.sizes[self._packed :])
 
-    def locate(self, thread: Thread) -> tuple[Scalar, list[Scalar]]:
+    def locate(self, thread: Thread) -> tuple[Bool, list[Int]]:
         """Whether the thread has any work, and its index."""
         inner, outer = self.sizes[: self._packed], self.sizes[self._packed :]
         block, *outer_index = digits(thread.block, (self._inner_blocks, *outer))

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._core.simt.ptx import Scalar, emit
+from pallas_ops._core.simt.ptx import emit
+from pallas_ops._core.simt.scalars import Bool, Int
 
 
-def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
+def divide(x: Int, divisor: int) -> tuple[Int, Int]:
     """`divmod` of a non-negative int32, without the sign corrections of `//` and `%`."""
     if divisor == 1:
         return x, 0
@@ -19,7 +21,7 @@ def divide(x: Scalar, divisor: int) -> tuple[Scalar, Scalar]:
     return quotient, x - quotient * divisor
 
 
-def digits(number: Scalar, sizes: Sequence[int]) -> list[Scalar]:
+def digits(number: Int, sizes: Sequence[int]) -> list[Int]:
     """`number` in a mixed radix, fastest digit first. The last digit is not reduced."""
     found = []
     for size in sizes[:-1]:
@@ -28,7 +30,7 @@ def digits(number: Scalar, sizes: Sequence[int]) -> list[Scalar]:
     return [*found, number]
 
 
-def product_digits(a: Scalar, factor: int, b: Scalar, radices: Sequence[int], *, limit: int) -> list[Scalar]:
+def product_digits(a: Int, factor: int, b: Int, radices: Sequence[int], *, limit: int) -> list[Int]:
     """`digits` of `a * factor + b`, with one more digit than there are radices.
 
     It is formed in 64 bits if `limit`, which bounds it, calls for them.
@@ -40,23 +42,23 @@ def product_digits(a: Scalar, factor: int, b: Scalar, radices: Sequence[int], *,
     for place, radix in enumerate(radices):
         code += f" div.u64 q, n, {radix}; mad.lo.s64 r, q, {-radix}, n; cvt.u32.u64 ${place}, r; mov.u64 n, q;"
     code += f" cvt.u32.u64 ${count - 1}, n;"
-    return emit("product_digits", code, [jnp.int32] * count, a, b, pure=True, factor=factor, radices=(*radices,))
+    return [*emit("product_digits", code, [jnp.int32] * count, a, b, pure=True, factor=factor, radices=(*radices,))]
 
 
-def both(*conditions: Scalar) -> Scalar:
+def both(*conditions: Bool) -> Bool:
     """The conjunction. It stays True if they all are, so that an access needs no predicate."""
-    result = True
+    result: Bool = True
     for condition in conditions:
         if condition is not True:
             result = condition if result is True else result & condition
     return result
 
 
-def unknown(index: Scalar) -> Scalar:
+def unknown(index: Int) -> jax.Array:
     """`index`, hidden from the compiler. What follows from it is not hoisted out of a loop to crowd the registers."""
     return emit("unknown", "mov.b32 $0, $1;", [jnp.int32], index)[0]
 
 
-def within(index: Scalar, size: Scalar) -> Scalar:
+def within(index: Int, size: Int) -> jax.Array:
     """`0 <= index < size` in one comparison."""
     return lax.lt(jnp.asarray(index).astype(jnp.uint32), jnp.asarray(size).astype(jnp.uint32))

@@ -1,8 +1,7 @@
 """Launches a per-thread kernel body through `plgpu.kernel`."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,31 +11,33 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_ops._core.card import WARP, WARPGROUP
 from pallas_ops._core.simt.indexing import divide
 from pallas_ops._core.simt.pointer import Pointer, pointer_to
-from pallas_ops._core.simt.ptx import Scalar, emit
+from pallas_ops._core.simt.ptx import emit
+from pallas_ops._core.simt.scalars import Int
+from pallas_ops._core.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True)
 class Thread:
     """Where a thread is."""
 
-    block: Scalar  # in the grid; with clusters, the number of the cluster
-    rank: Scalar  # of the block in its cluster
-    index: Scalar  # in the block
-    warp: Scalar  # in the block
-    lane: Scalar  # in the warp
+    block: Int  # in the grid; with clusters, the number of the cluster
+    rank: Int  # of the block in its cluster
+    index: jax.Array  # in the block
+    warp: Int  # in the block
+    lane: Int  # in the warp
 
 
-def launch(
-    body: Callable[[Thread, Any, Any, Pointer], None],
+def launch[Inputs, Outputs](
+    body: Callable[[Thread, Inputs, Outputs, Pointer], None],
     *,
     name: str,
     blocks: int,
     threads: int = WARPGROUP,
     cluster: int = 1,
     shared_bytes: int = 0,
-    inputs: Any,
-    outputs: Any,
-) -> Any:
+    inputs: PyTree,
+    outputs: PyTree,
+) -> PyTree:
     """Runs `body(thread, inputs, outputs, shared)` in every thread, and returns the outputs.
 
     Args:
@@ -56,20 +57,21 @@ def launch(
     new = [leaf for leaf, flag in zip(output_leaves, is_new, strict=True) if flag]
     updated = [leaf for leaf, flag in zip(output_leaves, is_new, strict=True) if not flag]
 
-    def merge(new: Any, updated: Any) -> Any:
+    def merge(new: Sequence[object], updated: Sequence[object]) -> PyTree:
         sources = {True: iter(new), False: iter(updated)}
         return jax.tree.unflatten(output_tree, [next(sources[flag]) for flag in is_new])
 
-    def run(updated_refs: Any) -> Any:
+    def run(updated_refs: Sequence[jax.Ref]) -> list[jax.Array]:
         @jax.enable_x64(False)
         @jax.numpy_dtype_promotion("standard")
-        def kernel(*refs: Any, shared: Any) -> None:
+        def kernel(*refs: jax.Ref, shared: jax.Ref) -> None:
             (index,) = emit("thread_index", "mov.u32 $0, %tid.x;", [jnp.int32], pure=True)
             rank = lax.axis_index("rank") if cluster > 1 else 0
             thread = Thread(lax.axis_index("block"), rank, index, *divide(index, WARP))
             sources = jax.tree.unflatten(input_tree, [pointer_to(ref, "input") for ref in refs[: len(input_arrays)]])
-            targets = [[pointer_to(ref, "global") for ref in rs] for rs in (refs[len(input_arrays) :], updated_refs)]
-            body(thread, sources, merge(*targets), pointer_to(shared, "shared"))
+            new_targets = [pointer_to(ref, "global") for ref in refs[len(input_arrays) :]]
+            updated_targets = [pointer_to(ref, "global") for ref in updated_refs]
+            body(thread, sources, merge(new_targets, updated_targets), pointer_to(shared, "shared"))
 
         return plgpu.kernel(
             kernel,
@@ -93,7 +95,7 @@ def launch(
     return merge(*_fenced((results, [jax.freeze(ref) for ref in refs])))
 
 
-def _fenced(arrays: Any) -> Any:
+def _fenced[Tree](arrays: Tree) -> Tree:
     """Keeps XLA from handing a kernel slices of larger arrays in place of these. It launches nothing.
 
     XLA's dynamic-slice fusion does not align those slices, and it loses the aliasing of a kernel that works in place.

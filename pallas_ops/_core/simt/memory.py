@@ -6,13 +6,15 @@ address may then be anything, and a load gives zeros.
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 
 from pallas_ops._core.card import VECTOR_BYTES
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.simt.arithmetic import pack, unpack
 from pallas_ops._core.simt.pointer import Pointer
-from pallas_ops._core.simt.ptx import Scalar, emit, vector
+from pallas_ops._core.simt.ptx import emit, vector
+from pallas_ops._core.simt.scalars import Bool, Scalar, Word
 
 _SUFFIXES = {2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _SPACES = {"input": "global.nc", "global": "global", "shared": "shared"}
@@ -23,7 +25,7 @@ def _pieces(pointer: Pointer, size: int) -> list[tuple[Pointer, int]]:
     return [(as_bytes + start, min(VECTOR_BYTES, size - start)) for start in range(0, size, VECTOR_BYTES)]
 
 
-def load_words(pointer: Pointer, count: int, where: Scalar = True) -> list[Scalar]:
+def load_words(pointer: Pointer, count: int, where: Bool = True) -> list[Word]:
     """Loads `count` consecutive elements as raw words. A lone 16-bit element fills the low half of one."""
     words = []
     for piece, size in _pieces(pointer, count * pointer.dtype.itemsize):
@@ -36,10 +38,11 @@ def load_words(pointer: Pointer, count: int, where: Scalar = True) -> list[Scala
     return words
 
 
-def store_words(pointer: Pointer, words: Sequence[Scalar], where: Scalar = True, *, size: int | None = None) -> None:
+def store_words(pointer: Pointer, words: Sequence[Word], where: Bool = True, *, size: int | None = None) -> None:
     """Stores raw words. `size=2` stores only the low half of one."""
     for i, (piece, piece_size) in enumerate(_pieces(pointer, size or 4 * len(words))):
-        data, first = words[4 * i : 4 * i + 4], 1 + len(piece.words)
+        data = words[4 * i : 4 * i + 4]
+        first = 1 + len(piece.words)
         prepare, address = piece.operand(1)
         guard = "" if where is True else "@$0"
         source = vector(first, len(data)) if len(data) > 1 else f"${first}"
@@ -47,17 +50,17 @@ def store_words(pointer: Pointer, words: Sequence[Scalar], where: Scalar = True,
         emit("store", code, [], where, *piece.words, *data, **_access(piece, piece_size))
 
 
-def load(pointer: Pointer, count: int = 1, where: Scalar = True) -> list[Scalar]:
+def load(pointer: Pointer, count: int = 1, where: Bool = True) -> list[jax.Array]:
     """Loads `count` consecutive elements. Floats come back as float32."""
     return unpack(load_words(pointer, count, where), pointer.dtype)[:count]
 
 
-def store(pointer: Pointer, values: Sequence[Scalar], where: Scalar = True) -> None:
+def store(pointer: Pointer, values: Sequence[Scalar], where: Bool = True) -> None:
     """Stores consecutive elements, rounding float32 values to the pointer's dtype."""
     store_words(pointer, pack(values, pointer.dtype), where, size=len(values) * pointer.dtype.itemsize)
 
 
-def prefetch(pointer: Pointer, where: Scalar = True) -> None:
+def prefetch(pointer: Pointer, where: Bool = True) -> None:
     """Asks the L2 cache for the line at a global address."""
     prepare, address = pointer.operand(1)
     emit("prefetch", f"{prepare} @$0 prefetch.global.L2 {address};", [], where, *pointer.words)
@@ -67,19 +70,19 @@ def _access(pointer: Pointer, size: int) -> dict:
     return {"space": pointer.space, "offset": pointer.offset, "size": size}
 
 
-def load_matrices(row: Pointer, count: int = 4, *, transposed: bool = False) -> list[Scalar]:
+def load_matrices(row: Pointer, count: int = 4, *, transposed: bool = False) -> list[Word]:
     """`ldmatrix`: loads `count` 8×8 matrices of 16-bit elements from shared memory, one word of each for every lane.
 
     Lane `8 * m + r` points at the 16 bytes of row `r` of matrix `m`. Lane `4 * r + c` receives columns `2c` and
     `2c + 1` of row `r`, or of the transpose's row `r`.
     """
-    shape = f"m8n8.x{count}" + ".trans" * transposed
+    shape = f"m8n8.x{count}" + (".trans" if transposed else "")
     code = f"ldmatrix.sync.aligned.{shape}.shared.b16 {vector(0, count)}, {row.operand(count)[1]};"
     options: dict = {"offset": row.offset, "count": count, "transposed": transposed}
     return emit("load_matrices", code, [jnp.uint32] * count, *row.words, together=True, **options)
 
 
-def copy_async(target: Pointer, source: Pointer, count: int, where: Scalar = True) -> None:
+def copy_async(target: Pointer, source: Pointer, count: int, where: Bool = True) -> None:
     """`cp.async`: starts copying `count` elements (4 bytes or more) from global to shared memory.
 
     `where=False` writes zeros. This thread sees the data after `wait_copies`, and others after a barrier on top.

@@ -6,29 +6,31 @@ that it has come. A reader must know that the word's last tag was the other one.
 
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_ops._core.simt.arithmetic import pack
 from pallas_ops._core.simt.pointer import Pointer
-from pallas_ops._core.simt.ptx import Scalar, emit, words_operand
+from pallas_ops._core.simt.ptx import emit, words_operand
+from pallas_ops._core.simt.scalars import Bool, Float, Word
 
 _DATA = np.uint32(0xFFFFFFFE)
 
 
-def take_ticket(counter: Pointer, where: Scalar) -> Scalar:
+def take_ticket(counter: Pointer, where: Bool) -> jax.Array:
     """Adds 1 to an int32 in global memory, and returns what it held."""
     prepare, address = counter.operand(2)
     code = f"{prepare} mov.b32 $0, 0; @$1 atom.relaxed.gpu.global.add.u32 $0, {address}, 1;"
     return emit("take_ticket", code, [jnp.int32], where, *counter.words, offset=counter.offset)[0]
 
 
-def _without_last_bit(word: Scalar) -> Scalar:
+def _without_last_bit(word: Word) -> Word:
     """Rounds the low 16-bit value to even, since cutting it would shrink a gradient in every step. NaN is all ones."""
     return jnp.where(word & 0x7FFF == 0x7FFF, word, word + (word >> 1 & 1)) & _DATA
 
 
-def post(target: Pointer, values: Sequence[Scalar], tag: Scalar) -> None:
+def post(target: Pointer, values: Sequence[Float], tag: Word) -> None:
     """Stores values in the target's dtype, as 1, 2 or 4 consecutive messages. `tag` is a uint32 of 0 or 1."""
     words = [w & _DATA if target.dtype.itemsize == 4 else _without_last_bit(w) for w in pack(values, target.dtype)]
     (prepare, address), (kind, source) = target.operand(0), words_operand(2, len(words))
@@ -36,7 +38,7 @@ def post(target: Pointer, values: Sequence[Scalar], tag: Scalar) -> None:
     emit("post", code, [], *target.words, *(word | tag for word in words), offset=target.offset)
 
 
-def poll(source: Pointer, offsets: Sequence[int], count: int, tag: Scalar) -> list[list[Scalar]]:
+def poll(source: Pointer, offsets: Sequence[int], count: int, tag: Word) -> list[list[Word]]:
     """Reads 1, 2 or 4 words at each of some offsets from `source`, again and again until they all have `tag`."""
     total, starts = count * len(offsets), tuple((source + offset).offset for offset in offsets)
     loads = (

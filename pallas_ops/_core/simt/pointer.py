@@ -2,18 +2,21 @@
 
 import dataclasses
 import itertools
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_ops._core import compat
-from pallas_ops._core.simt.ptx import Scalar, as_scalar, emit, scalar_types
+from pallas_ops._core.simt.ptx import as_scalar, emit, scalar_types
+from pallas_ops._core.simt.scalars import Int
 
 Space = Literal["input", "global", "shared"]  # An input is global memory that nothing writes during the kernel.
 
@@ -26,19 +29,19 @@ class Pointer:
     It is a pytree, so loops can carry it. Advance a carried pointer with `at`, since `offset` is static.
     """
 
-    words: tuple[Scalar, ...]  # int32: the low and high halves of a global address, or a shared address
+    words: tuple[jax.Array, ...]  # int32: the low and high halves of a global address, or a shared address
     dtype: np.dtype = dataclasses.field(metadata={"static": True})
     space: Space = dataclasses.field(metadata={"static": True})
     offset: int = dataclasses.field(default=0, metadata={"static": True})  # bytes, an immediate of the access
 
-    def __add__(self, index: Scalar) -> "Pointer":
+    def __add__(self, index: Int) -> "Pointer":
         """Moves by `index` elements. A Python int costs no instruction."""
         if not isinstance(index, int | np.integer):
             return self.at(index)
         offset = self.offset + int(index) * self.dtype.itemsize
         return dataclasses.replace(self, offset=offset) if abs(offset) < 2**31 else self.at(1, int(index))
 
-    def at(self, index: Scalar, stride: int = 1) -> "Pointer":
+    def at(self, index: Int, stride: int = 1) -> "Pointer":
         """Moves by `index * stride` elements. `index` is an int32; the product may be larger."""
         size = stride * self.dtype.itemsize
         if self.space == "shared":
@@ -51,7 +54,7 @@ class Pointer:
         words = emit("advance", code, [jnp.int32] * 2, *self.words, index, pure=True, size=size)
         return dataclasses.replace(self, words=tuple(words))
 
-    def view(self, dtype: Any) -> "Pointer":
+    def view(self, dtype: DTypeLike) -> "Pointer":
         """The same address, holding another dtype."""
         return dataclasses.replace(self, dtype=jnp.dtype(dtype))
 
@@ -73,7 +76,7 @@ class AddressOf:
 
     space: Space
 
-    def __call__(self, _context: Any, ref: ir.Value) -> list[Any]:
+    def __call__(self, _context: mgpu.LaunchContext, ref: ir.Value) -> list[mgpu.FragmentedArray]:
         i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
         if self.space == "shared":
             words = [llvm.ptrtoint(i32, utils.memref_ptr(ref))]
@@ -83,7 +86,7 @@ class AddressOf:
         return [as_scalar(word, jnp.int32) for word in words]
 
 
-def pointer_to(ref: Any, space: Space) -> Pointer:
+def pointer_to(ref: jax.Ref, space: Space) -> Pointer:
     inline = plgpu.inline_mgpu(
         arg_types=[compat.ref_type(write=space != "input")],
         return_type=scalar_types([jnp.int32] * (1 if space == "shared" else 2)),

@@ -1,29 +1,35 @@
 """Many multiply-adds as one traced operation, which keeps a window's hundreds of terms quick to compile."""
 
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
+import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from pallas_ops._core.simt.arithmetic import unpack
-from pallas_ops._core.simt.ptx import Scalar, emit
+from pallas_ops._core.simt.ptx import emit
+from pallas_ops._core.simt.scalars import Bool, Float, Scalar, Word
+
+type Product[Key] = tuple[Key, Float, Float] | tuple[Key, Float, Float, Bool]
 
 
-def add_products(sums: Mapping[Any, Scalar], products: Iterable[tuple[Any, ...]]) -> dict[Any, Scalar]:
+def add_products[Key](sums: Mapping[Key, Float], products: Iterable[Product[Key]]) -> dict[Key, Float]:
     """`sums`, with `a * b` added at `key` in float32 for each `(key, a, b)`, in order.
 
     A product `(key, a, b, where)` is skipped unless `where` holds. That costs no instruction, and keeps a NaN out.
     """
-    results: dict[Hashable, int] = {}
+    results: dict[Key, int] = {}
     operands: dict[int, tuple[int, Scalar]] = {}
 
     def number(value: Scalar) -> int:
         return operands.setdefault(id(value), (len(operands), value))[0]
 
     steps = []
-    for key, a, b, *conditions in products:
+    for product in products:
+        key, a, b = product[:3]
+        condition = product[3] if len(product) == 4 else True
         start = None if key in results else number(sums[key])
-        where = next((number(condition) for condition in conditions if condition is not True), None)
+        where = None if condition is True else number(condition)
         steps.append((results.setdefault(key, len(results)), number(a), number(b), start, where))
     if not steps:
         return dict(sums)
@@ -41,7 +47,7 @@ def add_products(sums: Mapping[Any, Scalar], products: Iterable[tuple[Any, ...]]
     return {**sums, **dict(zip(results, totals, strict=True))}
 
 
-def unpack_each(words: Mapping[Any, list[Scalar]], dtype: Any, channels: int) -> dict[Any, list[Scalar]]:
+def unpack_each[Key](words: Mapping[Key, list[Word]], dtype: DTypeLike, channels: int) -> dict[Key, list[jax.Array]]:
     """Turns each pixel's raw words into its `channels` float32 values, again in one traced operation."""
     if not words:
         return {}

@@ -1,21 +1,22 @@
 """Puts one piece of PTX into a Pallas kernel."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-Scalar = Any  # a traced scalar, or a Python or NumPy number
+from pallas_ops._core.simt.scalars import Scalar
 
 _CONSTRAINTS = {"f32": "f", "i32": "r", "i1": "b"}
-_PYTHON_TYPES = {bool: np.bool_, int: np.int32, float: np.float32}
+_PYTHON_TYPES: dict[type, type] = {bool: np.bool_, int: np.int32, float: np.float32}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,13 +24,13 @@ class Instruction:
     """The function that `inline_mgpu` calls. `name` and `options` say what `code` does, for the tests' interpreter."""
 
     name: str
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[tuple[str, Hashable], ...]
     code: str
     results: tuple[np.dtype, ...]
     pure: bool
     together: bool
 
-    def __call__(self, _context: Any, *operands: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
+    def __call__(self, _context: mgpu.LaunchContext, *operands: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
         registers = [operand.registers.item() for operand in operands]
         types = [utils.dtype_to_ir_type(dtype) for dtype in self.results]
         # Without "&", LLVM may give a result the register of an operand that a later line of `code` still reads.
@@ -40,29 +41,37 @@ class Instruction:
             result_type: ir.Type = llvm.StructType.get_literal(types)
         else:
             result_type = types[0] if types else ir.Type.parse("!llvm.void")
-        flags: dict[str, Any] = {"has_side_effects": not self.pure, "convergent": self.together}
-        result: Any = llvm.inline_asm(result_type, registers, self.code, ",".join(constraints), **flags)
+        result = llvm.inline_asm(
+            result_type,
+            registers,
+            self.code,
+            ",".join(constraints),
+            has_side_effects=not self.pure,
+            convergent=self.together,
+        )
+        if not isinstance(result, ir.Value):
+            return []
         values = [llvm.extractvalue(t, result, [i]) if len(types) > 1 else result for i, t in enumerate(types)]
         return [as_scalar(value, dtype) for value, dtype in zip(values, self.results, strict=True)]
 
 
-def as_scalar(register: ir.Value, dtype: Any) -> mgpu.FragmentedArray:
+def as_scalar(register: ir.Value, dtype: DTypeLike) -> mgpu.FragmentedArray:
     return mgpu.FragmentedArray.splat(register, (), is_signed=utils.is_signed(dtype))
 
 
-def scalar_types(dtypes: Sequence[Any]) -> list[plgpu.ShapeDtypeStruct]:
+def scalar_types(dtypes: Sequence[DTypeLike]) -> list[plgpu.ShapeDtypeStruct]:
     return [plgpu.ShapeDtypeStruct((), jnp.dtype(dtype), plgpu.Layout.WG_SPLAT) for dtype in dtypes]
 
 
 def emit(
     name: str,
     code: str,
-    results: Sequence[Any],
+    results: Sequence[DTypeLike],
     *operands: Scalar,
     pure: bool = False,
     together: bool = False,
-    **options: Any,
-) -> list[Scalar]:
+    **options: Hashable,
+) -> list[jax.Array]:
     """Emits `code`, in which `$0`, `$1`, ... are the results and then the operands.
 
     Args:
@@ -74,11 +83,11 @@ def emit(
       together: Whether several threads must run it at once, so that the compiler may not copy it into two branches.
       **options: Hashable settings that the interpreter needs.
     """
-    operands = tuple(_PYTHON_TYPES[type(x)](x) if type(x) in _PYTHON_TYPES else x for x in operands)
+    typed = [_PYTHON_TYPES[type(x)](x) if type(x) in _PYTHON_TYPES else x for x in operands]
     dtypes = tuple(map(jnp.dtype, results))
     instruction = Instruction(name, tuple(options.items()), f"{{ {code} }}", dtypes, pure, together)
     inline = plgpu.inline_mgpu(arg_types=[plgpu.Layout.WG_SPLAT] * len(operands), return_type=scalar_types(results))
-    return inline(instruction)(*operands)
+    return inline(instruction)(*typed)
 
 
 def vector(first: int, count: int) -> str:
