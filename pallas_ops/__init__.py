@@ -15,7 +15,7 @@ from pallas_ops._core.options import options
 from pallas_ops._pool.api import adaptive_avg_pool2d
 from pallas_ops._rnn.api import gru, gru_scan, lstm, lstm_scan
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "accelerate",
