@@ -1,14 +1,9 @@
 """The public face of `accelerate`."""
 
 import functools
-import inspect
 from collections.abc import Callable
-from typing import Any
 
-import jax
-
-from pallas_ops._accelerate.trace import with_our_convolutions
-from pallas_ops._accelerate.variables import Variables
+from pallas_ops._accelerate.trace import rewriting
 
 
 def accelerate[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
@@ -18,8 +13,8 @@ def accelerate[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
     `custom_vjp` and `shard_map`. Nothing global is patched. Take gradients outside: `jax.grad(accelerate(loss))`.
 
     Args:
-      fun: A pure function. Its arguments and results are pytrees, and leaves that are not arrays pass through as they
-        are.
+      fun: Any callable. It runs once for each call, on the caller's own objects, so it may change its arguments and
+        modules wherever it could without `accelerate`.
 
     Example:
       >>> def blur(x):
@@ -31,17 +26,8 @@ def accelerate[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
     if not callable(fun):
         raise TypeError(f"fun must be callable, but got {type(fun).__name__}.")
 
-    # `fun` may be a module, or a method of one, with variables of its own.
-    tree: Any = jax.tree_util.Partial(fun.__func__, fun.__self__) if inspect.ismethod(fun) else fun
-
     @functools.wraps(fun, updated=())  # A module's or a jitted function's attributes would bypass the replacement.
     def fast(*args: P.args, **kwargs: P.kwargs) -> R:
-        variables = Variables()
-
-        def call() -> R:
-            own_fun, own_args, own_kwargs = variables.inward((tree, args, kwargs))
-            return own_fun(*own_args, **own_kwargs)
-
-        return variables.outward(with_our_convolutions(call))
+        return rewriting(fun, *args, **kwargs)
 
     return fast

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike, DTypeLike
 from pallas_ops._conv import sharded, shifted
 from pallas_ops._conv.op import Conv, Weights
 from pallas_ops._conv.reference import Settings, lax_conv, named_padding
-from pallas_ops._core import binding, checks, meshes
+from pallas_ops._core import binding, checks, meshes, scopes
 from pallas_ops._core.options import Implementation, check_implementation
 from pallas_ops._core.precision import resolve_precision
 from pallas_ops._core.request import Request
@@ -75,6 +75,7 @@ def conv_general_dilated(
     request = request.limited(checks.shape_limit(lhs.shape, rhs.shape))
     request = request.without_kernels("its kernel is empty" if 0 in rhs.shape else None)
 
+    @scopes.on_xla()
     def on_xla() -> jax.Array:
         y = sharded.grouped(with_lax, lhs, rhs, feature_group_count, (lhs_axes[0], out_axes[0]))
         return request.on_xla([lhs, rhs], y)

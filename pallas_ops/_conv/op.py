@@ -13,7 +13,7 @@ from pallas_ops._conv import plan, reference, relaid
 from pallas_ops._conv.family import FULL_WIDTH, Plan
 from pallas_ops._conv.geometry import Pass
 from pallas_ops._conv.reference import Settings
-from pallas_ops._core import binding
+from pallas_ops._core import binding, checkpoint
 from pallas_ops._core.card import Card
 
 ONE_GROUP = "cuDNN is faster at convolutions with one group"
@@ -38,6 +38,9 @@ class Conv(binding.Op):
         groups = reference.groups_of(data, weights.kernel, self.settings.channel_axis)
         of_data = binding.Channels(self.settings.channel_axis, groups)
         return of_data, binding.Channels(-1, groups), of_data
+
+    def original(self, data: jax.Array, weights: Weights) -> checkpoint.Original:
+        return reference.original(self.settings, data, weights.kernel)
 
     def _pass(self, data: Any, weights: Weights) -> Pass:
         return plan.forward_pass(self.settings, data.shape, weights.kernel.shape, data.dtype)

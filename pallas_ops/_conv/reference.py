@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ from jax import lax
 from jax.lax import conv_general_dilated as lax_conv  # by now, since users may put ours in its place
 
 from pallas_ops._conv import sharded, shifted
-from pallas_ops._core import checks
+from pallas_ops._core import checkpoint, checks
 from pallas_ops._core.precision import widened
 
 Pair = tuple[int, int]
@@ -57,26 +58,41 @@ def convolve(settings: Settings, x: jax.Array, kernel: jax.Array, bias: jax.Arra
     return jnp.moveaxis(y, -1, settings.channel_axis)
 
 
-def _on_shard(settings: Settings, x: jax.Array, weights: Any) -> jax.Array:
+def original(settings: Settings, x: jax.Array, kernel: jax.Array) -> checkpoint.Original:
+    """lax's equation for the arguments of `convolve`, with channels last and one batch axis."""
+    shape = list(x.shape)
+    channels = shape.pop(settings.channel_axis)
+    rank = len(settings.strides)
+    images = jax.ShapeDtypeStruct((math.prod(shape[:-rank]), *shape[-rank:], channels), x.dtype)
+    with_lax = _with_lax(settings, groups_of(images, kernel))
+    return checkpoint.Original.of(with_lax, images, jax.ShapeDtypeStruct(kernel.shape, kernel.dtype))
+
+
+def _with_lax(settings: Settings, groups: int) -> Callable[..., jax.Array]:
     space = "DHW"[-len(settings.strides) :]
-    if x.ndim == len(space) + 1:
-        return _on_shard(settings, x[None], weights)[0]
-    if x.ndim > len(space) + 2:
-        return jax.vmap(lambda images: _on_shard(settings, images, weights))(x)
-    kernel, bias = weights
-    with_lax = functools.partial(
+    return functools.partial(
         lax_conv,
         window_strides=settings.strides,
         padding=settings.padding,
         rhs_dilation=settings.dilation,
         lhs_dilation=settings.lhs_dilation,
         dimension_numbers=(f"N{space}C", f"{space}IO", f"N{space}C"),
-        feature_group_count=groups_of(x, kernel),
+        feature_group_count=groups,
         precision=settings.precision,
         preferred_element_type=jnp.float32 if settings.is_widened else None,
     )
+
+
+def _on_shard(settings: Settings, x: jax.Array, weights: Any) -> jax.Array:
+    if x.ndim == len(settings.strides) + 1:
+        return _on_shard(settings, x[None], weights)[0]
+    if x.ndim > len(settings.strides) + 2:
+        return jax.vmap(lambda images: _on_shard(settings, images, weights))(x)
+    kernel, bias = weights
+    with_lax = _with_lax(settings, groups_of(x, kernel))
     if settings.is_shifted:
         y = shifted.convolve(x, kernel, settings.strides, settings.padding, settings.dilation)
+        y = checkpoint.saved_like(original(dataclasses.replace(settings, channels_first=False), x, kernel), y)
     else:
         y = sharded.grouped(with_lax, x, kernel, groups_of(x, kernel), (0, 0))
     if bias is None:

@@ -8,8 +8,6 @@ import jax
 
 from pallas_ops._core import compat, meshes
 
-SCOPE = "pallas_ops_on_xla"  # names the convolutions that were given to lax on purpose, which `accelerate` leaves alone
-
 
 def _mesh(*arrays: Any) -> Any:
     return meshes.mesh_of([jax.typeof(array) for array in jax.tree.leaves(arrays)])
@@ -25,7 +23,6 @@ def on_shards(convolve: Callable[..., jax.Array], x: jax.Array, weights: Any) ->
     return jax.shard_map(convolve, mesh=mesh, in_specs=specs, out_specs=specs[0], axis_names=manual)(x, weights)
 
 
-@jax.named_scope(SCOPE)
 def grouped(
     with_lax: Callable[..., jax.Array], x: jax.Array, kernel: jax.Array, groups: int, batch_axes: tuple[int, int]
 ) -> jax.Array:

@@ -9,6 +9,7 @@ from unittest import mock
 import jax
 from jax._src import config as _config
 from jax._src import custom_partitioning as _custom_partitioning
+from jax.extend.core import set_current_trace
 
 # On a mesh with several axes, XLA sums a grouped convolution's kernel gradient over replicas as well as shards.
 SUMS_REPLICATED_KERNEL_GRADIENTS = jax.__version_info__[:3] < (0, 12, 1)
@@ -31,6 +32,26 @@ def is_same_jit(function: Any, jitted: Any) -> bool:
 def partition_callbacks() -> Any:
     """Where `custom_partitioning` finds its callbacks by name, or None, which costs only hits of the disk cache."""
     return getattr(_custom_partitioning, "_sharding_callbacks", None)
+
+
+# Unlike `jax.make_user_context`, this is not in the key of the tracing caches, so nothing is traced twice for it.
+_shares_level = _config.config_ext.Config("pallas_ops_shares_level", False, include_in_jit_key=True)
+
+
+@contextlib.contextmanager
+def at_same_level(trace: jax.core.Trace, parent: jax.core.Trace) -> Iterator[None]:
+    """Makes `trace`, which has no tracers, the current one, while `get_opaque_trace_state` still names `parent`.
+
+    Flax and Haiku allow a module to change only in the trace that made it, and tell traces apart by that state.
+    """
+    trace._weakref = parent._weakref
+    # `jit` tells traces apart in the same way. Without another key, it would run the parent's compiled programs.
+    before = _shares_level.swap_local(True)
+    try:
+        with set_current_trace(trace):
+            yield
+    finally:
+        _shares_level.set_local(before)
 
 
 @contextlib.contextmanager

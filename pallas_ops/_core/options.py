@@ -7,6 +7,7 @@ from types import EllipsisType
 from typing import Any, Literal
 
 import jax
+from jax.extend.source_info_util import NameStack
 
 from pallas_ops._core.card import CARDS, CardName
 
@@ -27,6 +28,30 @@ current = jax.make_user_context(Options())
 def changed(**changes: Any) -> Iterator[None]:
     with current(dataclasses.replace(current.value, **changes)):
         yield
+
+
+class _ScopeName(str):
+    """The name of a scope that `options` entered, with what it changed."""
+
+    changes: dict[str, Any]
+
+
+@contextlib.contextmanager
+def _changed_in_scope(changes: dict[str, Any]) -> Iterator[None]:
+    """A jaxpr forgets `current`, but keeps each equation's name scopes, from which `within` restores it."""
+    name = _ScopeName(".".join(["pallas_ops_options", *(f"{option}_{value}" for option, value in changes.items())]))
+    name.changes = changes
+    with changed(**changes), jax.named_scope(name):
+        yield
+
+
+def within(names: NameStack) -> Options:
+    """The options of an equation with these scopes: the current ones, and over them those that it was traced in."""
+    found = current.value
+    for scope in names.stack:
+        if isinstance(scope.name, _ScopeName):
+            found = dataclasses.replace(found, **scope.name.changes)
+    return found
 
 
 def check_implementation(implementation: Any) -> None:
@@ -56,4 +81,4 @@ def options(
     if not (card is ... or card is None or (isinstance(card, str) and card in CARDS)):
         raise ValueError(f"card must be None or one of {', '.join(map(repr, CARDS))}, but got {card!r}.")
     given = {"implementation": implementation, "card": card}
-    return changed(**{name: value for name, value in given.items() if value is not ...})
+    return _changed_in_scope({name: value for name, value in given.items() if value is not ...})

@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.extend.core import primitives
 
 import pallas_ops
 from pallas_ops import accelerate, explain
+from pallas_ops._accelerate import rewrites
 from tests.support import interpreter, offline
 from tests.support.accuracy import BOUNDS, assert_close
 from tests.support.data import normal
@@ -86,6 +88,23 @@ def test_values_and_gradients_through_all_of_them():
     assert_close(got, jax.jit(lambda x, k: (with_gradients(f)(x, k), looped(conv)(x, k)))(X, K), BOUNDS["float32"])
 
 
+def test_a_function_that_jit_has_compiled_is_still_rewritten_and_not_traced_again():
+    traces = []
+
+    @jax.jit
+    def f(x, k):
+        traces.append(None)
+        return conv(x, k)
+
+    counts = []
+    with interpreter.as_gpu():
+        for g in (f, f, accelerate(f), accelerate(f), f):  # The second call takes jit's fast path.
+            interpreter.launches.clear()
+            g(X, K).block_until_ready()
+            counts.append(len(interpreter.launches))
+    assert counts == [0, 0, 1, 1, 0] and len(traces) == 1
+
+
 def test_eager_calls_reach_the_kernels_and_compile_once(caplog):
     jitted = jax.jit(conv)
 
@@ -138,6 +157,82 @@ def test_explain_and_options():
         accelerate(conv)(X, np.ones((999, 1, 8), "float32"))
 
 
+def entering(f, **options):
+    def inside(x, k):
+        with pallas_ops.options(**options):
+            return f(x, k)
+
+    return inside
+
+
+def with_own_rule(f):
+    wrapped = jax.custom_jvp(lambda x, k: f(x, k))
+    wrapped.defjvp(lambda primals, moved: jax.jvp(f, primals, moved))
+    return wrapped
+
+
+def calls(f):
+    """Each of our calls that is on its way to the kernels."""
+    return re.findall(r"pallas_ops\[", str(jax.make_jaxpr(f)(X, K)))
+
+
+BODIES = {
+    **WRAPPERS,
+    "while": looped,
+    "custom_jvp": lambda f: jax.jit(with_own_rule(f)),
+    "vmap": lambda f: jax.jit(lambda x, k: jax.vmap(f, (0, None))(x[None], k)),
+    "inlined": lambda f: jax.jit(jax.jit(f, inline=True)),
+    "grad": lambda f: jax.jit(jax.grad(lambda x, k: jnp.sum(f(x, k) ** 2))),
+}
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_options_entered_in_a_body_hold_there(name):
+    wrap = BODIES[name]
+    with offline.as_on_h100():
+        assert calls(accelerate(wrap(conv)))
+        assert not calls(accelerate(wrap(entering(conv, implementation="xla"))))
+        assert not calls(accelerate(jax.jit(entering(wrap(conv), implementation="xla"))))
+    with pallas_ops.options(implementation="xla"):
+        assert calls(accelerate(wrap(entering(conv, implementation=None, card="H100"))))
+
+
+def test_options_in_a_body_end_with_their_block_and_nest():
+    dense = functools.partial(conv, k=jnp.ones((1, 8, 8)))
+
+    @jax.jit
+    def f(x, k):
+        with pallas_ops.options(implementation="xla", card="L4"):
+            x = conv(x, k)
+            with pallas_ops.options(implementation=None):
+                x = conv(x, k)
+            with pallas_ops.options(implementation="mosaic"):
+                x = jax.jit(dense)(x)
+        return conv(x, k)
+
+    with offline.as_on_h100():
+        rows = explain(accelerate(f))(X, K)
+    assert [row.reason.split()[-1] for row in rows] == ["for", "L4", "for", "H100"]
+    assert [row.path for row in rows] == ["xla", "mosaic", "mosaic", "mosaic"]
+    assert calls(accelerate(jax.jit(entering(lambda x, _: dense(x), implementation="mosaic"))))
+
+
+def test_options_in_a_body_reach_derivative_rules():
+    for f in (with_jvp, with_vjp):
+        with offline.as_on_h100():
+            assert not calls(with_gradients(accelerate(jax.jit(entering(f, implementation="xla")))))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_a_gradient_taken_inside_is_told_to_move_out(wrap):
+    step = accelerate(wrap(with_gradients(conv)))
+    with offline.as_on_h100():
+        (left,) = [row for row in explain(step)(X, K) if row.path == "xla"]
+    assert "take gradients outside" in left.reason
+    with pallas_ops.options(implementation="mosaic"), pytest.raises(NotImplementedError, match="gradients outside"):
+        jax.eval_shape(step, X, K)
+
+
 def test_rules_keep_the_options_of_the_call():
     def f(x, k):
         with pallas_ops.options(implementation="xla"):
@@ -155,6 +250,39 @@ def test_what_is_left_alone():
 
     for f in (on_xla, jax.jit(on_xla), solve, jax.jit(solve)):
         assert lax_convolutions(accelerate(f), X, K) == lax_convolutions(f, X, K) > 0
+
+
+def test_what_any_of_our_ops_gives_to_xla_is_left_alone(monkeypatch):
+    offered = []
+    monkeypatch.setitem(rewrites.REWRITES, primitives.scan_p, lambda *types, **params: offered.append(params["length"]))
+
+    def f(x, k):
+        return pallas_ops.gru_scan(jnp.tile(x, 3), jnp.tile(k[0], (8, 3)), implementation="xla")[1]
+
+    for g in (f, jax.jit(f), with_gradients(f), jax.vmap(lambda x, k: f(x, K), (0, None))):
+        jax.eval_shape(accelerate(g), X, K)
+    assert not offered
+    jax.eval_shape(accelerate(jax.jit(WRAPPERS["scan"](f))), X, K)
+    assert set(offered) == {2}
+
+
+def test_a_rewrite_of_a_loop_sees_its_rewritten_body_and_may_decline(monkeypatch):
+    bodies = []
+
+    def rewrite(*types, **params):
+        def replacement(*operands):
+            bodies.append(str(params["jaxpr"]))
+            return primitives.scan_p.bind(*operands, **params)
+
+        return replacement if params["length"] == 2 else None
+
+    monkeypatch.setitem(rewrites.REWRITES, primitives.scan_p, rewrite)
+    declined = jax.jit(lambda x: lax.scan(lambda c, x: (c + x, c), x[0], x))
+    with offline.as_on_h100():
+        jax.eval_shape(accelerate(jax.jit(WRAPPERS["scan"](conv))), X, K)
+        (kept,) = jax.make_jaxpr(accelerate(declined))(X).eqns
+        assert kept.params["jaxpr"] is declined.trace(X).jaxpr
+    assert len(bodies) == 1 and "pallas_ops[" in bodies[0]
 
 
 def test_weak_types_stay():

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 
-from pallas_ops._core import checks, meshes
+from pallas_ops._core import checkpoint, checks, meshes, scopes
 from pallas_ops._core.binding import dispatch
 from pallas_ops._core.binding.call import Arrays, Call, Part, Slot
 from pallas_ops._core.binding.derivatives import Forward
@@ -49,6 +49,10 @@ class Op(abc.ABC):
     def channels(self, data: Any, weights: Any) -> Any:
         """A prefix of `(data, weights, outputs)` with `Channels` for leaves. Residuals are whole."""
         return WHOLE
+
+    def original(self, data: Any, weights: Any) -> checkpoint.Original | None:
+        """The one equation of lax's that the whole call stands for, if any, to ask `jax.checkpoint`'s policy about."""
+        return None
 
     def limit(self, card: Card, data: Any, weights: Any) -> str | None:
         """Why the kernels cannot take these types, if they cannot."""
@@ -131,14 +135,16 @@ def screen(request: Request, op: Op, data: Any, weights: Any, *, batch_ndim: int
 def apply(request: Request, op: Op, data: Any, weights: Any, *, batch_ndim: int) -> Arrays:
     """Runs `op` after `screen` has found no reason against its kernels."""
     call, operands = _call(request, op, data, weights, batch_ndim)
-    return bind(call, *meshes.vary_alike(operands))
+    results = bind(call, *meshes.vary_alike(operands))
+    original = op.original(data, weights)
+    return [checkpoint.saved_like(original, y) for y in results] if original else results
 
 
 @functools.partial(jax.jit, static_argnames=("op", "batch_ndim"))
 def apply_reference(op: Op, data: Any, weights: Any, *, batch_ndim: int) -> Arrays:
     """Runs a reference that takes batch axes itself, with the operands sharded as they would be for the kernels."""
     call, operands = _call(None, op, data, weights, batch_ndim)  # type: ignore[arg-type]
-    with meshes.entered(operands):
+    with meshes.entered(operands), scopes.on_xla():
         alike = resharded(call, meshes.vary_alike(operands))
         return op.reference(*jax.tree.unflatten(jax.tree.structure((data, weights)), alike))
 

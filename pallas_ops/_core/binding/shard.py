@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_ops._core import meshes
+from pallas_ops._core import meshes, scopes
 from pallas_ops._core.binding.call import Arrays, Call, Slot, Types
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.meshes import Label, Split
@@ -130,6 +130,7 @@ def resharded(call: Call, operands: Arrays) -> Arrays:
     return meshes.resharded(operands, shard.specs(call.job.operands), shard.mesh)
 
 
+@scopes.on_xla()
 def run_reference(call: Call, *operands: jax.Array) -> Arrays:
     with meshes.entered(operands):
         return call.job.reference(call, *resharded(call, operands))

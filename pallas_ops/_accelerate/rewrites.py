@@ -1,0 +1,23 @@
+"""The primitives that `accelerate` replaces, each with its rewrite.
+
+A rewrite takes the types of an equation's operands, and the equation's parameters as keywords. It returns a function
+of the operands that gives what the primitive's `bind` would, or None to leave the equation exactly as it is.
+
+It decides from those and from the current `options` alone, and traces nothing, because it is also asked whether a body
+is worth tracing again. When its function is wanted, any bodies among the parameters have been rewritten already.
+"""
+
+from collections.abc import Callable, Sequence
+
+import jax
+from jax.extend.core import Primitive, primitives
+
+from pallas_ops._accelerate import convolution
+
+type Results = jax.Array | Sequence[jax.Array]
+type Replacement = Callable[..., Results]
+type Rewrite = Callable[..., Replacement | None]
+
+REWRITES: dict[Primitive, Rewrite] = {
+    primitives.conv_general_dilated_p: convolution.rewrite,
+}
