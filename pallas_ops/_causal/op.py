@@ -25,12 +25,13 @@ class Causal(binding.Op):
 
     def channels(self, data: Sequences, weights: Weights) -> Any:
         last = binding.Channels(-1, data.x.shape[-1])
-        return Sequences(last, last, binding.WHOLE, binding.WHOLE), last, last
+        return Sequences(last, last, binding.WHOLE, binding.WHOLE, binding.WHOLE), last, last
 
     def _problem(self, data: Sequences, weights: Weights) -> Problem:
         (groups, batch, steps, channels), taps = data.x.shape, weights.kernel.shape[1]
         dtypes = data.x.dtype, weights.kernel.dtype
-        return Problem(groups, batch, steps, channels, taps, *dtypes, self.silu, data.segments is not None)
+        has_segments = data.segment_ids is not None or data.resets is not None
+        return Problem(groups, batch, steps, channels, taps, *dtypes, self.silu, has_segments)
 
     def limit(self, card: Card, data: Sequences, weights: Weights) -> str | None:
         return plan.limit(self._problem(data, weights))

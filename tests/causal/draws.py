@@ -19,13 +19,14 @@ def draw(rng, large):
         ):
             break
     dtype, taps = pick(rng, *DTYPES), pick(rng, 3, 4, 4, int(rng.integers(1, 9)), int(rng.integers(1, 9)))
-    flags = {name: bool(rng.random() < 0.5) for name in ("silu", "bias", "carry", "lengths")}
+    flags = {name: bool(rng.random() < 0.5) for name in ("silu", "bias", "carry", "lengths", "resets")}
     x_dtype = pick(rng, None, None, None, None, "bfloat16", "float16") if dtype == "float32" else None
     layer = oracle.Layer(
         (batch, steps, channels), taps, dtype, **flags, segment=pick(rng, 0, size(rng, 50, 2)), x_dtype=x_dtype
     )
     unplanned = flags | {
         "segments": layer.segment,
+        "resets": layer.segment and layer.resets,
         "one tap": taps == 1,
         "fewer steps than the carry": steps < taps - 1,
     }
@@ -40,9 +41,9 @@ def branches(plans):
     return {
         **{f"vectors of {n}": plans[0].vector == n for n in (1, 2, 4)},
         "forward strips": any_plan(lambda plan: not plan.backward and plan.strips > 1),
-        "forward turns": any_plan(lambda plan: not plan.backward and plan.strip > plan.turn),
+        "forward chunks": any_plan(lambda plan: not plan.backward and plan.strip > plan.chunk),
         "backward strips": any_plan(lambda plan: plan.backward and plan.strips > 1),
-        "rows in turn": any_plan(lambda plan: plan.rows > 1),
-        "long turns": any_plan(lambda plan: plan.turn > 4),
+        "several rows a thread": any_plan(lambda plan: plan.rows > 1),
+        "long chunks": any_plan(lambda plan: plan.chunk > 4),
         "narrower inputs": plans[0].problem.x_dtype != plans[0].problem.dtype,
     }

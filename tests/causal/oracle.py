@@ -15,7 +15,7 @@ from tests.support.data import normal
 class Arrays(NamedTuple):
     data: Any  # x and the initial carry
     weights: Any  # the kernel and the bias
-    constants: Any  # the segment ids and the lengths
+    constants: Any  # the segment ids (integers) or the resets (bools), and the lengths
     cotangents: Any  # of the carry and the outputs
 
 
@@ -23,17 +23,23 @@ def bound(dtype):
     return EXACT_FLOAT32 if dtype == np.float32 else BOUNDS[np.dtype(dtype).name]
 
 
+def _starts_a_segment(marks, row, t):
+    if marks is None:
+        return False
+    return marks[row, t] if marks.dtype == bool else t > 0 and marks[row, t] != marks[row, t - 1]
+
+
 def expected(data, weights, masks, cotangents, *, silu):
     """Returns `(carry, outputs)`, and the gradients of `data` and of `weights`."""
     (x, initial), (kernel, bias), (d_carry, d_outputs) = jax.tree.map(np.float64, (data, weights, cotangents))
-    (ids, lengths), (batch, steps, channels), history = masks, x.shape, len(kernel) - 1
+    (marks, lengths), (batch, steps, channels), history = masks, x.shape, len(kernel) - 1
     inputs = np.concatenate([np.zeros((batch, history, channels)) if initial is None else initial, x], 1)
     carry, outputs, d_inputs, d_kernel = map(np.zeros_like, (d_carry, x, inputs, kernel))
     d_bias = np.zeros(channels)
     for row in range(batch):
         length, oldest = steps if lengths is None else min(max(lengths[row], 0), steps), 0  # of `inputs` in the segment
         for t in range(length):
-            if ids is not None and t and ids[row, t] != ids[row, t - 1]:
+            if _starts_a_segment(marks, row, t):
                 oldest = t + history
             seen = slice(max(t, oldest), t + history + 1)
             taps = slice(seen.start - t, None)
@@ -58,9 +64,10 @@ class Layer:
     silu: bool = True
     bias: bool = True
     carry: bool = True
-    segment: int = 3  # the mean length of one, or 0 for no ids
+    segment: int = 3  # the mean length of one, or 0 for no segments
     lengths: bool = True
     x_dtype: str | None = None  # of `x` and the carry, if they are narrower than the weights
+    resets: bool = False  # whether they mark the segments, and not ids
 
     def arrays(self, seed=0):
         (batch, steps, channels), rng, narrow = self.shape, np.random.default_rng(seed), self.x_dtype or self.dtype
@@ -71,10 +78,13 @@ class Layer:
 
         data = draw(self.shape, narrow), draw(carry_shape, narrow) if self.carry else None
         weights = draw((self.taps, channels), scale=self.taps**-0.5), draw(channels) if self.bias else None
-        ids = np.cumsum(rng.random((batch, steps)) * self.segment < 1, 1, np.int32) % 2 if self.segment else None
+        marks = None
+        if self.segment:
+            starts = rng.random((batch, steps)) * self.segment < 1
+            marks = starts if self.resets else np.cumsum(starts, 1, np.int32) % 2
         lengths = np.int32([steps, *rng.integers(steps + 1, size=batch)][:batch]) if self.lengths else None
         cotangents = draw(carry_shape, narrow if self.carry else self.dtype), draw(self.shape)
-        return Arrays(data, weights, (ids, lengths), cotangents)
+        return Arrays(data, weights, (marks, lengths), cotangents)
 
     def types(self):
         """Of `arrays`, which may be too large to draw."""
@@ -83,7 +93,11 @@ class Layer:
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct([sizes.get(n, n) for n in a.shape], a.dtype), small)
 
     def function(self, data, weights, masks, implementation=None):
-        options = {"initial_carry": data[1], "segment_ids": masks[0], "seq_lengths": masks[1]}
+        options = {
+            "initial_carry": data[1],
+            "resets" if self.resets else "segment_ids": masks[0],
+            "seq_lengths": masks[1],
+        }
         activation = "silu" if self.silu else None
         return pallas_ops.causal_conv1d(
             data[0], *weights, activation=activation, **options, implementation=implementation

@@ -30,6 +30,9 @@ X, KERNEL = normal((2, 5, 6)), normal((4, 6), seed=1)
         ({"initial_carry": X}, ValueError, r"initial_carry must have shape \(2, 3, 6\)"),
         ({"segment_ids": X[..., 0]}, TypeError, "segment_ids must have an integer dtype"),
         ({"segment_ids": [0] * 5}, ValueError, r"segment_ids must have shape \(2, 5\)"),
+        ({"resets": [0] * 5}, ValueError, r"resets must have shape \(2, 5\)"),
+        ({"resets": "first"}, TypeError, "resets must be an array"),
+        ({"resets": X[..., 0], "segment_ids": np.zeros((2, 5), int)}, ValueError, "one of them, not both"),
         ({"seq_lengths": 3}, ValueError, r"seq_lengths must have shape \(2,\)"),
     ],
 )
@@ -47,6 +50,12 @@ def test_flaxs_kernel_and_no_batch_axis():
 def test_ids_that_differ_beyond_32_bits(kind):
     ids, run = [0, 0, 1, 1, 0], lambda ids: causal_conv1d(X[0], KERNEL, segment_ids=ids)
     assert_same_bits(run(kind([n << 32 for n in ids])), run(np.int8(ids)))
+
+
+def test_any_value_but_zero_resets():
+    want = causal_conv1d(X[0], KERNEL, segment_ids=[0, 0, 1, 2, 2])
+    for resets in ([0, 0, 1 << 32, -1, 0], np.float32([0, 0, 0.5, 2, 0]), np.array([0, 0, 1, 1, 0], bool)):
+        assert_same_bits(causal_conv1d(X[0], KERNEL, resets=resets), want)
 
 
 @pytest.mark.parametrize("taps", [1, 4])

@@ -40,8 +40,9 @@ def test_workload(name, dtype):
 
 
 @pytest.mark.parametrize("shape", [(8, 2048, 4352), (3001, 5, 1024)], ids=str)
-def test_segments_lengths_and_the_carry_together(shape):
-    check_on_device(Layer(shape, dtype="bfloat16", segment=7))
+@pytest.mark.parametrize("resets", [False, True], ids=["ids", "resets"])
+def test_segments_lengths_and_the_carry_together(shape, resets):
+    check_on_device(Layer(shape, dtype="bfloat16", segment=7, resets=resets))
 
 
 @pytest.mark.parametrize(
@@ -51,6 +52,7 @@ def test_segments_lengths_and_the_carry_together(shape):
         Layer((5, 77, 130), 7, "float16"),
         Layer((2, 301, 36), 3, silu=False, x_dtype="bfloat16"),
         Layer((7, 2, 5), 8),
+        Layer((9, 45, 6), 5, resets=True),
         Layer((3, 1, 12), 1, segment=0, lengths=False),
     ],
     ids=lambda layer: str(layer.shape),

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.lowering
 
 
 @pytest.mark.parametrize(
-    "layer", [Layer((3, 2**20, 4096), 4, "bfloat16"), Layer((8, 2048, 4352), 8)], ids=["huge", "8 taps"]
+    "layer", [Layer((3, 2**20, 4096), 4, "bfloat16", resets=True), Layer((8, 2048, 4352), 8)], ids=["huge", "8 taps"]
 )
 def test_kernels_compile_without_spills(layer):
     assert [spilled for _, spilled in kernel_resources(layer.passes, layer.types())] == [0, 0]

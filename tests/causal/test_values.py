@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_ops import causal_conv1d
 from pallas_ops._causal import plan
 from pallas_ops._core.card import CARDS
 from tests.causal.oracle import Layer, expected
@@ -16,8 +17,10 @@ from tests.support.accuracy import assert_same_bits
 both_paths = pytest.mark.parametrize("implementation", ["mosaic", "xla"])
 PLAIN = {"bias": False, "carry": False, "segment": 0, "lengths": False}
 PACKED = Layer((6, 37, 6))  # Several tests share its compiled program.
+RESET = dataclasses.replace(PACKED, resets=True)
 LAYERS = {
     "everything": PACKED,
+    "resets": RESET,
     "plain": Layer((2, 50, 8), 3, "bfloat16", silu=False, **PLAIN),
     "one tap": Layer((3, 9, 3), 1, "float16"),
     "fewer steps than the carry": Layer((5, 2, 5), 8, segment=6),
@@ -35,7 +38,7 @@ def test_a_thread_with_several_rows(monkeypatch):
     choose = plan.choose
 
     def few_threads(*args, backward):
-        return dataclasses.replace(choose(*args, backward=backward), strip=2, turn=2, rows=1 + backward)
+        return dataclasses.replace(choose(*args, backward=backward), strip=2, chunk=2, rows=1 + backward)
 
     monkeypatch.setattr(plan, "choose", few_threads)
     Layer((5, 7, 2), silu=False).check()
@@ -47,6 +50,25 @@ def test_boundaries_at_the_ends(implementation):
     ids[0], ids[1, 35:], ids[2, 36:], ids[3, 35], ids[4, 1:], ids[5, 1] = np.arange(37), 2, 2, 2, 2, 2
     for lengths in ([37] * 6, [0, 36, 99, -1, 2, 3]):
         PACKED.check(PACKED.arrays()._replace(constants=(ids, np.int32(lengths))), implementation)
+
+
+@both_paths
+def test_resets_at_the_ends_and_in_the_padding(implementation):
+    resets = np.zeros((6, 37), bool)
+    resets[0] = True
+    resets[[1, 2, 3, 3, 4, 5], [35, 36, 0, 35, 0, 1]] = True
+    for lengths in ([37] * 6, [0, 36, 36, 0, 1, 2]):
+        RESET.check(RESET.arrays()._replace(constants=(resets, np.int32(lengths))), implementation)
+
+
+@both_paths
+def test_a_reset_at_step_0_drops_even_a_carry_of_nan(implementation):
+    arrays = RESET.arrays()
+    (x, carry), (resets, _) = arrays.data, arrays.constants
+    resets[:, 0] = True
+    arrays = arrays._replace(constants=(resets, np.int32([37, 1, 2, 3, 4, 20])))
+    got = RESET.passes(arrays._replace(data=(x, carry * np.nan)), implementation)
+    RESET.assert_close(got, expected(*arrays, silu=True))
 
 
 @both_paths
@@ -78,14 +100,25 @@ def test_scaled_cotangents_and_a_saturated_activation(scale, implementation):
 
 
 @both_paths
+def test_a_piece_may_start_a_segment(implementation):
+    x, kernel, resets = np.float32([[1], [2], [3], [4]]), np.ones((2, 1), "f"), np.array([1, 0, 1, 0])
+    carry, first = causal_conv1d(x[:2], kernel, resets=resets[:2], implementation=implementation)
+    _, second = causal_conv1d(x[2:], kernel, initial_carry=carry, resets=resets[2:], implementation=implementation)
+    assert np.concatenate([first, second]).ravel().tolist() == [1, 3, 3, 7]
+
+
+@both_paths
 def test_pieces_give_the_whole(implementation):
-    layer = Layer((2, 8, 2), segment=0, lengths=False, silu=False)
-    arrays = layer.arrays()
+    """Row 0 is one segment, and the others have a reset at each step in turn."""
+    layer = Layer((9, 8, 2), lengths=False, silu=False, resets=True)
+    resets = np.eye(9, 8, -1, dtype=bool)
+    arrays = layer.arrays()._replace(constants=(resets, None))
 
     def in_pieces(data, weights):
         (x, carry), pieces = data, []
         for start, stop in itertools.pairwise([0, 1, 3, 8]):
-            carry, outputs = layer.function((x[:, start:stop], carry), weights, (None, None), implementation)
+            masks = resets[:, start:stop], None
+            carry, outputs = layer.function((x[:, start:stop], carry), weights, masks, implementation)
             pieces.append(outputs)
         return carry, jnp.concatenate(pieces, 1)
 
@@ -112,8 +145,9 @@ def test_one_gradient_alone(argument):
 
 
 @pytest.mark.parametrize("shape", [(0, 5, 4), (2, 0, 4), (2, 5, 0)])
-def test_empty(shape):
-    Layer(shape).check()
+@pytest.mark.parametrize("resets", [False, True], ids=["ids", "resets"])
+def test_empty(shape, resets):
+    Layer(shape, resets=resets).check()
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
@@ -122,4 +156,4 @@ def test_float32_sums_stay_short_and_partial_sums_small(card):
     for shape in [(1, 10**7, 64), (8, 2048, 4352), (10**6, 3, 512), (3000, 700, 1024)]:
         chosen = plan.choose(card, plan.Problem(1, *shape, 4, float32, float32, True, True), backward=True)
         assert 1 <= chosen.rows * chosen.strip <= 512
-        assert 5 * chosen.row_runs * chosen.strips < shape[0] * shape[1] / 8
+        assert 5 * chosen.parts < shape[0] * shape[1] / 8

@@ -1,6 +1,5 @@
 """What users stored with commit 6ef3064 (0.2.0) opens in every later release: LSTM layers, and optimizers' states."""
 
-import jax
 import jax.numpy as jnp
 import optax
 import pytest

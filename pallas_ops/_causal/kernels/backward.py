@@ -1,119 +1,196 @@
 """Every gradient, from one read of `x` and of the outputs' cotangent.
 
-A thread recomputes each step's slope, and adds the step's terms to a ring of the input gradients that are still open.
-It runs K - 1 steps past its strip to finish the last of those. The weights' gradients take only the strip's own steps:
-each thread writes its sums, and XLA adds them in a fixed order.
+A thread recomputes each step's slope, and adds the step's terms to the gradients of the K inputs in its window. The
+oldest of those is then complete, and is stored. So it runs K - 1 steps past its strip to finish the last ones. The
+weights' gradients take only the strip's own steps: each thread writes its sums, and XLA adds them in a fixed order.
 
 The carry is a copy of some inputs, so the thread that wrote those inputs' gradients then adds its cotangent to them.
 """
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._causal.kernels.strip import ZERO, Filter, Place, Step, Strip, Vector, launch, sigmoid
+from pallas_ops._causal.kernels.strip import ZERO, Filter, Strip, ThreadIndex, Timestep, Vector, launch, sigmoid
 from pallas_ops._causal.plan import Plan
 from pallas_ops._causal.reference import Sequences, Weights
 from pallas_ops._core import simt
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Bool, Float, Int, Pointer
 from pallas_ops._core.simt.products import add_products
 
-Sums = dict[tuple[int, int], Scalar]  # by lag and channel
-_BIAS = -1  # in place of a lag
+type Sums = dict[tuple[int, int], Float]  # by lag and channel
+_BIAS = -1  # In place of a lag: the bias is a tap whose input is always 1.
+
+
+class _Inputs[T](NamedTuple):
+    data: Sequences[T]
+    weights: Weights[T]
+    d_outputs: T
+    d_carry: T | None
+
+
+class _Gradients[T](NamedTuple):
+    """None where a gradient is not wanted. A weight's is `[groups, parts, ...]`, with a part for each thread's sum."""
+
+    x: T | None
+    initial_carry: T | None
+    kernel: T | None
+    bias: T | None
+
+
+class _Open(NamedTuple):
+    """The sums that one step hands to the next."""
+
+    d_inputs: Sums
+    d_weights: Sums
 
 
 def backward(
-    plan: Plan, data: Sequences, weights: Weights, d_outputs: jax.Array, d_carry: jax.Array | None, wanted: Any
-) -> tuple[Sequences, Weights]:
-    """`wanted` is like `(data, weights)`, with bools. The weights' gradients are float32."""
-    problem, channels = plan.problem, range(plan.vector)
-    lags = Weights(range(problem.taps)[::-1] if wanted[1].kernel else (), [_BIAS] if wanted[1].bias else ())
-    parts = plan.row_runs * plan.strips
+    plan: Plan,
+    data: Sequences[jax.Array],
+    weights: Weights[jax.Array],
+    d_outputs: jax.Array,
+    d_carry: jax.Array | None,
+    wanted: tuple[Sequences[bool], Weights[bool]],
+) -> tuple[Sequences[jax.Array | None], Weights[jax.Array | None]]:
+    """The gradients that are `wanted`. Those of the weights are float32."""
+    wanted_data, wanted_weights = wanted
 
-    def work(place: Place, inputs: Any, outputs: Any) -> None:
-        own, (d_x, d_initial, partials) = Filter(plan, place, inputs[1]), outputs
+    def like(array: jax.Array | None, is_wanted: bool | None) -> jax.ShapeDtypeStruct | None:
+        return jax.ShapeDtypeStruct(array.shape, array.dtype) if array is not None and is_wanted else None
 
-        def one_row(row: Scalar, sums: Sums) -> Sums:
-            strip = Strip(plan, place, row, inputs[0])
-            targets = strip.sequence(d_x), strip.carry(d_initial)
-            sums = _roll(strip, own, strip.sequence(inputs[2]), *targets, sums)
-            if inputs[3]:
-                _add_carry_cotangent(strip, strip.carry(inputs[3]), *targets)
-            return sums
+    def parts_of(weight: jax.Array | None, is_wanted: bool | None) -> jax.ShapeDtypeStruct | None:
+        if weight is None or not is_wanted:
+            return None
+        return jax.ShapeDtypeStruct((plan.problem.groups, plan.parts, *weight.shape[1:]), jnp.float32)
 
-        sums = {(lag, c): ZERO for lag in (*lags.kernel, *lags.bias) for c in channels}
-        first = place.row_run * plan.rows
-        if plan.rows == 1:
-            sums = one_row(first, sums)
-        else:
-            sums = lax.fori_loop(first, jnp.minimum(first + plan.rows, problem.batch), one_row, sums)
-        for partial, own_lags in zip(partials, lags, strict=True):
-            if size := len(own_lags) * problem.channels:
-                at = partial.at(place.group, parts * size).at(place.row_run, plan.strips * size).at(place.strip, size)
-                for n, lag in enumerate(own_lags):
-                    simt.store(at + place.channel + n * problem.channels, [sums[lag, c] for c in channels])
+    types = _Gradients(
+        x=like(data.x, wanted_data.x),
+        initial_carry=like(data.initial_carry, wanted_data.initial_carry),
+        kernel=parts_of(weights.kernel, wanted_weights.kernel),
+        bias=parts_of(weights.bias, wanted_weights.bias),
+    )
+    inputs = _Inputs(data, weights, d_outputs, d_carry)
+    found: _Gradients[jax.Array] = launch(plan, "causal_backward", functools.partial(_work, plan), inputs, types)
+    d_data = Sequences(found.x, found.initial_carry, segment_ids=None, resets=None, lengths=None)
+    return d_data, jax.tree.map(lambda parts: parts.sum(1), Weights(found.kernel, found.bias))
 
-    def like(array: Any, is_wanted: bool) -> Any:
-        return jax.ShapeDtypeStruct(array.shape, array.dtype) if is_wanted else None
 
-    def partials_like(weight: Any, is_wanted: bool) -> Any:
-        return jax.ShapeDtypeStruct((problem.groups, parts, *weight.shape[1:]), jnp.float32) if is_wanted else None
+def _work(plan: Plan, index: ThreadIndex, inputs: _Inputs[Pointer], gradients: _Gradients[Pointer]) -> None:
+    own_filter = Filter(plan, index, inputs.weights)
 
-    outputs = *map(like, data[:2], wanted[0][:2]), Weights(*map(partials_like, weights, wanted[1]))
-    d_x, d_initial, partials = launch(plan, "causal_backward", work, (data, weights, d_outputs, d_carry), outputs)
-    return Sequences(d_x, d_initial, None, None), jax.tree.map(lambda partial: partial.sum(1), partials)
+    def one_row(row: Int, d_weights: Sums) -> Sums:
+        strip = Strip(plan, index, row, inputs.data)
+        d_x = None if gradients.x is None else strip.in_sequence(gradients.x)
+        d_initial = None if gradients.initial_carry is None else strip.in_carry(gradients.initial_carry)
+        d_weights = _one_strip(strip, own_filter, strip.in_sequence(inputs.d_outputs), d_x, d_initial, d_weights)
+        if inputs.d_carry is not None:
+            _add_carry_cotangent(strip, strip.in_carry(inputs.d_carry), d_x, d_initial)
+        return d_weights
+
+    kernel_lags = [] if gradients.kernel is None else list(reversed(range(plan.problem.taps)))
+    bias_lags = [] if gradients.bias is None else [_BIAS]
+    d_weights: Sums = {(lag, channel): ZERO for lag in kernel_lags + bias_lags for channel in range(plan.vector)}
+    first_row = index.row_block * plan.rows
+    if plan.rows == 1:
+        d_weights = one_row(first_row, d_weights)
+    else:
+        d_weights = lax.fori_loop(first_row, jnp.minimum(first_row + plan.rows, plan.problem.batch), one_row, d_weights)
+
+    if gradients.kernel is not None:
+        _store_part(plan, index, gradients.kernel, kernel_lags, d_weights)
+    if gradients.bias is not None:
+        _store_part(plan, index, gradients.bias, bias_lags, d_weights)
+
+
+def _store_part(plan: Plan, index: ThreadIndex, parts: Pointer, lags: Sequence[int], d_weights: Sums) -> None:
+    """Writes a thread's sums into `parts`, which is `[groups, row blocks, strips, lags, channels]`."""
+    channels = plan.problem.channels
+    size = len(lags) * channels
+    part = parts.at(index.group, plan.parts * size).at(index.row_block, plan.strips * size).at(index.strip, size)
+    for tap, lag in enumerate(lags):
+        simt.store(part + index.channel + tap * channels, [d_weights[lag, channel] for channel in range(plan.vector)])
 
 
 def _through_silu(z: Vector, cotangents: Vector) -> Vector:
+    """The slope of `z * sigmoid(z)` is `sigmoid(z) * (1 + z * (1 - sigmoid(z)))`."""
     gates = [sigmoid(value) for value in z]
     factors = simt.fma(z, [1 - gate for gate in gates], [1.0] * len(z))
     return [cotangent * gate * factor for cotangent, gate, factor in zip(cotangents, gates, factors, strict=True)]
 
 
-def _roll(strip: Strip, own: Filter, d_outputs: Pointer, d_x: Any, d_initial: Any, sums: Sums) -> Sums:
-    """Stores the gradients of the strip's inputs, and returns `sums` with its terms added."""
-    history, channels = strip.history, range(strip.plan.vector)
+def _one_strip(
+    strip: Strip,
+    own_filter: Filter,
+    d_outputs: Pointer,
+    d_x: Pointer | None,
+    d_initial: Pointer | None,
+    d_weights: Sums,
+) -> Sums:
+    """Stores the gradients of the strip's inputs, and returns `d_weights` with the strip's terms added."""
+    history = strip.history
+    channels = range(strip.plan.vector)
 
-    def visit(step: Step, state: tuple[Sums, Sums]) -> tuple[Sums, Sums]:
-        (ring, sums), (d_z,) = state, step.others
+    def add_input_terms(step: Timestep, d_z: Vector, d_inputs: Sums) -> Sums:
+        # In the padding `d_z` is zero, so only a segment's start has to keep it from the inputs.
+        sees: list[Bool] = [True] * (history + 1) if strip.marks is None else [True, *step.sees[1:]]
+        products = [
+            ((lag, channel), d_z[channel], tap[channel], sees[lag])
+            for lag, tap in enumerate(own_filter.taps)
+            for channel in channels
+        ]
+        newest: Sums = {(0, channel): ZERO for channel in channels}
+        return add_products(d_inputs | newest, products)
+
+    def add_weight_terms(step: Timestep, d_z: Vector, d_weights: Sums) -> Sums:
+        in_strip = step.position < strip.stop
+        counts = {_BIAS: in_strip} | {lag: in_strip & sees for lag, sees in enumerate(step.sees)}
+        inputs: dict[int, Vector] = {_BIAS: [np.float32(1)] * len(channels), **dict(enumerate(step.window))}
+        products = [((lag, channel), d_z[channel], inputs[lag][channel], counts[lag]) for lag, channel in d_weights]
+        return add_products(d_weights, products)
+
+    def store_oldest(step: Timestep, d_inputs: Sums) -> None:
+        values = [d_inputs[history, channel] for channel in channels]
+        offset = step.offset - history
+        if d_x is not None:
+            in_strip = simt.within(step.chunk_start - strip.start + offset, strip.stop - strip.start)
+            simt.store(strip.at(d_x, step.chunk_start, offset), values, in_strip)
+        if d_initial is not None and offset < 0:
+            in_carry = (strip.start == 0) & (step.position < history)
+            simt.store(strip.at(d_initial, step.chunk_start, offset), values, in_carry)
+
+    def visit(step: Timestep, sums: _Open) -> _Open:
+        (d_z,) = step.streams  # `z` is the output before the activation.
         if strip.plan.problem.silu:
-            d_z = _through_silu(own.apply(step), d_z)
+            d_z = _through_silu(own_filter.apply(step), d_z)
+        d_inputs = add_input_terms(step, d_z, sums.d_inputs)
+        d_weights = add_weight_terms(step, d_z, sums.d_weights)
+        store_oldest(step, d_inputs)
+        one_step_older = {(lag + 1, channel): value for (lag, channel), value in d_inputs.items() if lag < history}
+        return _Open(one_step_older, d_weights)
 
-        # Past the length `d_z` is zero, so only a segment's start has to keep it from the inputs.
-        links = [True, *step.links[1:]] if strip.segments else [True] * (history + 1)
-        products = (((lag, c), d_z[c], taps[c], links[lag]) for lag, taps in enumerate(own.taps) for c in channels)
-        ring = add_products(ring | {(0, c): ZERO for c in channels}, products)
-
-        is_inside = step.position < strip.stop
-        counts = {_BIAS: is_inside} | {lag: is_inside & link for lag, link in enumerate(step.links)}
-        factors = {_BIAS: [np.float32(1)] * len(channels)} | dict(enumerate(step.window))
-        sums = add_products(sums, (((lag, c), d_z[c], factors[lag][c], counts[lag]) for lag, c in sums))
-
-        finished, offset = [ring[history, c] for c in channels], step.number - history
-        if d_x:
-            is_own = simt.within(step.first - strip.start + offset, strip.stop - strip.start)
-            simt.store(strip.at(d_x, step.first, offset), finished, is_own)
-        if d_initial and offset < 0:
-            is_carried = (strip.start == 0) & (step.position < history)
-            simt.store(strip.at(d_initial, step.first, offset), finished, is_carried)
-        return {(lag + 1, c): value for (lag, c), value in ring.items() if lag < history}, sums
-
-    ring = {(lag + 1, c): ZERO for lag in range(history) for c in channels}
-    return strip.roll(strip.stop + history, [d_outputs], visit, (ring, sums))[1]
+    d_inputs: Sums = {(lag, channel): ZERO for lag in range(1, history + 1) for channel in channels}
+    return strip.slide(strip.stop + history, [d_outputs], visit, _Open(d_inputs, d_weights)).d_weights
 
 
-def _add_carry_cotangent(strip: Strip, d_carry: Pointer, d_x: Any, d_initial: Any) -> None:
-    end, vector = jnp.asarray(strip.length), strip.plan.vector
-    _, count = strip.segment_before(end)
-    for back in range(1, strip.history + 1):
-        position = end - back
-        in_x = simt.within(position - strip.start, strip.stop - strip.start)
+def _add_carry_cotangent(strip: Strip, d_carry: Pointer, d_x: Pointer | None, d_initial: Pointer | None) -> None:
+    """A row shorter than the carry passes on some of its initial carry, so both gradients may have a share."""
+    row_end = jnp.asarray(strip.length)
+    segment = strip.segment_before(row_end)
+    for lag in range(1, strip.history + 1):
+        position = row_end - lag
+        in_strip = simt.within(position - strip.start, strip.stop - strip.start)
         in_carry = (position < 0) & (strip.start == 0)
-        for target, is_own in ((d_x, in_x), (d_initial, in_carry)):
-            if target:
-                at, where = strip.at(target, end, -back), simt.both(is_own, count >= back)
-                pairs = zip(*(simt.load(p, vector, where) for p in (at, d_carry + -back * strip.channels)), strict=True)
-                simt.store(at, [a + b for a, b in pairs], where)
+        for gradient, is_own in ((d_x, in_strip), (d_initial, in_carry)):
+            if gradient is None:
+                continue
+            target = strip.at(gradient, row_end, -lag)
+            is_added = simt.both(is_own, segment.length >= lag)
+            so_far = simt.load(target, strip.plan.vector, is_added)
+            cotangents = simt.load(d_carry + -lag * strip.channels, strip.plan.vector, is_added)
+            simt.store(target, [a + b for a, b in zip(so_far, cotangents, strict=True)], is_added)
