@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_ops._core import checks, masks, options
-from pallas_ops._rnn import api, arguments, reference
+from pallas_ops._rnn import api, arguments, arrays
 from pallas_ops._rnn.cell import Cell
 from pallas_ops._rnn.gru import Gru
 
@@ -87,9 +87,9 @@ class Stack:
         def call(x: jax.Array, weights: Weights, resets: ArrayLike | None, reverse: bool) -> Any:
             if self.dtype is not None:
                 x, weights = jax.tree.map(lambda array: array.astype(self.dtype), (x, dict(weights)))
-            own = reference.Weights(**{"bias": None, "recurrent_bias": None, **weights})
+            own = arrays.Weights(**{"bias": None, "recurrent_bias": None, **weights})
             own = own._replace(kernel=checks.float_array("kernel", own.kernel))
-            return reference.Sequences(x, next(starts), seq_lengths, resets), own, reverse
+            return arguments.UserSequences(x, next(starts), seq_lengths, resets), own, reverse
 
         for layer in range(self.num_layers):
             if layer and self.drops:

@@ -15,11 +15,13 @@ from pallas_ops._core.options import Implementation
 from pallas_ops._core.precision import resolve_precision
 from pallas_ops._core.request import Request
 from pallas_ops._rnn import arguments
+from pallas_ops._rnn.arguments import UserSequences
+from pallas_ops._rnn.arrays import Sequences, Weights
 from pallas_ops._rnn.cell import Cell
 from pallas_ops._rnn.gru import Gru
 from pallas_ops._rnn.lstm import Lstm
 from pallas_ops._rnn.op import Rnn
-from pallas_ops._rnn.reference import Recurrence, Sequences, Weights
+from pallas_ops._rnn.reference import Recurrence
 
 
 def gru(
@@ -63,7 +65,7 @@ def gru(
       The final state `[..., H]`, and the outputs, shaped as `x` with H features.
     """
     weights = Weights(checks.float_array("kernel", kernel), recurrent_kernel, bias, recurrent_bias)
-    data = Sequences(x, initial_carry, seq_lengths, resets)
+    data = UserSequences(x, initial_carry, seq_lengths, resets)
     return _run(Gru(), data, weights, reverse, time_major, precision, implementation)
 
 
@@ -85,7 +87,7 @@ def gru_scan(
     The other arguments and the results are those of `gru`.
     """
     weights = Weights(None, recurrent_kernel, None, recurrent_bias)
-    data = Sequences(input_gates, initial_carry, seq_lengths, resets)
+    data = UserSequences(input_gates, initial_carry, seq_lengths, resets)
     return _run(Gru(), data, weights, reverse, time_major, precision, implementation)
 
 
@@ -126,7 +128,7 @@ def lstm(
       The final `(c, h)`, and the outputs, shaped as `x` with H features.
     """
     weights = Weights(checks.float_array("kernel", kernel), recurrent_kernel, bias, recurrent_bias)
-    data = Sequences(x, initial_carry, seq_lengths, resets)
+    data = UserSequences(x, initial_carry, seq_lengths, resets)
     return _run(Lstm(), data, weights, reverse, time_major, precision, implementation)
 
 
@@ -148,18 +150,18 @@ def lstm_scan(
     The other arguments and the results are those of `lstm`.
     """
     weights = Weights(None, recurrent_kernel, None, recurrent_bias)
-    data = Sequences(input_gates, initial_carry, seq_lengths, resets)
+    data = UserSequences(input_gates, initial_carry, seq_lengths, resets)
     return _run(Lstm(), data, weights, reverse, time_major, precision, implementation)
 
 
-def _run(cell: Cell, data: Sequences, weights: Weights, reverse: bool, *settings: Any) -> Any:
+def _run(cell: Cell, data: UserSequences, weights: Weights, reverse: bool, *settings: Any) -> Any:
     (carry,), outputs = directions(cell, [(data, weights, checks.flag("reverse", reverse))], *settings)
     return carry if cell.states > 1 else carry[0], outputs
 
 
 def directions(
     cell: Cell,
-    calls: Sequence[tuple[Sequences, Weights, bool]],
+    calls: Sequence[tuple[UserSequences, Weights, bool]],
     time_major: bool,
     precision: Any,
     implementation: Implementation,

@@ -1,33 +1,57 @@
 """Checks a recurrent layer's arguments, and brings them to the form that `Sequences` and `Weights` describe."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
 from pallas_ops._core import checks, masks
 from pallas_ops._core.precision import widened
+from pallas_ops._rnn.arrays import Sequences, Weights
 from pallas_ops._rnn.cell import Cell
-from pallas_ops._rnn.reference import Sequences, Weights
+
+type Carry = ArrayLike | Sequence[ArrayLike]  # a GRU's `h`, or an LSTM's `(c, h)`
 
 
-def checked(cell: Cell, data: Sequences, weights: Weights, time_major: bool) -> tuple[Sequences, Weights, list[Any]]:
-    """Also returns the dtype that each state goes back in."""
-    weights = _weights(cell, weights)
-    data = _sequences(cell, data, weights, time_major)
+class UserSequences(NamedTuple):
+    """`Sequences` as the user gave them: unchecked, and perhaps time-major."""
+
+    x: ArrayLike
+    initial_carry: Carry | None
+    lengths: ArrayLike | None
+    resets: ArrayLike | None
+
+
+class Checked(NamedTuple):
+    data: Sequences[jax.Array]
+    weights: Weights[jax.Array]
+    carry_dtypes: list[np.dtype]  # that each state goes back to the user in
+
+
+def checked(cell: Cell, given: UserSequences, given_weights: Weights[ArrayLike], time_major: bool) -> Checked:
+    weights = _checked_weights(cell, given_weights)
+    data = _checked_sequences(cell, given, weights, time_major)
     dtype = jnp.result_type(data.x, *jax.tree.leaves(weights))
     carry_dtypes = [state.dtype for state in data.initial_carry] if data.initial_carry else [dtype] * cell.states
 
-    def readable(array: jax.Array) -> jax.Array:
+    def readable[Tree](arrays: Tree) -> Tree:
         """The kernels widen any dtype of theirs as they load it, which saves a launch."""
-        return array.astype(widened(dtype)) if checks.dtype_limit(array.dtype) else array
+        return jax.tree.map(lambda x: x.astype(widened(dtype)) if checks.dtype_limit(x.dtype) else x, arrays)
 
-    data = data._replace(x=data.x.astype(dtype), initial_carry=jax.tree.map(readable, data.initial_carry))
-    matrices = jax.tree.map(lambda matrix: matrix.astype(dtype), weights[:2])
-    return data, Weights(*matrices, *jax.tree.map(readable, weights[2:])), carry_dtypes
+    data = data._replace(x=data.x.astype(dtype), initial_carry=readable(data.initial_carry))
+    weights = Weights(
+        kernel=None if weights.kernel is None else weights.kernel.astype(dtype),
+        recurrent_kernel=weights.recurrent_kernel.astype(dtype),
+        bias=readable(weights.bias),
+        recurrent_bias=readable(weights.recurrent_bias),
+    )
+    return Checked(data, weights, carry_dtypes)
 
 
-def states(cell: Cell, carry: Any) -> tuple[jax.Array, ...]:
+def states(cell: Cell, carry: Carry) -> tuple[jax.Array, ...]:
     """The arrays of a user's `initial_carry`."""
     if cell.states == 1:
         return (checks.float_array("initial_carry", carry),)
@@ -41,30 +65,54 @@ def _torch_hint(cell: Cell) -> str:
     return f" That is PyTorch's layout: pallas_ops.convert.{cell.name}_from_torch converts its weights."
 
 
-def _weights(cell: Cell, weights: Weights) -> Weights:
-    recurrent = checks.float_array("recurrent_kernel", weights.recurrent_kernel)
+def _recurrent_kernel_hint(cell: Cell, shape: tuple[int, ...]) -> str:
+    """What a `recurrent_kernel` of the wrong shape may have been meant for."""
+    if len(shape) != 2 or 0 in shape:
+        return ""
+    rows, columns = shape
+    if rows == cell.gates * columns:
+        return f" Expected {(columns, rows)}.{_torch_hint(cell)}"
+    if columns == 3 * rows:
+        return " That is a GRU's."
+    if columns == 4 * rows:
+        return " That is an LSTM's."
+    return ""
+
+
+def _checked_weights(cell: Cell, given: Weights[ArrayLike]) -> Weights[jax.Array]:
+    """The shape of `kernel` is left for `_checked_sequences`, which knows that of `x`."""
+    recurrent = checks.float_array("recurrent_kernel", given.recurrent_kernel)
     if recurrent.ndim != 2 or recurrent.shape[1] != cell.gates * recurrent.shape[0] or not recurrent.size:
-        message = f"recurrent_kernel must have shape [H, {cell.gates}H] with H >= 1, but got {recurrent.shape}."
-        if recurrent.ndim == 2 and recurrent.size:
-            rows, columns = recurrent.shape
-            message += f" Expected {(columns, rows)}.{_torch_hint(cell)}" * (rows == cell.gates * columns)
-            message += {3: " That is a GRU's.", 4: " That is an LSTM's."}.get(columns / rows, "")  # type: ignore[call-overload]
-        raise ValueError(message)
-    biases, beside = {}, f"recurrent_kernel of shape {recurrent.shape}"
-    for name in ("bias", "recurrent_bias"):
-        if (value := getattr(weights, name)) is not None:
-            biases[name] = checks.float_array(name, value)
-            checks.require_shape(name, biases[name], recurrent.shape[1:], beside)
-    return weights._replace(recurrent_kernel=recurrent, **biases)
+        hint = _recurrent_kernel_hint(cell, recurrent.shape)
+        raise ValueError(
+            f"recurrent_kernel must have shape [H, {cell.gates}H] with H >= 1, but got {recurrent.shape}.{hint}"
+        )
+
+    def checked_bias(name: str, value: ArrayLike | None) -> jax.Array | None:
+        if value is None:
+            return None
+        bias = checks.float_array(name, value)
+        checks.require_shape(name, bias, recurrent.shape[1:], f"recurrent_kernel of shape {recurrent.shape}")
+        return bias
+
+    return Weights(
+        kernel=None if given.kernel is None else checks.float_array("kernel", given.kernel),
+        recurrent_kernel=recurrent,
+        bias=checked_bias("bias", given.bias),
+        recurrent_bias=checked_bias("recurrent_bias", given.recurrent_bias),
+    )
 
 
-def _sequences(cell: Cell, data: Sequences, weights: Weights, time_major: bool) -> Sequences:
+def _checked_sequences(
+    cell: Cell, given: UserSequences, weights: Weights[jax.Array], time_major: bool
+) -> Sequences[jax.Array]:
     x_name = "input_gates" if weights.kernel is None else "x"
-    x = checks.float_array(x_name, data.x)
+    x = checks.float_array(x_name, given.x)
     if x.ndim < 2:
         raise ValueError(f"{x_name} needs a time axis and a feature axis, but has shape {x.shape}.")
     hidden, gates = weights.recurrent_kernel.shape
-    of_x, of_recurrent = f"{x_name} of shape {x.shape}", f"recurrent_kernel of shape {(hidden, gates)}"
+    of_x = f"{x_name} of shape {x.shape}"
+    of_recurrent = f"recurrent_kernel of shape {(hidden, gates)}"
     if weights.kernel is None:
         checks.require_shape(x_name, x, (*x.shape[:-1], gates), of_recurrent)
     else:
@@ -72,17 +120,19 @@ def _sequences(cell: Cell, data: Sequences, weights: Weights, time_major: bool) 
         checks.require_shape("kernel", weights.kernel, (x.shape[-1], gates), f"{of_x} and {of_recurrent}", hint)
 
     time_axis = 0 if time_major else x.ndim - 2
-    steps, batch_shape = x.shape[time_axis], x.shape[1:-1] if time_major else x.shape[:-2]
-    of_x += " (time-major)" * time_major
+    batch_shape = x.shape[1:-1] if time_major else x.shape[:-2]
+    if time_major:
+        of_x += " (time-major)"
     carry = lengths = resets = None
-    if data.initial_carry is not None:
-        for state in (carry := states(cell, data.initial_carry)):
+    if given.initial_carry is not None:
+        carry = states(cell, given.initial_carry)
+        for state in carry:
             checks.require_shape("initial_carry", state, (*batch_shape, hidden), f"{of_x} and {of_recurrent}")
-    if data.lengths is not None:
-        lengths = masks.lengths(data.lengths, steps)
+    if given.lengths is not None:
+        lengths = masks.lengths(given.lengths, x.shape[time_axis])
         checks.require_shape("seq_lengths", lengths, batch_shape, of_x)
-    if data.resets is not None:
-        resets = masks.resets(data.resets)
+    if given.resets is not None:
+        resets = masks.resets(given.resets)
         checks.require_shape("resets", resets, x.shape[:-1], of_x)
         resets = jnp.moveaxis(resets, time_axis, -1)
     return Sequences(jnp.moveaxis(x, time_axis, -2), carry, lengths, resets)

@@ -1,25 +1,48 @@
-"""The microseconds that a step takes, forward and backward together, as fitted on an H100."""
+"""The microseconds that a step takes, forward and backward together. The constants were fitted on an H100."""
 
 from pallas_ops._core.card import WARP, Card
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._rnn.tiling import Layer, Plan
+from pallas_ops._rnn.layer import Layer
+from pallas_ops._rnn.tiling import Plan
+
+# The kernels
+_FRAGMENT_US = 0.0056  # for each fragment of each warp, multiplied by one tile
+_SECOND_TILE = 0.6  # beside the first, since the fragment is already in registers
+_L2_FRAGMENT_US = 0.0175  # on top, for a fragment that comes from the L2 cache
+_L2_EXCHANGE_US = 2.4
+_SCALING = 1.2  # float32's step beside one in 16 bits
+
+# The scan, in 16 bits
+_LAUNCHES_US = 17
+_WEIGHTS_PER_US = 5e5  # that it reads
+_GATE_US = 2.1e-5  # for the elementwise passes over one gate of one unit of one sequence
+_MULTIPLY_ADDS_PER_US = 1.5e8  # of the forward product, with the backward one's time included
 
 
 def teams_at_once(plan: Plan) -> int:
-    card = plan.card
-    return card.multiprocessors // plan.team if plan.through_l2 else card.resident_clusters(plan.team)
+    """How many teams the card runs with a multiprocessor for each block. The others wait for a later *wave*."""
+    if plan.through_l2:
+        return plan.card.multiprocessors // plan.team
+    return plan.card.resident_clusters(plan.team)
 
 
 def kernels_us(plan: Plan) -> float:
-    """Of a backward plan with teams, and its forward twin."""
+    """Of a backward plan whose teams have several blocks, and of its forward twin."""
+    products = _FRAGMENT_US * plan.fragments * (1 + _SECOND_TILE * (plan.tiles - 1))
     warps = plan.threads // WARP
-    weights = warps * (0.0056 * plan.fragments * (1 + 0.6 * (plan.tiles - 1)) + 0.0175 * plan.cached)
-    step = (weights + 2.4 * plan.through_l2) * (1.2 if plan.layer.scaled else 1)
-    return ceil_div(plan.teams, teams_at_once(plan)) * step
+    step = warps * (products + _L2_FRAGMENT_US * plan.l2_fragments)
+    if plan.through_l2:
+        step += _L2_EXCHANGE_US
+    if plan.layer.scaled:
+        step *= _SCALING
+    waves = ceil_div(plan.teams, teams_at_once(plan))
+    return waves * step
 
 
 def scan_us(card: Card, layer: Layer) -> float:
-    """Its launches, reading the weights, the elementwise passes over the gates, and the two products."""
-    gates, rows = layer.cell.gates * layer.hidden, layer.groups * layer.batch
-    work = layer.groups * layer.hidden / 5e5 + rows * (2.1e-5 + layer.hidden / 1.5e8)
-    return 17 + gates * work * layer.dtype.itemsize / 2 / card.size
+    """Of XLA's `lax.scan`."""
+    sequences = layer.groups * layer.batch
+    # For each column of the weights:
+    reading = layer.groups * layer.hidden / _WEIGHTS_PER_US
+    computing = sequences * (_GATE_US + layer.hidden / _MULTIPLY_ADDS_PER_US)
+    return _LAUNCHES_US + layer.gate_columns * (reading + computing) * layer.dtype.itemsize / 2 / card.size

@@ -1,40 +1,51 @@
-"""The GRU's cell. Its gates are r, z and n."""
+"""The GRU's cell. Its gates are r, z and n, and its state is h."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 
 from pallas_ops._core.activations import sigmoid, tanh
-from pallas_ops._rnn.cell import LOG2_E, Cell, Pulled, Terms, Values, folded, unfolded
+from pallas_ops._rnn.cell import LOG2_E, Cell, StepGradients, StepResult, Terms, Values, folded, unfolded
+
+_R, _Z, _N = range(3)
 
 
 @dataclasses.dataclass(frozen=True)
 class Gru(Cell):
-    name, gates, states, apart, saved = "gru", 3, 1, 1, (4, 1)
+    name = "gru"
+    gates = 3
+    states = 1
+    apart = 1  # r multiplies the product of n, and not its input.
+    saved = (4, 1)  # the slope of the new h by each sum, and by the old h
 
-    def reference(self, state: Values, sums: Values) -> list[Any]:
-        (h,), (r, z, a_n, b_n) = state, sums
-        return [sigmoid(-z) * tanh(a_n + sigmoid(r) * b_n) + sigmoid(z) * h]
+    def reference(self, state: Values, sums: Values) -> Values:
+        (h,) = state
+        r, z, n_input, n_product = sums
+        return [sigmoid(-z) * tanh(n_input + sigmoid(r) * n_product) + sigmoid(z) * h]
 
-    def step(self, state: Values, terms: Terms) -> tuple[Values, Callable[[], Values]]:
-        (h,), half = state, terms.total(0, 0.5)
-        centred = terms.tanh(half)  # n waits for r, and this is the shortest way to it
-        update, z = terms.sigmoid(1, -1)
-        b_n = terms.products[2] * terms.unscale + terms.recurrent_bias[2]
-        inner = (0.5 * centred + 0.5) * b_n + (terms.inputs[2] + terms.bias[2])
-        n = terms.tanh(inner)
+    def step(self, state: Values, terms: Terms) -> StepResult:
+        (h,) = state
+        # n waits for r, and the shortest way to r is one instruction: sigmoid(x) = (tanh(x / 2) + 1) / 2.
+        half_r_sum = terms.total(_R, 0.5)
+        centred_r = terms.tanh(half_r_sum)
+        not_z, z = terms.sigmoid(_Z, sign=-1)
+        n_product = terms.product(_N)
+        n_sum = (0.5 * centred_r + 0.5) * n_product + terms.input(_N)
+        n = terms.tanh(n_sum)
 
         def slopes() -> Values:
-            larger = 0.5 * jnp.abs(centred) + 0.5  # of r and 1 - r
-            smaller = larger * terms.exp2(-2 * LOG2_E * jnp.abs(half))
-            by_n = update * terms.tanh_slope(inner, n)
-            by_r, by_z = by_n * b_n * (larger * smaller), (h - n) * (update * z)
-            return by_r, by_z, by_n, by_n * jnp.where(half > 0, larger, smaller), folded(z, update)
+            # Of r and 1 - r, the tanh is precise only for the larger.
+            larger = 0.5 * jnp.abs(centred_r) + 0.5
+            smaller = larger * terms.exp2(-2 * LOG2_E * jnp.abs(half_r_sum))
+            by_n_input = not_z * terms.tanh_slope(n_sum, n)
+            by_r = by_n_input * n_product * (larger * smaller)
+            by_z = (h - n) * (not_z * z)
+            by_n_product = by_n_input * jnp.where(half_r_sum > 0, larger, smaller)
+            return by_r, by_z, by_n_input, by_n_product, folded(z, not_z)
 
-        return [update * n + (h - update * h)], slopes
+        return StepResult([not_z * n + (h - not_z * h)], slopes)
 
-    def pull(self, slopes: Values, d_state: Values) -> Pulled:
+    def pull_back(self, slopes: Values, d_state: Values) -> StepGradients:
+        *by_sums, folded_z = slopes
         (d_h,) = d_state
-        return Pulled([d_h * slope for slope in slopes[:4]], [d_h * unfolded(slopes[4])])
+        return StepGradients(sums=[d_h * slope for slope in by_sums], state=[d_h * unfolded(folded_z)])

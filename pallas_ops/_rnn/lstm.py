@@ -1,40 +1,56 @@
 """The LSTM's cell. Its gates are i, f, g and o, and its state is c and h."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 
 from pallas_ops._core.activations import sigmoid, tanh
-from pallas_ops._rnn.cell import Cell, Pulled, Terms, Values, folded, is_signed, unfolded
+from pallas_ops._rnn.cell import Cell, StepGradients, StepResult, Terms, Values, folded, is_signed, unfolded
+
+_I, _F, _G, _O = range(4)
 
 
 @dataclasses.dataclass(frozen=True)
 class Lstm(Cell):
-    name, gates, states, saved = "lstm", 4, 2, (4, 2)
+    name = "lstm"
+    gates = 4
+    states = 2
+    saved = (4, 2)  # a slope for each gate; then that of the new c by the old, and of h by the new c
 
-    def reference(self, state: Values, sums: Values) -> list[Any]:
+    def reference(self, state: Values, sums: Values) -> Values:
+        old_c, _ = state
         i, f, g, o = sums
-        c = sigmoid(f) * state[0] + sigmoid(i) * tanh(g)
+        c = sigmoid(f) * old_c + sigmoid(i) * tanh(g)
         return [c, sigmoid(o) * tanh(c)]
 
-    def step(self, state: Values, terms: Terms) -> tuple[Values, Callable[[], Values]]:
-        (i, not_i), (f, not_f), (o, not_o) = (terms.sigmoid(gate) for gate in (0, 1, 3))
-        before, inner = state[0], terms.total(2)
-        g = terms.tanh(inner)
+    def step(self, state: Values, terms: Terms) -> StepResult:
+        old_c, _ = state
+        i, not_i = terms.sigmoid(_I)
+        f, not_f = terms.sigmoid(_F)
+        o, not_o = terms.sigmoid(_O)
+        g_sum = terms.total(_G)
+        g = terms.tanh(g_sum)
         # Near 1, f is rounded the same way in every step, and a long memory would add those errors up.
-        c = jnp.where(f > 0.5, before + (i * g - not_f * before), f * before + i * g)
-        squashed = terms.tanh(c)
+        c = jnp.where(f > 0.5, old_c + (i * g - not_f * old_c), f * old_c + i * g)
+        tanh_c = terms.tanh(c)
 
         def slopes() -> Values:
-            gates = g * (i * not_i), before * (f * not_f), i * terms.tanh_slope(inner, g), squashed * (o * not_o)
-            return *gates, folded(f, not_f), -1.0 * o * terms.tanh_slope(c, squashed)  # whose sign tells from padding
+            c_by_i = g * (i * not_i)
+            c_by_f = old_c * (f * not_f)
+            c_by_g = i * terms.tanh_slope(g_sum, g)
+            h_by_o = tanh_c * (o * not_o)
+            folded_f = folded(f, not_f)
+            # Negated, so that its sign bit tells a real step from the +0 of padding.
+            minus_h_by_c = -1.0 * o * terms.tanh_slope(c, tanh_c)
+            return c_by_i, c_by_f, c_by_g, h_by_o, folded_f, minus_h_by_c
 
-        return [c, o * squashed], slopes
+        return StepResult([c, o * tanh_c], slopes)
 
-    def pull(self, slopes: Values, d_state: Values) -> Pulled:
-        (by_i, by_f, by_g, by_o, f, by_c), d_h = slopes, d_state[1]
-        d_c = d_state[0] - d_h * by_c
-        sums = [d_c * by_i, d_c * by_f, d_c * by_g, d_h * by_o]
-        return Pulled(sums, [d_c * unfolded(f), jnp.where(is_signed(by_c), 0.0, d_h)])
+    def pull_back(self, slopes: Values, d_state: Values) -> StepGradients:
+        c_by_i, c_by_f, c_by_g, h_by_o, folded_f, minus_h_by_c = slopes
+        d_c, d_h = d_state
+        d_c = d_c - d_h * minus_h_by_c
+        d_sums = [d_c * c_by_i, d_c * c_by_f, d_c * c_by_g, d_h * h_by_o]
+        d_old_c = d_c * unfolded(folded_f)
+        d_old_h = jnp.where(is_signed(minus_h_by_c), 0.0, d_h)  # Only padding passes h on.
+        return StepGradients(sums=d_sums, state=[d_old_c, d_old_h])

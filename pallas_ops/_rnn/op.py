@@ -13,9 +13,10 @@ import numpy as np
 from pallas_ops._core import binding
 from pallas_ops._core.card import Card
 from pallas_ops._core.precision import allows_tf32
-from pallas_ops._rnn import outer, plan
-from pallas_ops._rnn.reference import Recurrence, Sequences, Weights
-from pallas_ops._rnn.tiling import Layer, interleaved_count
+from pallas_ops._rnn import plan, weight_plan
+from pallas_ops._rnn.arrays import Sequences, Weights
+from pallas_ops._rnn.layer import Layer, residual_vector
+from pallas_ops._rnn.reference import Recurrence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Rnn(binding.Op):
     def plan(self, card: Card, data: Sequences, weights: Weights, wanted: Any) -> list[binding.Part]:
         layer = self._layer(data, weights)
         parts = [binding.Part("backward" if wanted else "forward", plan.make_plan(card, layer, backward=bool(wanted)))]
-        if wanted and wanted[1].recurrent_kernel and (sums := outer.best(card, layer, bool(wanted[1].kernel))):
+        if wanted and wanted[1].recurrent_kernel and (sums := weight_plan.best(card, layer, bool(wanted[1].kernel))):
             parts.append(binding.Part("weight gradients", sums))
         return parts
 
@@ -70,7 +71,7 @@ class Rnn(binding.Op):
         x, gates = self._stored(data.x), self.recurrence.cell.gates
         if padded.kernel is None:
             x = _pad(x, gates)
-        elif not plans[0].projected:
+        elif not plans[0].projects:
             x = self._einsum("gabi,gij->gabj", x, padded.kernel)
         data = data._replace(x=x, initial_carry=jax.tree.map(_pad, data.initial_carry))
         carry, outputs, saved = forward(plans[0], data, padded, save=save)
@@ -96,17 +97,17 @@ class Rnn(binding.Op):
             d_x = unpadded(grads.inputs)
         else:
             x = self._without_padding(self._stored(data.x), data)  # Zero gradients do not cancel a NaN there.
-            d_x = grads.x if plans[0].projected else self._einsum("gabj,gij->gabi", grads.inputs, padded.kernel)
+            d_x = grads.x if plans[0].projects else self._einsum("gabj,gij->gabi", grads.inputs, padded.kernel)
         d_recurrent, d_kernel = self._weight_gradients(
-            outer.Rows(previous, x, grads.inputs, grads.products), *plans[1:]
+            weight_plan.Rows(previous, x, grads.inputs, grads.products), *plans[1:]
         )
         d_weights = Weights(d_kernel, d_recurrent[:, :hidden], grads.bias, grads.recurrent_bias)
         d_start = data.initial_carry and tuple(state[..., :hidden] for state in grads.initial_carry)
         return Sequences(self._stored(d_x), d_start, None, None), jax.tree.map(unpadded, d_weights)
 
-    def _weight_gradients(self, rows: outer.Rows, plan: outer.OuterPlan | None = None) -> Sequence[Any]:
+    def _weight_gradients(self, rows: weight_plan.Rows, plan: weight_plan.WeightPlan | None = None) -> Sequence[Any]:
         """Of `recurrent_kernel` and of `kernel`. XLA sums those that the plan does not."""
-        from pallas_ops._rnn.kernels.outer import weight_gradients
+        from pallas_ops._rnn.kernels.weight_gradients import weight_gradients
 
         if plan and plan.with_x:
             return weight_gradients(plan, rows)
@@ -114,9 +115,9 @@ class Rnn(binding.Op):
         d_kernel = None if rows.x is None else summed(rows.x, rows.d_inputs)
         if plan:
             return *weight_gradients(plan, rows._replace(x=None)), d_kernel
-        d_recurrent = summed(rows.previous, rows.d_inputs if rows.d_products is None else rows.d_products)
+        d_recurrent = summed(rows.previous_h, rows.d_inputs if rows.d_products is None else rows.d_products)
         if joined := rows.d_inputs.shape[-1] - d_recurrent.shape[-1]:
-            d_recurrent = jnp.concatenate([summed(rows.previous, rows.d_inputs)[..., :joined], d_recurrent], -1)
+            d_recurrent = jnp.concatenate([summed(rows.previous_h, rows.d_inputs)[..., :joined], d_recurrent], -1)
         return d_recurrent, d_kernel
 
     def _layer(self, data: Sequences, weights: Weights) -> Layer:
@@ -145,7 +146,7 @@ class Rnn(binding.Op):
 
 def _interleaving(array: jax.Array, hidden: int) -> np.ndarray:
     """The order of a residual's features: a pair of units' values in vectors, and each vector's pairs together."""
-    count = interleaved_count(array.shape[-1] // hidden, array.dtype)
+    count = residual_vector(array.shape[-1] // hidden, array.dtype)
     return np.arange(array.shape[-1]).reshape(-1, count // 2, hidden // 2, 2).swapaxes(1, 2).ravel()
 
 

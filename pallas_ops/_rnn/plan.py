@@ -1,110 +1,214 @@
-"""Chooses a recurrent layer's tiling, and says where the kernels cannot run or XLA is faster."""
+"""Chooses a recurrent layer's tiling, and says where the kernels cannot run or XLA is faster.
+
+`tiling.py` says what a plan's numbers mean. The tuned constants here come from timings on an H100.
+"""
 
 import dataclasses
 import functools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from pallas_ops._core.card import Card
 from pallas_ops._core.integers import ceil_div, round_up
 from pallas_ops._rnn import cost
-from pallas_ops._rnn.tiling import WARP_UNITS, Layer, Plan
+from pallas_ops._rnn.layer import THREAD_UNITS, Layer
+from pallas_ops._rnn.tiling import WARP_UNITS, Plan
 
-_MOST_HIDDEN = 1024
-_ONE_BLOCK = 128  # the most units whose weights one block holds in registers
+_MOST_HIDDEN = 1024  # 16 blocks, the largest cluster, of 64 units each
+_FOUR_WARPS = 4 * WARP_UNITS  # the units of a usual block, which has a warp for each of its multiprocessor's schedulers
+_ONE_BLOCK = 8 * WARP_UNITS  # the most units whose weights one block holds in registers
+_SMALL_BLOCKS = 512  # the most units that a cluster of 16 covers with 32 in each block
+_TWO_BLOCKS_FIT = 256  # the most units whose weights about fit in the registers of four warps: half a multiprocessor's
+
 _MIN_STEPS = 4  # Arranging and loading the weights takes as long as two or three of XLA's steps.
+_LEAST_GAIN = 1.2  # over a plain scan. Our own XLA path gains nearly as much.
+_SAFE_GAIN = 1.5  # The products around the kernels take the same time on both paths, and thin this out to 1.3.
+
 _MOST_CLUSTER_FRAGMENTS = 80  # Reading more from shared memory takes longer than a larger team's exchange through L2.
+_MOST_FRAGMENTS_FOR_TWO_TILES = 72  # More leave no room on chip for a second tile's sums and inbox.
+_MOST_PROJECTING_FRAGMENTS = 48  # More leave each step waiting for shared memory.
+_LEAST_PROJECTING_LOAD = 0.75  # the share of the multiprocessors that projecting blocks must keep busy, over all waves
+
+
+class Shape(NamedTuple):
+    """The free choices of a plan, named as in `Plan`. `shaped` derives the rest."""
+
+    unit_warps: int
+    splits: int
+    columns: int
+    tiles: int = 1
+    through_l2: bool = False
 
 
 def limit(card: Card, hidden: int) -> str | None:
-    """Why the kernels cannot take this layer, if they cannot. Two blocks serve 128 units."""
-    most = min(_MOST_HIDDEN, _ONE_BLOCK * max(1, card.largest_cluster // 2, card.largest_team // 2))
-    return f"the kernels take at most {most} hidden units on {card.name}, not {hidden}" if hidden > most else None
+    """Why the kernels cannot take this layer, if they cannot."""
+    pairs_of_blocks = max(card.largest_cluster, card.largest_team) // 2  # Each pair serves 128 units.
+    most = min(_MOST_HIDDEN, _ONE_BLOCK * max(1, pairs_of_blocks))
+    if hidden > most:
+        return f"the kernels take at most {most} hidden units on {card.name}, not {hidden}"
+    return None
 
 
 def slower(card: Card, layer: Layer) -> str | None:
     """Why XLA is faster at this size, if it is."""
-    batch, steps, hidden = layer.batch, layer.steps, layer.hidden
-    if steps < _MIN_STEPS:
-        return f"loading the weights on chip pays from {_MIN_STEPS} steps, and there are {steps}"
-    if hidden <= _ONE_BLOCK:
+    if layer.steps < _MIN_STEPS:
+        return f"loading the weights on chip pays from {_MIN_STEPS} steps, and there are {layer.steps}"
+    if layer.hidden <= _ONE_BLOCK:
         return None
-    chosen = make_plan(card, layer, backward=True)
-    if chosen.cached and 2 * layer.cell.gates * hidden**2 > card.l2_bytes // 2:
-        return f"the weights of {hidden} units do not fit on the chip of {card.name}"
-    gain = cost.scan_us(card, layer) / cost.kernels_us(chosen)
-    if gain < 1.2:  # Our own XLA path gains nearly as much.
-        return f"XLA's large matrix products are faster for {batch} sequences of {hidden} units"
-    # The products around the kernels take the same time on both paths, and thin out the gain.
-    return card.too_close(f"a batch of {batch} at {hidden} units") if gain < 1.5 else None
-
-
-def shaped(
-    card: Card,
-    layer: Layer,
-    backward: bool,
-    through_l2: bool,
-    unit_warps: int,
-    splits: int,
-    columns: int,
-    tiles: int = 1,
-    projected: int = 0,
-) -> Plan:
-    team = splits * ceil_div(layer.hidden, WARP_UNITS * unit_warps * splits)
-    # Loads are requested about a microsecond ahead, and a wider layer's steps are longer.
-    stages = 8 if layer.hidden <= 128 and columns == 1 else 4 if layer.hidden <= 512 and tiles == 1 else 2
-    # Of a thread's 255 registers a fragment takes 4, and each sequence about 40 for its units and addresses.
-    held = 32 if tiles > 1 else 40 if splits == 1 else 48 if columns == 1 and not backward else 44
-    held -= 4 * (layer.cell.states - 1) * (tiles if splits > 1 else columns)
-    if through_l2:  # for the messages that it waits for
-        held -= 2 * layer.cell.states if backward and splits == 4 else 6
-    held = max(held - 6, layer.cell.gates * unit_warps) if projected else held
-    # More accumulators pay where one warp has a scheduler to itself, or waits for its weights with registers to spare.
-    alone, waits = unit_warps * splits == 4, backward and (columns == 1 or splits == 4)
-    chains = 2 if alone or waits else 1
-    stages = 2 if through_l2 else stages
-    plan = Plan(
-        card, layer, backward, team, through_l2, unit_warps, splits, columns, tiles, stages, held, chains, projected
-    )
-    while plan.stages > 2 and (plan.needs.shared_bytes > card.shared_bytes or (projected and plan.cached)):
-        plan = dataclasses.replace(plan, stages=plan.stages // 2)
-    return plan
-
-
-def _runs_at_once(plan: Plan) -> bool:
-    return plan.teams <= cost.teams_at_once(plan)
+    plan = make_plan(card, layer, backward=True)
+    weight_bytes = layer.hidden * layer.gate_columns * layer.operand_dtype.itemsize
+    if plan.l2_fragments and weight_bytes > card.l2_bytes // 2:  # The sequences pass through that cache too.
+        return f"the weights of {layer.hidden} units do not fit on the chip of {card.name}"
+    gain = cost.scan_us(card, layer) / cost.kernels_us(plan)
+    if gain < _LEAST_GAIN:
+        return f"XLA's large matrix products are faster for {layer.batch} sequences of {layer.hidden} units"
+    if gain < _SAFE_GAIN:
+        return card.too_close(f"a batch of {layer.batch} at {layer.hidden} units")
+    return None
 
 
 @functools.lru_cache(maxsize=256)
 def make_plan(card: Card, layer: Layer, *, backward: bool) -> Plan:
-    """A step is as slow as its busiest block, so the work is spread as thinly as lets every team run at once."""
-    hidden = layer.hidden
-    cluster, l2 = (functools.partial(shaped, card, layer, backward, through_l2) for through_l2 in (False, True))
-    # Up to 128 units, a warp's weights are too few to be worth splitting. Clusters of 32 units cover at most 512.
-    narrow = (8, 1) if 64 < hidden <= _ONE_BLOCK and card.largest_cluster == 1 else (4, 1)
-    blocks = [narrow] if hidden <= _ONE_BLOCK else [(2, 2), (4, 2)] if hidden <= 512 else [(4, 2)]
-    near = [cluster(*block, columns) for block in blocks for columns in (1, 2)]
-    far = [l2(*block, columns) for block in ((2, 4), (4, 2)) for columns in (1, 2)]
-    # Where teams take turns, what counts is to keep a multiprocessor busy while a state is on its way: with a
-    # second block if its registers allow one, or else with more sequences if the weights leave room for them.
-    tiles = 2 if l2(4, 2, 2).fragments <= 72 else 1
-    near_turns, far_turns = cluster(*narrow, 2) if hidden <= 256 else cluster(4, 2, 2, tiles), l2(4, 2, 2, tiles)
-
-    first = far[:2] if near[0].fragments > _MOST_CLUSTER_FRAGMENTS else []
-    choices = [*filter(_runs_at_once, first + near), near_turns, near[-1], *filter(_runs_at_once, far), far_turns]
-    chosen = next(plan for plan in (*choices, *reversed(far)) if not card.lacks(plan.needs))
+    """The plan of one pass, for a layer that is within `limit`."""
     # A projection saves memory traffic and lengthens every step, so it pays only if its blocks keep the card busy.
-    if (own := projecting(card, layer, backward)) and own.teams >= 0.75 * round_up(own.teams, card.multiprocessors):
-        return own
-    return chosen
+    plan = projecting(card, layer, backward=backward)
+    if plan and plan.teams >= _LEAST_PROJECTING_LOAD * round_up(plan.teams, card.multiprocessors):
+        return plan
+    return next(plan for plan in _fastest_first(card, layer, backward) if not card.lacks(plan.needs))
 
 
-def projecting(card: Card, layer: Layer, backward: bool) -> Plan | None:
+def _fastest_first(card: Card, layer: Layer, backward: bool) -> Iterator[Plan]:
+    """A step is as slow as its busiest block, so the work is spread as thinly as lets every team run at once."""
+    plan_of = functools.partial(shaped, card, layer, backward=backward)
+
+    def in_one_wave(shapes: list[Shape]) -> list[Plan]:
+        return [plan for plan in map(plan_of, shapes) if plan.teams <= cost.teams_at_once(plan)]
+
+    clusters = _cluster_shapes(card, layer)
+    small_l2_blocks = _both_columns(unit_warps=2, splits=4, through_l2=True)
+    l2_teams = small_l2_blocks + _both_columns(unit_warps=4, splits=2, through_l2=True)
+
+    # Where teams run in waves, what counts is to keep a multiprocessor busy while a state is on its way: with a
+    # second block if its registers allow one, or else with more sequences if the weights leave room for them.
+    busy = Shape(unit_warps=4, splits=2, columns=2)
+    if plan_of(busy).fragments <= _MOST_FRAGMENTS_FOR_TWO_TILES:
+        busy = busy._replace(tiles=2)
+    unsplit = Shape(unit_warps=_unsplit_warps(card, layer), splits=1, columns=2)
+
+    if plan_of(clusters[0]).fragments > _MOST_CLUSTER_FRAGMENTS:
+        yield from in_one_wave(small_l2_blocks)
+    yield from in_one_wave(clusters)
+    yield plan_of(unsplit if layer.hidden <= _TWO_BLOCKS_FIT else busy)
+    yield plan_of(clusters[-1])
+    # What follows is for cards that lack such clusters.
+    yield from in_one_wave(l2_teams)
+    yield plan_of(busy._replace(through_l2=True))
+    yield from map(plan_of, reversed(l2_teams))
+
+
+def _both_columns(*, unit_warps: int, splits: int, through_l2: bool = False) -> list[Shape]:
+    """With 4 sequences a team, and then with 8."""
+    return [Shape(unit_warps, splits, columns, through_l2=through_l2) for columns in (1, 2)]
+
+
+def _cluster_shapes(card: Card, layer: Layer) -> list[Shape]:
+    """Those of a cluster or a lone block, from the most blocks to the fewest."""
+    if layer.hidden <= _ONE_BLOCK:  # A warp's weights are too few to be worth splitting.
+        return _both_columns(unit_warps=_unsplit_warps(card, layer), splits=1)
+    if layer.hidden <= _SMALL_BLOCKS:
+        return _both_columns(unit_warps=2, splits=2) + _both_columns(unit_warps=4, splits=2)
+    return _both_columns(unit_warps=4, splits=2)
+
+
+def _unsplit_warps(card: Card, layer: Layer) -> int:
+    """Four, unless eight make a lone block of what would otherwise have to meet in the L2 cache."""
+    has_clusters = card.largest_cluster > 1
+    return 8 if _FOUR_WARPS < layer.hidden <= _ONE_BLOCK and not has_clusters else 4
+
+
+def projecting(card: Card, layer: Layer, *, backward: bool) -> Plan | None:
     """A plan of one block that does the product with the input's weights itself, if they fit and that pays."""
     if not (0 < layer.features <= _ONE_BLOCK and layer.hidden <= _ONE_BLOCK):
         return None
-    features = max(_ONE_BLOCK // 2, 1 << (layer.features - 1).bit_length())
-    warps = 4 if max(layer.hidden, layer.features * backward) <= _ONE_BLOCK // 2 else 8
-    plan = shaped(card, layer, backward, False, warps, 1, 2, projected=warps * WARP_UNITS if backward else features)
-    is_whole = layer.features % (2 if backward else plan.staged_features) == 0
-    # More fragments leave the step waiting for shared memory, which only float32's forward traffic makes up for.
-    pays = plan.all_fragments <= 48 or (layer.scaled and not backward)
-    return plan if is_whole and pays and not plan.cached else None
+    # Backward, the features are rows of a product as the units are, so the warps must cover both.
+    rows = max(layer.hidden, layer.features) if backward else layer.hidden
+    shape = Shape(unit_warps=4 if rows <= _FOUR_WARPS else 8, splits=1, columns=2)
+    if backward:
+        padded_features = shape.unit_warps * WARP_UNITS
+    elif layer.features <= 64:  # A thread fetches a power of two, and at least the 4 bytes of an asynchronous copy.
+        padded_features = 64
+    else:
+        padded_features = 128
+    plan = shaped(card, layer, shape, backward=backward, projected_features=padded_features)
+
+    features_per_access = THREAD_UNITS if backward else plan.thread_features
+    if layer.features % features_per_access or plan.l2_fragments:
+        return None
+    saves_most_traffic = layer.scaled and not backward  # enough to make up for any number of fragments
+    return plan if plan.all_fragments <= _MOST_PROJECTING_FRAGMENTS or saves_most_traffic else None
+
+
+def shaped(card: Card, layer: Layer, shape: Shape, *, backward: bool, projected_features: int = 0) -> Plan:
+    """Completes a plan. The card may lack what it needs."""
+    blocks = ceil_div(layer.hidden, WARP_UNITS * shape.unit_warps)
+    plan = Plan(
+        card,
+        layer,
+        backward,
+        team=round_up(blocks, shape.splits),  # Backward, each split serves the same number of blocks.
+        through_l2=shape.through_l2,
+        unit_warps=shape.unit_warps,
+        splits=shape.splits,
+        columns=shape.columns,
+        tiles=shape.tiles,
+        stages=_stages(layer, shape),
+        register_fragments=_register_fragments(layer, shape, backward, projects=projected_features > 0),
+        accumulators=_accumulators(shape, backward),
+        projected_features=projected_features,
+    )
+    while plan.stages > 2 and _is_short_of_shared_memory(plan):
+        plan = dataclasses.replace(plan, stages=plan.stages // 2)
+    return plan
+
+
+def _is_short_of_shared_memory(plan: Plan) -> bool:
+    if plan.projects and plan.l2_fragments:  # `projecting` would refuse it.
+        return True
+    return plan.needs.shared_bytes > plan.card.shared_bytes
+
+
+def _stages(layer: Layer, shape: Shape) -> int:
+    """Loads are requested about a microsecond ahead, so the longer a step is, the fewer steps ahead that is."""
+    if shape.through_l2 or shape.tiles > 1 or layer.hidden > 512:
+        return 2
+    if shape.columns > 1 or layer.hidden > 128:
+        return 4
+    return 8
+
+
+def _register_fragments(layer: Layer, shape: Shape, backward: bool, *, projects: bool) -> int:
+    """Of a thread's 255 registers a fragment takes 4, and each sequence about 40 for its units and addresses."""
+    cell = layer.cell
+    if shape.tiles > 1:
+        count = 32  # Two sequences, each with its own accumulators and operands.
+    elif shape.splits == 1:
+        count = 40  # Up to two sequences.
+    elif shape.columns == 2 or backward:
+        count = 44  # One sequence.
+    else:
+        count = 48  # One sequence, and no second column's sums or gates' gradients to hold.
+
+    sequences = shape.columns if shape.splits == 1 else shape.tiles
+    count -= 4 * (cell.states - 1) * sequences  # A further state brings its own gate and slopes.
+    if shape.through_l2:  # The messages that a thread polls for are in registers too.
+        count -= 2 * cell.states if backward and shape.splits == 4 else 6
+    if projects:  # So are a projection's sums. The recurrent weights, which each step waits for, always stay.
+        count = max(count - 6, cell.gates * shape.unit_warps)
+    return count
+
+
+def _accumulators(shape: Shape, backward: bool) -> int:
+    """A second one lets a product start before the last has ended, and costs registers."""
+    has_own_scheduler = shape.unit_warps * shape.splits == 4  # No other warp would fill the wait.
+    has_spare_registers = backward and (shape.columns == 1 or shape.splits == 4)
+    return 2 if has_own_scheduler or has_spare_registers else 1

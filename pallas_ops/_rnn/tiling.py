@@ -1,65 +1,50 @@
-"""How a recurrent layer is spread over warps, blocks and teams. `plan.py` chooses the numbers.
+"""How a recurrent layer is spread over blocks, warps and lanes. `plan.py` chooses the numbers.
 
-A *team* of blocks runs 4 to 16 sequences from start to end. Each block owns `16 * unit_warps` hidden units and their
-gates' columns of the recurrent weights, as 16×16 tensor-core *fragments*. A team is one block, a cluster, or blocks
-that meet in the L2 cache.
+A *team* of blocks runs 4 to 16 sequences from start to end. It is one block, a cluster, or blocks that meet in the L2
+cache. Each block owns `16 * unit_warps` hidden units and their gates' columns of the recurrent weights, which it keeps
+as 16×16 tensor-core *fragments*. One product gives a warp 16 units of a *tile* of 4 or 8 sequences.
+`kernels/ownership.py` has a picture.
 """
 
 import dataclasses
-from typing import Any
+from typing import NamedTuple
 
-import jax.numpy as jnp
+import numpy as np
 
-from pallas_ops._core.card import VECTOR_BYTES, WARP, WARPGROUP, Card, Needs
+from pallas_ops._core.card import WARP, WARPGROUP, Card, Needs
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._rnn.cell import Cell
+from pallas_ops._rnn.layer import THREAD_UNITS, Layer
 
-WARP_UNITS = 16  # the rows of a tensor-core product
+WARP_UNITS = 16  # the rows of a tensor-core product, and also its depth
 QUAD = 4  # the lanes that hold a row of its result. Each has two of the eight columns.
-FRAGMENT_BYTES = 16  # in each thread
-_CONTROL_BYTES = 128  # for mailboxes or a ticket. 16 would do, but this keeps the buffers after them aligned.
+FRAGMENT_ELEMENTS = WARP_UNITS * WARP_UNITS // WARP  # in each thread
+
+_OPERAND_BYTES = 2  # of an element that the tensor cores multiply
+_FLOAT_BYTES = 4
+_CONTROL_BYTES = 128  # 16 would do, but this keeps the buffers after them aligned.
+_DOUBLE = 2  # buffers that alternate, so that one step's can be written while the last step's is read
 
 
-def interleaved_count(per_unit: int, dtype: Any) -> int:
-    """The elements in one access to a residual that has `per_unit` values for each of a thread's two units."""
-    return min(2 * per_unit, VECTOR_BYTES // dtype.itemsize)
+class OwnSequence(NamedTuple):
+    """One of the sequences that a thread owns."""
+
+    tile: int
+    column: int  # counted from the thread's first
+    offset: int  # in the batch, counted from the thread's first sequence
 
 
-@dataclasses.dataclass(frozen=True)
-class Layer:
-    """One call of a kernel. Sequence arrays are `[groups, batch, steps, ...]`, or steps first if `time_major`."""
+class Buffers[T](NamedTuple):
+    """A block's shared memory in order, as bytes or as pointers. Those that a plan does not use are empty."""
 
-    cell: Cell
-    groups: int
-    batch: int
-    steps: int
-    hidden: int  # even
-    dtype: Any
-    time_major: bool = False
-    reverse: bool = False
-    features: int = 0  # of the input, or 0 if that holds the gates
-
-    @property
-    def scaled(self) -> bool:
-        """float32 goes through the tensor cores as scaled float16: TF32's mantissa in half the registers."""
-        return self.dtype == jnp.float32
-
-    @property
-    def operand_dtype(self) -> Any:
-        return jnp.dtype(jnp.float16 if self.scaled else self.dtype)
-
-    @property
-    def rewritten(self) -> int:
-        """How many of the products' gradients the backward kernel writes beside the inputs' gradients.
-
-        Those of the gates kept apart are enough. A wide layer takes all, because a copy costs it less than the
-        columns that its matrix product would waste.
-        """
-        return self.cell.gates if self.cell.apart and self.hidden > 512 else self.cell.apart
-
-    def sequence_shape(self, per_unit: int) -> tuple[int, ...]:
-        rows = (self.steps, self.batch) if self.time_major else (self.batch, self.steps)
-        return self.groups, *rows, per_unit * self.hidden
+    control: T  # a cluster's mailboxes, or the ticket of a block that meets its team in the L2 cache
+    inbox: T  # what the team sends to this block: see `Plan.inbox`
+    d_gates: T  # backward: the gates' gradients as operands, `[2, tile, unit_warp, gradient, operand]`
+    d_gate_unscales: T  # backward in float32: `[2, sequence, unit_warp]`
+    split_sums: T  # forward: each split's share of the products
+    ring: T  # what has been prefetched for the next steps
+    x: T  # forward with a projection: the input as operands, `[2, sequence, x_pitch]`
+    x_unscales: T  # and, for float32, `[2, sequence]`
+    fragments: T  # those that registers do not hold
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,13 +55,15 @@ class Plan:
     team: int  # blocks
     through_l2: bool  # whether they exchange their results there, and not as a cluster
     unit_warps: int  # warps of a block with different units
-    splits: int  # warps with the same units. They share out the weights, and the first ones take a column each.
+    splits: int  # warps with the same units. They share out the weights, and the first ones own a column each.
     columns: int  # of its two columns of a product, how many a lane uses: 2 for 8 sequences a tile, or 1 for 4
     tiles: int  # for each team
     stages: int  # of the prefetch ring, a power of two
-    held: int  # the most fragments that a thread keeps in registers
-    chains: int  # accumulators that one sum alternates between, to hide the tensor cores' latency
-    projected: int = 0  # the input's padded features, if the kernel does the product with their weights itself
+    register_fragments: int  # the most fragments that a thread keeps in registers
+    accumulators: int  # that one sum alternates between, to hide the tensor cores' latency
+    projected_features: int = 0  # padded, if the kernel does the *projection*, `x @ kernel`, or its transpose itself
+
+    # Units and sequences
 
     @property
     def threads(self) -> int:
@@ -87,33 +74,95 @@ class Plan:
         return WARP_UNITS * self.unit_warps * self.team
 
     @property
-    def fragments(self) -> int:
-        """Of the recurrent weights, for each warp, in either pass."""
-        return self.layer.cell.gates * self.unit_warps * self.team // self.splits
+    def tile_sequences(self) -> int:
+        return QUAD * self.columns
 
     @property
-    def all_fragments(self) -> int:
-        return self.fragments + self.layer.cell.gates * self.projected // WARP_UNITS
+    def team_sequences(self) -> int:
+        return self.tile_sequences * self.tiles
+
+    @property
+    def teams_per_group(self) -> int:
+        return ceil_div(self.layer.batch, self.team_sequences)
+
+    @property
+    def teams(self) -> int:
+        return self.layer.groups * self.teams_per_group
+
+    @property
+    def own_columns(self) -> int:
+        """How many sequences of each tile a thread owns. Splits share out the columns."""
+        return self.columns if self.splits == 1 else 1
+
+    @property
+    def own_sequences(self) -> list[OwnSequence]:
+        return [
+            OwnSequence(tile, column, offset=self.tile_sequences * tile + QUAD * column)
+            for tile in range(self.tiles)
+            for column in range(self.own_columns)
+        ]
 
     @property
     def unroll(self) -> int:
-        """The steps in a turn of the loop. Two share their addresses' arithmetic, which counts if a step is short."""
-        is_short = self.threads == WARPGROUP and self.fragments <= 32 and not (self.projected or self.through_l2)
-        return 2 if is_short and (self.team == 1 or self.layer.scaled) and self.layer.steps >= 16 else 1
+        """The steps in one iteration. Two share their addresses' arithmetic, which counts if a step is short."""
+        has_few_products = self.threads == WARPGROUP and self.fragments <= 32 and not self.projects
+        is_short = has_few_products and not self.through_l2
+        gains = is_short and (self.team == 1 or self.layer.scaled)  # A cluster gains only in float32.
+        return 2 if gains and self.layer.steps >= 16 else 1
+
+    # Weights
 
     @property
-    def staged_features(self) -> int:
-        """Those that a thread fetches in each step of a projection."""
-        return self.projected * self.tile_sequences // self.threads
+    def depth(self) -> int:
+        """A warp's fragments of the recurrent weights for each gate, in either pass."""
+        return self.unit_warps * self.team // self.splits
 
     @property
-    def staged_pitch(self) -> int:
-        """From one sequence's features to the next in shared memory. The gap avoids bank conflicts."""
-        return self.projected + 8
+    def fragments(self) -> int:
+        """Of the recurrent weights, for each warp."""
+        return self.layer.cell.gates * self.depth
 
     @property
-    def tile_sequences(self) -> int:
-        return QUAD * self.columns
+    def all_fragments(self) -> int:
+        """With those of a projection."""
+        return self.fragments + self.layer.cell.gates * self.projected_features // WARP_UNITS
+
+    @property
+    def shared_fragments(self) -> int:
+        """Those that a thread keeps in shared memory."""
+        return self.shared.fragments // self._fragment_bytes
+
+    @property
+    def l2_fragments(self) -> int:
+        """Those that a thread has room for nowhere, and reads from the L2 cache in every step."""
+        return self._fragments_beyond_registers - self.shared_fragments
+
+    @property
+    def _fragments_beyond_registers(self) -> int:
+        return max(0, self.all_fragments - self.register_fragments)
+
+    @property
+    def _fragment_bytes(self) -> int:
+        """Of one fragment for each warp of a block."""
+        return self.threads * FRAGMENT_ELEMENTS * _OPERAND_BYTES
+
+    # The projection
+
+    @property
+    def projects(self) -> bool:
+        return self.projected_features > 0
+
+    @property
+    def thread_features(self) -> int:
+        """Forward: the features of one sequence that a thread fetches in each step."""
+        return self.projected_features * self.tile_sequences // self.threads
+
+    @property
+    def x_pitch(self) -> int:
+        """Forward: from one sequence's features to the next in shared memory. The gap avoids bank conflicts."""
+        return self.projected_features + 8
+
+    # Shared memory
 
     @property
     def operand(self) -> int:
@@ -121,76 +170,74 @@ class Plan:
         return WARP_UNITS * self.tile_sequences
 
     @property
-    def batch_tiles(self) -> int:
-        """The teams of one group."""
-        return ceil_div(self.layer.batch, self.tile_sequences * self.tiles)
-
-    @property
-    def teams(self) -> int:
-        return self.layer.groups * self.batch_tiles
-
-    @property
-    def own_columns(self) -> list[tuple[int, int]]:
-        """The tile of each of a thread's sequences, and its column counted from the thread's first."""
-        return [(tile, j) for tile in range(self.tiles) for j in range(self.columns if self.splits == 1 else 1)]
-
-    @property
-    def sequence_offsets(self) -> list[int]:
-        """A thread's sequences, counted from its first."""
-        return [self.tile_sequences * tile + QUAD * j for tile, j in self.own_columns]
-
-    @property
     def inbox(self) -> int:
         """The elements that a block receives in a step.
 
-        Forward they are the state, `[tile, 16 units, operand]`. Backward they are every block's share of its own
-        units' gradient, `[sender, tile, unit_warp, lane, sequence, unit]`.
+        Forward they are `h`, as `[tile, every warp of units in the team, operand]`. Backward they are every block's
+        share of its own units' gradient, `[sender, tile, unit_warp, lane, column, unit]`.
         """
-        return self.padded_hidden * self.tile_sequences * self.tiles
+        return self.padded_hidden * self.team_sequences
 
     @property
-    def inbox_dtype(self) -> Any:
+    def inbox_dtype(self) -> np.dtype:
         return self.layer.dtype if self.backward else self.layer.operand_dtype
 
     @property
-    def published(self) -> int:
-        """Backward: the gradients that each unit gives to the block's products."""
-        return self.layer.cell.gates + self.layer.cell.apart * bool(self.projected)
+    def unit_gradients(self) -> int:
+        """Backward: the gradients that each unit gives to its block's products. A projection needs the inputs' too."""
+        cell = self.layer.cell
+        return cell.sum_count if self.projects else cell.gates
 
     @property
-    def gates_bytes(self) -> int:
-        """Backward: `[tile, unit_warp, published, operand]` in 16 bits."""
-        return self.tiles * self.unit_warps * self.published * self.operand * 2
+    def d_gates_bytes(self) -> int:
+        """Backward: of one of the two buffers."""
+        return self.tiles * self.unit_warps * self.unit_gradients * self.operand * _OPERAND_BYTES
 
     @property
-    def scales_bytes(self) -> int:
-        """Backward: `[sequence, unit_warp]` in float32."""
-        return self.tiles * self.tile_sequences * self.unit_warps * 4
+    def d_gate_unscales_bytes(self) -> int:
+        """Backward: of one of the two buffers."""
+        return self.team_sequences * self.unit_warps * _FLOAT_BYTES
 
     @property
-    def shared(self) -> dict[str, int]:
-        """The bytes of each buffer in shared memory. Fragments that registers cannot hold get what is left."""
-        cell, inboxes = self.layer.cell, 1 if self.through_l2 else 2 * (self.team > 1 or not self.backward)
-        sizes = {"control": _CONTROL_BYTES, "inbox": inboxes * self.inbox * self.inbox_dtype.itemsize}
+    def _inboxes(self) -> int:
+        if self.through_l2:
+            return 1  # The two that alternate are in global memory.
+        if self.backward and self.team == 1:
+            return 0  # Each thread's products are the gradients of its own units.
+        return _DOUBLE
+
+    @property
+    def _prefetched(self) -> int:
+        """The elements that a thread reads from global memory for each step."""
+        cell = self.layer.cell
+        units = len(self.own_sequences) * THREAD_UNITS
         if self.backward:
-            sizes |= {"gates": 2 * self.gates_bytes, "scales": 2 * self.scales_bytes * self.layer.scaled}
-        elif self.splits > 1:
-            sizes["swap"] = self.tiles * self.columns * cell.gates * 8 * self.threads
-        units, read = self.threads * len(self.own_columns) * 2, 1 + sum(cell.saved) if self.backward else cell.gates
-        sizes["ring"] = self.stages * units * read * self.layer.dtype.itemsize
-        if self.projected and not self.backward:
-            sizes["ring"] = self.stages * self.threads * self.staged_features * self.layer.dtype.itemsize
-            sizes |= {"staged": 2 * self.tile_sequences * self.staged_pitch * 2, "scales": 2 * self.tile_sequences * 4}
-        each = FRAGMENT_BYTES * self.threads
-        room = (self.card.shared_bytes - sum(sizes.values())) // each
-        return sizes | {"weights": each * max(0, min(self.all_fragments - self.held, room))}
+            return units * (1 + sum(cell.saved))  # the output's gradient, and the slopes
+        return self.thread_features if self.projects else units * cell.gates
 
     @property
-    def cached(self) -> int:
-        """The fragments that a thread has room for nowhere, and reads from the L2 cache in every step."""
-        return max(0, self.all_fragments - self.held) - self.shared["weights"] // (FRAGMENT_BYTES * self.threads)
+    def shared(self) -> Buffers[int]:
+        layer = self.layer
+        adds_splits = self.splits > 1 and not self.backward
+        projects_x = self.projects and not self.backward
+        thread_sums = self.tiles * self.columns * THREAD_UNITS * layer.cell.gates
+        sizes = Buffers(
+            control=_CONTROL_BYTES,
+            inbox=self._inboxes * self.inbox * self.inbox_dtype.itemsize,
+            d_gates=_DOUBLE * self.d_gates_bytes if self.backward else 0,
+            d_gate_unscales=_DOUBLE * self.d_gate_unscales_bytes if self.backward and layer.scaled else 0,
+            split_sums=self.threads * thread_sums * _FLOAT_BYTES if adds_splits else 0,
+            ring=self.stages * self.threads * self._prefetched * layer.dtype.itemsize,
+            x=_DOUBLE * self.tile_sequences * self.x_pitch * _OPERAND_BYTES if projects_x else 0,
+            x_unscales=_DOUBLE * self.tile_sequences * _FLOAT_BYTES if projects_x else 0,
+            fragments=0,
+        )
+        # The fragments get what is left.
+        room = max(0, (self.card.shared_bytes - sum(sizes)) // self._fragment_bytes)
+        return sizes._replace(fragments=min(self._fragments_beyond_registers, room) * self._fragment_bytes)
 
     @property
     def needs(self) -> Needs:
-        total = sum(self.shared.values())
-        return Needs(total, together=self.team) if self.through_l2 else Needs(total, cluster=self.team)
+        if self.through_l2:
+            return Needs(sum(self.shared), together=self.team)
+        return Needs(sum(self.shared), cluster=self.team)

@@ -11,7 +11,7 @@ import pytest
 from jax import P, lax
 
 import pallas_ops
-from pallas_ops._rnn import outer
+from pallas_ops._rnn import weight_plan
 from pallas_ops._rnn.op import Rnn
 from tests.adamw import common
 from tests.rnn import oracle
@@ -87,7 +87,7 @@ def test_the_padding_of_an_uneven_batch_reaches_no_gradient(name):
 
 @pytest.mark.slow
 def test_the_recurrent_weights_kernel_sums_over_uneven_shards(monkeypatch):
-    monkeypatch.setattr(outer, "_POSITIONS", range(2**30))
+    monkeypatch.setattr(weight_plan, "_LEAST_POSITIONS", 0)
     x = np.concatenate([X, X[:3], np.full_like(X[:1], np.nan)])
     check("gru", lambda f: lambda x, weight: gradients(f)(x[:7], weight), mesh(), P("a"), x=x)
     assert "gru_weights" in interpreter.launches

@@ -3,7 +3,7 @@
 from pallas_ops._core import options
 from pallas_ops._core.card import CARDS
 from pallas_ops._core.integers import round_up
-from pallas_ops._rnn import outer, plan
+from pallas_ops._rnn import plan, weight_plan
 from tests.comparison.case import Arrays, Case, pick, size
 from tests.rnn import oracle
 from tests.support.accuracy import BOUNDS, DTYPES
@@ -53,7 +53,7 @@ def draw(rng, large, cell):
 
 def branches(plans):
     def describe(plan):
-        if isinstance(plan, outer.OuterPlan):
+        if isinstance(plan, weight_plan.WeightPlan):
             return {
                 "weight gradients of the state alone": not plan.with_x,
                 "weight gradients of both": plan.with_x,
@@ -67,18 +67,18 @@ def branches(plans):
             "cluster of up to 8": 1 < plan.needs.cluster <= 8,
             "cluster above 8": plan.needs.cluster > 8,
             "exchange through L2": plan.through_l2,
-            "teams in turns": plan.teams * plan.team > plan.card.multiprocessors,
+            "teams in waves": plan.teams * plan.team > plan.card.multiprocessors,
             "four splits": plan.splits == 4,
             "blocks of 32 units": plan.unit_warps == 2,
             "two splits": plan.splits == 2,
             "4 sequences a tile": plan.columns == 1,
             "8 sequences a tile": plan.columns == 2,
             "two tiles": plan.tiles == 2,
-            "weights in shared memory": plan.shared["weights"],
-            "projection in the kernel": plan.projected,
-            "all products' gradients": plan.layer.rewritten > 1,
-            "weights in L2": plan.cached,
-            "two steps a turn": plan.unroll == 2,
+            "weights in shared memory": plan.shared_fragments,
+            "projection in the kernel": plan.projects,
+            "all products' gradients": plan.layer.product_gradients > 1,
+            "weights in L2": plan.l2_fragments,
+            "two steps an iteration": plan.unroll == 2,
             "mapped weights": plan.layer.groups > 1,
         }
 

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 import pallas_ops
 from pallas_ops._core.card import CARDS, H100, WARPGROUP
-from pallas_ops._rnn import outer, plan
+from pallas_ops._rnn import plan, weight_plan
 from pallas_ops._rnn.gru import Gru
+from pallas_ops._rnn.layer import Layer
 from pallas_ops._rnn.lstm import Lstm
 from tests.support import offline
 from tests.support.resources import kernel_resources
@@ -35,16 +36,22 @@ def training(masked=False, **options):
 
 
 @pytest.mark.parametrize(
-    ("batch", "hidden", "dtype"),
-    [(1, 1, "float16"), (4096, 200, "bfloat16"), (300, 512, "float32"), (33, 1024, "float32")],
+    ("batch", "hidden", "dtype", "launches"),
+    [
+        (1, 1, "float16", 2),
+        (4096, 128, "bfloat16", 3),
+        (4096, 200, "bfloat16", 2),
+        (300, 512, "float32", 2),
+        (33, 1024, "float32", 2),
+    ],
 )
-def test_each_pass_is_one_launch(monkeypatch, batch, hidden, dtype):
-    monkeypatch.setattr(outer, "best", lambda *_: None)
-    assert offline.kernel_count(offline.lower(training(masked=True), *types((batch, 100), hidden, dtype))) == 2
+def test_each_pass_is_one_launch_and_only_a_narrow_layer_adds_one_for_its_weights(batch, hidden, dtype, launches):
+    lowered = offline.lower(training(masked=True), *types((batch, 100), hidden, dtype))
+    assert offline.kernel_count(lowered) == launches
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_a_narrow_layer_sums_its_weight_gradients_in_one_more_launch_with_no_spills(dtype):
+def test_a_narrow_layers_three_kernels_spill_nothing(dtype):
     assert [spilled for _, spilled in kernel_resources(training(), *types((90, 43), 168, dtype))] == [0] * 3
 
 
@@ -92,11 +99,11 @@ def test_every_plan_can_launch(card, groups, batch, half_hidden, dtype):
     while plan.limit(card, 2 * half_hidden):
         half_hidden //= 2
     sizes = groups, batch, 100, 2 * half_hidden
-    layer = plan.Layer((Gru, Lstm)[batch % 2](), *sizes, jnp.dtype(dtype), features=4 * groups)
+    layer = Layer((Gru, Lstm)[batch % 2](), *sizes, jnp.dtype(dtype), features=4 * groups)
     for backward in (False, True):
         chosen = plan.make_plan(card, layer, backward=backward)
         assert chosen.padded_hidden >= layer.hidden
         assert not card.lacks(chosen.needs) and chosen.team % chosen.splits == 0
         assert chosen.threads % WARPGROUP == 0 and chosen.fragments % (2 * layer.cell.gates) == 0
-    if sums := outer.best(card, layer, True):
+    if sums := weight_plan.best(card, layer, True):
         assert not card.lacks(sums.needs) and sums.stages >= 2

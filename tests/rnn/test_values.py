@@ -1,6 +1,7 @@
 """Values and gradients against the float64 oracle, for each kind of plan."""
 
 import dataclasses
+import functools
 
 import hypothesis
 import jax
@@ -9,11 +10,12 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from pallas_ops._rnn import api, outer, plan
+from pallas_ops._rnn import api, plan, weight_plan
+from pallas_ops._rnn.arguments import UserSequences
+from pallas_ops._rnn.arrays import Weights
 from pallas_ops._rnn.gru import Gru
 from pallas_ops._rnn.kernels import exchange
 from pallas_ops._rnn.lstm import Lstm
-from pallas_ops._rnn.reference import Sequences, Weights
 from tests.rnn import oracle
 from tests.support import offline
 from tests.support.accuracy import BOUNDS, DTYPES, EXACT_FLOAT32, assert_close, assert_same_bits
@@ -58,25 +60,23 @@ def test_wide_layers(cell, hidden, dtype):
 @pytest.mark.parametrize(
     ("cell", "dtype", "shape"),
     [
-        ("gru", "float32", (2, 4, 1)),
-        ("lstm", "bfloat16", (2, 4, 2)),
-        ("gru", "float16", (4, 2, 2, 2)),
-        ("lstm", "float32", (4, 2, 1)),
+        ("gru", "float32", plan.Shape(unit_warps=2, splits=4, columns=1, through_l2=True)),
+        ("lstm", "bfloat16", plan.Shape(unit_warps=2, splits=4, columns=2, through_l2=True)),
+        ("gru", "float16", plan.Shape(unit_warps=4, splits=2, columns=2, tiles=2, through_l2=True)),
+        ("lstm", "float32", plan.Shape(unit_warps=4, splits=2, columns=1, through_l2=True)),
     ],
 )
 def test_teams_that_meet_in_l2(monkeypatch, cell, dtype, shape):
     """Enough steps for each buffer's tag to come round again."""
-    monkeypatch.setattr(
-        plan, "make_plan", lambda card, layer, backward: plan.shaped(card, layer, backward, True, *shape)
-    )
+    monkeypatch.setattr(plan, "make_plan", functools.partial(plan.shaped, shape=shape))
     oracle.check(oracle.problem(9, 6, 90, dtype, lengths=True, resets=True, cell=cell))
 
 
 def test_the_interpreter_sees_a_stale_message(monkeypatch):
-    monkeypatch.setattr(
-        plan, "make_plan", lambda card, layer, backward: plan.shaped(card, layer, backward, True, 2, 4, 1)
-    )
-    monkeypatch.setattr(exchange, "_tag", lambda round: np.uint32(1))
+    """So the test above would fail if the tags did not alternate."""
+    shape = plan.Shape(unit_warps=2, splits=4, columns=1, through_l2=True)
+    monkeypatch.setattr(plan, "make_plan", functools.partial(plan.shaped, shape=shape))
+    monkeypatch.setattr(exchange, "_tag", lambda step: np.uint32(1))
     with jax.default_device(jax.devices("cpu")[0]), pytest.raises(Exception, match="a message was stale"):
         oracle.check(oracle.problem(1, 4, 11))
 
@@ -85,7 +85,7 @@ def test_the_interpreter_sees_a_stale_message(monkeypatch):
     ("hidden", "dtype", "changes"),
     [
         (64, "float32", {"columns": 2}),
-        (128, "bfloat16", {"columns": 2, "team": 2, "unit_warps": 4, "splits": 1, "held": 20}),
+        (128, "bfloat16", {"columns": 2, "team": 2, "unit_warps": 4, "splits": 1, "register_fragments": 20}),
         (100, "float32", {"columns": 2, "team": 2, "unit_warps": 4, "splits": 2, "tiles": 2, "stages": 2}),
     ],
 )
@@ -106,8 +106,8 @@ def test_plans_of_large_batches(monkeypatch, cell, hidden, dtype, changes):
     ],
 )
 def test_the_weight_gradients_kernel(monkeypatch, cell, hidden, features, dtype):
-    monkeypatch.setattr(outer, "_POSITIONS", range(1000))
-    monkeypatch.setattr(outer, "_LEAST_TURNS", 1)
+    monkeypatch.setattr(weight_plan, "_LEAST_POSITIONS", 0)
+    monkeypatch.setattr(weight_plan, "_LEAST_ITERATIONS", 1)
     case = oracle.problem(9, 17, hidden, dtype, features=features, lengths=True, cell=cell)
     assert offline.kernel_count(offline.lower(lambda *case: oracle.actual(*case, implementation="mosaic"), *case)) == 3
     oracle.check(case)
@@ -115,7 +115,7 @@ def test_the_weight_gradients_kernel(monkeypatch, cell, hidden, features, dtype)
 
 @pytest.fixture
 def projecting(monkeypatch):
-    monkeypatch.setattr(plan, "make_plan", lambda card, layer, backward: plan.projecting(card, layer, backward))
+    monkeypatch.setattr(plan, "make_plan", plan.projecting)
 
 
 @pytest.mark.usefixtures("projecting")
@@ -261,7 +261,7 @@ def test_both_directions_share_their_launches(cell, implementation):
         calls = []
         for reverse, (args, (_, masks, _)) in enumerate(zip(every, cases, strict=True)):
             weights = Weights(*(args[name] for name in Weights._fields[:4]))
-            calls.append((Sequences(x, args["initial_carry"], *masks.values()), weights, bool(reverse)))
+            calls.append((UserSequences(x, args["initial_carry"], *masks.values()), weights, bool(reverse)))
         return api.directions({"gru": Gru, "lstm": Lstm}[cell](), calls, False, None, implementation)
 
     def joined(results):

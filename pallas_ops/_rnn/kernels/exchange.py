@@ -1,151 +1,140 @@
-"""How the blocks of a team reach each other's *inbox* in shared memory, once a step, and how a team is launched.
+"""How the blocks of a team reach each other's *inbox* in shared memory, once a step.
 
-Round `n` uses buffer `n & 1`. Two are enough, with no message to say that one is free. A block sends round `n + 2` only
-after receiving round `n + 1` from every block, and they sent that only after reading round `n`.
+Step `n` uses buffer `n & 1`. Two are enough, with no message to say that one is free. A block sends for step `n + 2`
+only after receiving step `n + 1` from every block, and they sent that only after reading step `n`.
 """
 
-import dataclasses
+import abc
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 
 from pallas_ops._core import simt
-from pallas_ops._core.simt import Pointer, Scalar
-from pallas_ops._rnn.tiling import Plan
+from pallas_ops._core.simt import Int, Pointer, Word
+from pallas_ops._rnn.tiling import Buffers, Plan
 
-Shared = dict[str, Pointer]
+_MAILBOX_BYTES = 8
+_WORD_BYTES = 4
+_MOST_POLLED = 32  # the words that a thread waits for at once, in a register each
 
-_TICKET_WORDS = 32  # One would do, but this keeps the messages after it aligned.
-_POLLED = 32  # the messages that a thread waits for at once, in a register each
+
+class Exchange(abc.ABC):
+    """A `receiver` is the rank of a block in the team, or None for all of them, as in the forward pass."""
+
+    def __init__(self, plan: Plan, thread: simt.Thread, shared: Buffers[Pointer]) -> None:
+        self._plan = plan
+        self._thread = thread
+        self._inboxes = shared.inbox.view(plan.inbox_dtype)
+
+    def address(self, step: Int, receiver: Int | None = None) -> Pointer:
+        """The start of an inbox, as `send` takes it. It is the same in every block's shared memory."""
+        return self._inboxes.at(step & 1, self._plan.inbox)
+
+    @abc.abstractmethod
+    def send(self, step: Int, target: Pointer, values: Sequence[jax.Array], receiver: Int | None = None) -> None:
+        """Stores `values` at `target`, which lies within `address(step, receiver)`."""
+
+    @abc.abstractmethod
+    def receive(self, step: Int) -> Pointer:
+        """Waits until this block's inbox is complete, and returns it. Every thread must call it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends the kernel."""
 
 
-class Exchange:
-    """Within one block. Forward, every value goes to the whole team, and `receiver` is None."""
+class WithinBlock(Exchange):
+    """A team of one block needs only a barrier."""
 
-    def __init__(self, plan: Plan, thread: simt.Thread, shared: Shared) -> None:
-        self.plan, self.thread, self.inbox = plan, thread, shared["inbox"].view(plan.inbox_dtype)
-
-    def address(self, round: Scalar, receiver: Scalar | None) -> Pointer:
-        """Where a sender finds the start of an inbox."""
-        return self.inbox.at(round & 1, self.plan.inbox)
-
-    def send(self, round: Scalar, receiver: Scalar | None, target: Pointer, values: Sequence[Scalar]) -> None:
+    def send(self, step: Int, target: Pointer, values: Sequence[jax.Array], receiver: Int | None = None) -> None:
         simt.store(target, values)
 
-    def receive(self, round: Scalar) -> Pointer:
-        """Waits until this block's inbox is complete, and returns it."""
+    def receive(self, step: Int) -> Pointer:
         simt.sync_block()
-        return self.address(round, None)
-
-    def close(self) -> None:
-        pass
+        return self.address(step)
 
 
-class _Cluster(Exchange):
+class WithinCluster(Exchange):
     """Blocks store into each other's shared memory, where a mailbox for each buffer counts the bytes."""
 
-    def __init__(self, plan: Plan, thread: simt.Thread, shared: Shared) -> None:
+    def __init__(self, plan: Plan, thread: simt.Thread, shared: Buffers[Pointer]) -> None:
         super().__init__(plan, thread, shared)
-        self.mailboxes, self.leads = shared["control"], thread.index == 0
-        simt.init_mailbox(self.mailboxes, self.leads)
-        simt.init_mailbox(self.mailboxes + 8, self.leads)
-        simt.sync_cluster()
+        self._mailboxes = shared.control
+        self._is_first_thread = thread.index == 0
+        simt.init_mailbox(self._mailboxes, self._is_first_thread)
+        simt.init_mailbox(self._mailboxes + _MAILBOX_BYTES, self._is_first_thread)
+        simt.sync_cluster()  # No block sends before every mailbox is ready.
 
-    def send(self, round: Scalar, receiver: Scalar | None, target: Pointer, values: Sequence[Scalar]) -> None:
-        words, mailbox = simt.pack(values, target.dtype), self.mailboxes.at(round & 1, 8)
-        for block in range(self.plan.team) if receiver is None else [receiver]:
+    def send(self, step: Int, target: Pointer, values: Sequence[jax.Array], receiver: Int | None = None) -> None:
+        words = simt.pack(values, target.dtype)
+        mailbox = self._mailbox(step)
+        for block in range(self._plan.team) if receiver is None else [receiver]:
             simt.send(block, target, words, mailbox)
 
-    def receive(self, round: Scalar) -> Pointer:
-        mailbox = self.mailboxes.at(round & 1, 8)
-        simt.expect_bytes(mailbox, self.plan.inbox * self.inbox.dtype.itemsize, self.leads)
-        simt.wait_mailbox(mailbox, (round >> 1) & 1)
-        return self.address(round, None)
+    def receive(self, step: Int) -> Pointer:
+        mailbox = self._mailbox(step)
+        simt.expect_bytes(mailbox, self._plan.inbox * self._inboxes.dtype.itemsize, self._is_first_thread)
+        simt.wait_mailbox(mailbox, (step >> 1) & 1)  # Each mailbox has a phase in every second step.
+        return self.address(step)
 
     def close(self) -> None:
         simt.sync_cluster()  # No block leaves while its sends are in flight.
 
+    def _mailbox(self, step: Int) -> Pointer:
+        return self._mailboxes.at(step & 1, _MAILBOX_BYTES)
 
-class _ThroughL2(Exchange):
-    """Blocks post to an image of the inbox in global memory, `[team, buffer, receiver, inbox]`, which starts as zeros.
 
-    A buffer's tag alternates, from 1. The receiver copies the image to its one inbox. That is free, because both
-    kernels have a `sync_block` between reading it and the next `receive`.
+class ThroughL2(Exchange):
+    """Blocks post tagged words to inboxes in global memory, and poll them there (see `simt/messages.py`).
+
+    Those are `[team, buffer, receiver, inbox]`, with one receiver forward, where all blocks get the same. A block
+    copies what it has polled to its one inbox in shared memory. That is free by then, because both kernels have a
+    `sync_block` between reading it and the next `receive`.
     """
 
-    def __init__(self, plan: Plan, thread: simt.Thread, shared: Shared, images: Pointer) -> None:
+    def __init__(self, plan: Plan, thread: simt.Thread, shared: Buffers[Pointer], zeros: Pointer) -> None:
+        """`zeros` are `words(plan)` words of global memory."""
         super().__init__(plan, thread, shared)
-        self.images = images.view(plan.inbox_dtype).at(thread.block, 2 * _image_size(plan))
+        self._buffers = zeros.view(plan.inbox_dtype).at(thread.block, 2 * _buffer_elements(plan))
 
-    def address(self, round: Scalar, receiver: Scalar | None) -> Pointer:
-        image = self.images.at(round & 1, _image_size(self.plan))
-        return image if receiver is None else image + receiver * self.plan.inbox
+    @staticmethod
+    def words(plan: Plan) -> int:
+        return _in_words(plan, plan.teams * 2 * _buffer_elements(plan))
 
-    def send(self, round: Scalar, receiver: Scalar | None, target: Pointer, values: Sequence[Scalar]) -> None:
-        simt.post(target, values, _tag(round))
+    def address(self, step: Int, receiver: Int | None = None) -> Pointer:
+        buffer = self._buffers.at(step & 1, _buffer_elements(self._plan))
+        return buffer if receiver is None else buffer + receiver * self._plan.inbox
 
-    def receive(self, round: Scalar) -> Pointer:
-        plan, index, size = self.plan, self.thread.index, _words(self.plan, self.plan.inbox)
-        count, image = (
-            math.gcd(size // plan.threads, 4),
-            self.address(round, self.thread.rank if plan.backward else None),
-        )
-        source, target = (pointer.view(jnp.uint32).at(index, count) for pointer in (image, self.inbox))
-        for start in range(0, size, _POLLED * plan.threads):
-            offsets = range(start, min(size, start + _POLLED * plan.threads), count * plan.threads)
-            for offset, words in zip(offsets, simt.poll(source, offsets, count, _tag(round)), strict=True):
+    def send(self, step: Int, target: Pointer, values: Sequence[jax.Array], receiver: Int | None = None) -> None:
+        simt.post(target, values, _tag(step))
+
+    def receive(self, step: Int) -> Pointer:
+        plan = self._plan
+        thread = self._thread
+        size = _in_words(plan, plan.inbox)
+        vector = math.gcd(size // plan.threads, 4)  # the most words in one load that share the inbox out evenly
+        posted = self.address(step, thread.rank if plan.backward else None)
+        source = posted.view(jnp.uint32).at(thread.index, vector)
+        target = self._inboxes.view(jnp.uint32).at(thread.index, vector)
+        at_once = _MOST_POLLED * plan.threads
+        for start in range(0, size, at_once):
+            offsets = range(start, min(size, start + at_once), vector * plan.threads)
+            for offset, words in zip(offsets, simt.poll(source, offsets, vector, _tag(step)), strict=True):
                 simt.store_words(target + offset, words)
         simt.sync_block()
-        return self.inbox
+        return self._inboxes
 
 
-def _image_size(plan: Plan) -> int:
-    return plan.inbox * (plan.team if plan.backward else 1)
+def _buffer_elements(plan: Plan) -> int:
+    """Of one of a team's two buffers in global memory."""
+    return plan.inbox * plan.team if plan.backward else plan.inbox
 
 
-def _words(plan: Plan, elements: int) -> int:
-    return elements * plan.inbox_dtype.itemsize // 4
+def _in_words(plan: Plan, elements: int) -> int:
+    return elements * plan.inbox_dtype.itemsize // _WORD_BYTES
 
 
-def _tag(round: Scalar) -> Scalar:
-    return jnp.asarray(~(round >> 1) & 1).astype(jnp.uint32)
-
-
-def _in_order_of_starting(plan: Plan, thread: simt.Thread, counter: Pointer, shared: Pointer) -> simt.Thread:
-    """Blocks join teams as they start, so only the newest team can be waiting for blocks that have not."""
-    leads = thread.index == 0
-    simt.store(shared, [simt.take_ticket(counter, leads)], leads)
-    simt.sync_block()
-    team, rank = simt.divide(simt.load(shared)[0], plan.team)
-    return dataclasses.replace(thread, block=team, rank=rank)
-
-
-def launch(plan: Plan, body: Callable[[Exchange, Any, Any, Shared], None], inputs: Any, outputs: Any) -> Any:
-    """Runs `body(exchange, inputs, outputs, shared)`. The `block` of `exchange.thread` is its team."""
-
-    def run(thread: simt.Thread, inputs: Any, results: Any, memory: Pointer) -> None:
-        (outputs, scratch), shared = results, memory.carve(plan.shared)
-        if plan.through_l2:
-            thread = _in_order_of_starting(plan, thread, scratch, shared["control"].view(jnp.int32))
-            exchange: Exchange = _ThroughL2(plan, thread, shared, scratch + _TICKET_WORDS)
-        else:
-            exchange = (_Cluster if plan.team > 1 else Exchange)(plan, thread, shared)
-        body(exchange, inputs, outputs, shared)
-        simt.wait_copies(0)
-        exchange.close()
-
-    # Every launch gets new zeros, so none can meet the messages of the one before.
-    size = _TICKET_WORDS + _words(plan, plan.teams * 2 * _image_size(plan))
-    scratch = jnp.zeros(size, jnp.uint32) if plan.through_l2 else None
-    return simt.launch(
-        run,
-        name=f"{plan.layer.cell.name}_{'backward' if plan.backward else 'forward'}",
-        blocks=plan.teams * plan.needs.together,
-        threads=plan.threads,
-        cluster=plan.needs.cluster,
-        shared_bytes=plan.needs.shared_bytes,
-        inputs=inputs,
-        outputs=(outputs, scratch),
-    )[0]
+def _tag(step: Int) -> Word:
+    """It alternates with each use of a buffer, and starts at 1 because the buffers start as zeros."""
+    return jnp.asarray(~(step >> 1) & 1).astype(jnp.uint32)

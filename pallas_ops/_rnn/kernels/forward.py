@@ -1,212 +1,214 @@
-"""The recurrence over a whole sequence, in one launch.
+"""The recurrence over whole sequences, in one launch.
 
-Each thread keeps its part of the state in float32 registers (`ownership.py`) and its fragments of the weights on chip
-(`weights.py`). The product is transposed: 16 units by up to 8 sequences. So each warp needs the whole `h` of its
-sequences, which every block receives in 16 bits (`exchange.py`).
-
-In each step a thread updates its units and sends their `h` to the team. While that is on its way, the thread writes its
-outputs and reads the next step's inputs. With several splits, warps multiply a part of `h` each, and add up their sums
-through `swap`: a `sync_block` completes it, and the next exchange frees it, because only threads that send read it.
+Each thread keeps its part of the state in float32 registers, and its fragments of the weights on chip. In each step it
+updates its units and sends their `h` to its team. While that is on its way, the thread writes its results and reads the
+next step's inputs. Then it multiplies the team's `h` by its weights, for the next step.
 """
 
-import functools
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from pallas_ops._core import simt
-from pallas_ops._core.simt import Pointer, Scalar
-from pallas_ops._rnn.cell import Terms
-from pallas_ops._rnn.kernels import weights as fragments
-from pallas_ops._rnn.kernels.exchange import Exchange, Shared, launch
-from pallas_ops._rnn.kernels.ownership import Owner, by_value, total
-from pallas_ops._rnn.kernels.prefetch import Prefetcher
-from pallas_ops._rnn.kernels.projection import Projector
-from pallas_ops._rnn.kernels.steps import NEXT_STEP, THIS_STEP, reset_words, run_steps
-from pallas_ops._rnn.reference import Sequences, Weights, carry_dtypes, select
+from pallas_ops._core.simt import Bool, Int, Pointer, Registers
+from pallas_ops._rnn.arrays import Sequences, Weights, carry_dtypes
+from pallas_ops._rnn.cell import Addend, StepResult, Terms, Values
+from pallas_ops._rnn.kernels.forward_product import ForwardProduct, largest_initial_h
+from pallas_ops._rnn.kernels.fragments import Arranged, Fragments, arrange
+from pallas_ops._rnn.kernels.launch import Context, launch
+from pallas_ops._rnn.kernels.ownership import Owner, by_value
+from pallas_ops._rnn.kernels.projection import Projection
+from pallas_ops._rnn.kernels.steps import Resets, reset_words, run_steps
+from pallas_ops._rnn.kernels.streams import Prefetcher, Stream
+from pallas_ops._rnn.layer import THREAD_UNITS
+from pallas_ops._rnn.masking import select
 from pallas_ops._rnn.tiling import Plan
 
 
-class _Inputs(NamedTuple):
-    data: Sequences
-    weights: Weights  # without the two matrices
-    arranged: fragments.Arranged
-    state_size: Any
+class Results[Leaf](NamedTuple):
+    carry: list[Leaf]  # each final state
+    outputs: Leaf
+    residuals: list[Leaf]  # if they are saved: the `h` that each step started from, and then `Cell.saved`
 
 
-def forward(plan: Plan, data: Sequences, weights: Weights, *, save: bool) -> tuple[Any, jax.Array, Sequence[jax.Array]]:
-    """Returns the final states, the outputs and, if `save`, the residuals.
+class _Inputs[Leaf](NamedTuple):
+    x: Leaf
+    initial_carry: tuple[Leaf, ...] | None
+    lengths: Leaf | None
+    reset_words: Leaf | None
+    bias: Leaf | None
+    recurrent_bias: Leaf | None
+    reverse: Leaf | None
+    weights: Arranged[Leaf]
+    largest_h: Leaf | None
 
-    `data.x` holds the input gates without their bias, unless the plan projects. Padding's slopes are left unwritten.
-    """
+
+class _Carry(NamedTuple):
+    """What a thread has ready when a step starts."""
+
+    state: Registers[Values]  # [sequence, unit]
+    products: Registers[jax.Array]  # [sequence, unit, gate]
+    input_gates: Registers[jax.Array]  # [sequence, gate, unit]
+
+
+def forward(plan: Plan, data: Sequences[jax.Array], weights: Weights[jax.Array], *, save: bool) -> Results[jax.Array]:
+    """`data.x` holds the input gates without their bias, unless the plan projects. Padding's slopes stay unwritten."""
     layer = plan.layer
-    state_size = None
-    if layer.scaled and data.initial_carry:  # `h` never outgrows the larger of its start and 1.
-        size = jnp.abs(data.initial_carry[-1].astype(jnp.float32))
-        state_size = jnp.where(jnp.isfinite(size), size, 0).max(-1)
-    packed = data._replace(resets=reset_words(plan, data, weights.reverse))
-    others = weights._replace(kernel=None, recurrent_kernel=None)
-    inputs = _Inputs(packed, others, fragments.arrange(plan, weights), state_size)
-    rows = layer.groups, layer.batch, layer.hidden
-    carry = [jax.ShapeDtypeStruct(rows, dtype) for dtype in carry_dtypes(layer.cell, data)]
-    widths = (1, 1, *layer.cell.saved) if save else (1,)
-    sequences = [jax.ShapeDtypeStruct(layer.sequence_shape(width), layer.dtype) for width in widths]
+    inputs = _Inputs(
+        x=data.x,
+        initial_carry=data.initial_carry,
+        largest_h=largest_initial_h(layer, data),
+        lengths=data.lengths,
+        reset_words=reset_words(plan, data, weights.reverse),
+        bias=weights.bias,
+        recurrent_bias=weights.recurrent_bias,
+        reverse=weights.reverse,
+        weights=arrange(plan, weights),
+    )
 
-    def body(exchange: Exchange, inputs: _Inputs, outputs: Any, shared: Shared) -> None:
-        _Forward(exchange, inputs, shared).run(*outputs)
+    def sequences(per_unit: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(layer.sequence_shape(per_unit * layer.hidden), layer.dtype)
 
-    carry, (outputs, *residuals) = launch(plan, body, inputs, (carry, sequences))
-    return carry, outputs, residuals
+    state_shape = layer.groups, layer.batch, layer.hidden
+    results = Results(
+        carry=[jax.ShapeDtypeStruct(state_shape, dtype) for dtype in carry_dtypes(layer.cell, data)],
+        outputs=sequences(1),
+        residuals=[sequences(per_unit) for per_unit in (1, *layer.cell.saved)] if save else [],
+    )
+    return launch(plan, _kernel, inputs, results)
 
 
-class _Forward:
-    def __init__(self, exchange: Exchange, inputs: _Inputs, shared: Shared) -> None:
-        plan, thread, (data, weights, arranged, state_size) = exchange.plan, exchange.thread, inputs
-        self.plan, self.thread, self.exchange, self.data, self.shared = plan, thread, exchange, data, shared
-        self.cell = plan.layer.cell
-        self.owner = owner = Owner(plan, thread, data.lengths, weights.reverse)
-        self.weights = fragments.Fragments(plan, thread, owner.group, arranged, shared["weights"])
-        self.gates = (
-            Projector(owner, shared, self.weights, data.x, arranged.row_sizes)
-            if plan.projected
-            else Prefetcher(owner, shared["ring"], [owner.stream(data.x, self.cell.gates)])
-        )
-        self.always = simt.unknown(thread.index ^ thread.block) >= 0
-        self.biases = [self._load_bias(bias) for bias in (weights.bias, weights.recurrent_bias)]
+def _kernel(context: Context, inputs: _Inputs[Pointer], results: Results[Pointer]) -> None:
+    plan = context.plan
+    cell = plan.layer.cell
+    units = len(plan.own_sequences), THREAD_UNITS  # the shape of `[sequence, unit]`
+    has_padding = inputs.lengths is not None
 
-        self.state_scales: list[Scalar] = [1.0] * len(owner.exists)
-        self.unscales: list[Scalar] = self.state_scales
-        if plan.layer.scaled:
-            self.state_scales = [2.0**fragments.SCALED_EXPONENT] * len(owner.exists)
-            if state_size:
-                sizes = owner.load(state_size, width=1)
-                self.state_scales = [fragments.scale_for(jnp.maximum(size, 1.0)) for (size,) in sizes]
-            unscale = self.weights.unscale
-            self.unscales = [unscale * fragments.inverse(jnp.float32(scale)) for scale in self.state_scales]
+    owner = Owner(plan, context.thread, inputs.lengths, inputs.reverse)
+    fragments = Fragments(owner, inputs.weights, context.shared.fragments)
+    read_input_gates = _input_gate_reader(context, owner, fragments, inputs)
+    opaque_true = simt.unknown(context.thread.index ^ context.thread.block) >= 0
+    bias = _load_bias(owner, inputs.bias)
+    recurrent_bias = _load_bias(owner, inputs.recurrent_bias)
+    product = ForwardProduct(context, owner, fragments, inputs.largest_h)
+    writer = _Writer(owner, results, has_padding)
 
-    def _load_bias(self, bias: Pointer | None) -> list[Any]:
-        """By unit, then by gate."""
-        gates, hidden = self.cell.gates, self.plan.layer.hidden
-        if bias is None:
-            return [[0.0] * gates] * 2
-        first = bias.at(self.owner.group, gates * hidden) + self.owner.unit
-        return list(
-            zip(*(simt.load(first + gate * hidden, 2, self.owner.has_units) for gate in range(gates)), strict=True)
-        )
-
-    def run(self, carry: Sequence[Pointer], sequences: Sequence[Pointer]) -> None:
-        """States are nested lists, by sequence, by unit and then as the cell has them."""
-        owner, cell, ragged = self.owner, self.cell, self.data.lengths is not None
-        outputs, *residuals = (
-            owner.stream(array, width, interleaved=True)
-            for array, width in zip(sequences, (1, 1, *cell.saved), strict=False)
-        )
-
-        def start(resets: Any) -> Any:
-            state = [[[jnp.float32(0)] * cell.states] * 2] * len(owner.exists)
-            if self.data.initial_carry:
-                state = owner.load_states(self.data.initial_carry)
-            if resets:
-                state = [select(bits & THIS_STEP == 0, pair) for bits, pair in zip(resets, state, strict=True)]
-            return state, *self._exchange(0, state, lambda: None)
-
-        def step(number: Scalar, resets: Any, carried: Any) -> Any:
-            held, products, gates = carried
-            valid = owner.valid(number, owner.lengths) if ragged else [True] * len(held)
-            stepped = [
-                [cell.step(pair[i], self._terms(s, i, gates[s][i::2], products[s][i])) for i in range(2)]
-                for s, pair in enumerate(held)
-            ]
-            new, state = [[list(unit[0]) for unit in pair] for pair in stepped], []
-            for s, pair in enumerate(held):
-                goes_on = resets[s] & NEXT_STEP == 0 if resets else True
-                state.append(select(valid[s] & goes_on, new[s], select(goes_on, pair) if ragged else None))
-
-            def write() -> None:
-                for stream, states in zip([outputs, *residuals], (new, held), strict=False):
-                    stream.write(
-                        number, [select(v, [u[-1] for u in pair]) for v, pair in zip(valid, states, strict=True)]
-                    )
-                if residuals:
-                    slopes = [iter(by_value([unit[1]() for unit in pair])) for pair in stepped]
-                    for stream, width in zip(residuals[1:], cell.saved, strict=True):
-                        stream.write(
-                            number, [[*itertools.islice(own, 2 * width)] for own in slopes], valid if ragged else None
-                        )
-
-            return state, *self._exchange(number + 1, state, write)
-
-        owner.store_states(carry, run_steps(owner, self.data.resets, start, step)[0])
-
-    def _terms(self, s: int, i: int, gates: Sequence[Scalar], products: Sequence[Scalar]) -> Terms:
-        biases = self.biases[0][i], self.biases[1][i]
-        return Terms(gates, products, *biases, self.unscales[s], simt.exp2, simt.reciprocal, simt.tanh)
-
-    def _exchange(self, step: Scalar, state: Any, write: Callable[[], None]) -> tuple[Any, Any]:
-        """Shares `h`, and returns its product with the weights and the gates of `step`. Calls `write` too."""
-        pl.when(self.owner.has_column)(functools.partial(self._publish, step, state))
-        if self.plan.team == 1:  # There is no wait to fill, so the other work goes between the products.
-            products = self._multiply(self.exchange.receive(step))
-            (gates,) = self.gates.read(step)
+    def prepare(number: Int, state: Registers[Values], write: Callable[[], None]) -> _Carry:
+        """Readies step `number`, and calls `write` where it delays that least."""
+        pl.when(owner.has_column)(lambda: product.send(number, state.map(cell.h)))
+        if plan.team == 1:  # There is no wait to fill, so the other work goes between the products.
+            products = product.receive_and_multiply(number)
+            input_gates = read_input_gates(number)
             write()
-            return products, gates
-        # With no branch between them, the compiler puts the slopes' arithmetic ahead of most of a cluster's sends.
-        pl.when(self.plan.through_l2 or self.owner.has_column is not True or self.always)(write)
-        (gates,) = self.gates.read(step)
-        return self._multiply(self.exchange.receive(step)), gates
+        else:
+            # With no branch between them, the compiler puts the slopes' arithmetic ahead of most of a cluster's sends.
+            needs_branch = not plan.through_l2 and owner.has_column is True
+            pl.when(opaque_true if needs_branch else True)(write)
+            input_gates = read_input_gates(number)
+            products = product.receive_and_multiply(number)
+        return _Carry(state, products, input_gates)
 
-    def _publish(self, step: Scalar, state: Any) -> None:
-        plan, owner = self.plan, self.owner
-        operand = self.exchange.address(step, None).at(
-            self.thread.rank * plan.unit_warps + owner.unit_warp, plan.operand
-        )
-        for pair, scale, (tile, column) in zip(state, self.state_scales, plan.own_columns, strict=True):
-            target = operand + owner.operand_offset(column) + tile * plan.padded_hidden * plan.tile_sequences
-            # Units past the last have weights of zero, which would turn an infinite feature into NaN.
-            values = select(not plan.projected or owner.has_units, [unit[-1] * scale for unit in pair])
-            self.exchange.send(step, None, target, values)
+    def start(resets: Resets) -> _Carry:
+        state: Registers[Values] = Registers.full(units, [jnp.float32(0)] * cell.states)
+        if inputs.initial_carry is not None:
+            state = owner.load_states(inputs.initial_carry)
+        state = Registers.stack([select(resets.spares_this_step(n), own) for n, own in enumerate(state)])
+        return prepare(0, state, write=lambda: None)
 
-    def _multiply(self, buffer: Pointer) -> Any:
-        """`h` times the weights, by sequence, unit and gate."""
-        plan, gates = self.plan, self.cell.gates
-        depth, per_tile = plan.fragments // gates, plan.padded_hidden * plan.tile_sequences
-        rows = buffer.at(self.owner.split, depth * plan.operand) + self.owner.matrix_offset()
-        acc = [[[[0.0] * 4 for _ in range(plan.chains)] for _ in range(gates)] for _ in range(plan.tiles)]
-        for k in range(depth):
-            if k % 2 == 0:
-                words = [simt.load_matrices(rows + (tile * per_tile + k * plan.operand)) for tile in range(plan.tiles)]
-            for gate in range(gates):
-                fragment, chain = self.weights[gates * k + gate], k % plan.chains
-                for tile in range(plan.tiles):
-                    operand = words[tile][2 * (k % 2) :][:2]
-                    acc[tile][gate][chain] = simt.mma(acc[tile][gate][chain], fragment, operand, buffer.dtype)
-        sums = [
-            [[total([chain[2 * i + column] for chain in chains]) for chains in acc[tile]] for i in range(2)]
-            for tile in range(plan.tiles)
-            for column in range(plan.columns)
-        ]
-        return sums if plan.splits == 1 else self._add_splits(sums)
+    def step(number: Int, resets: Resets, carry: _Carry) -> _Carry:
+        def update(sequence: int, unit: int) -> StepResult:
+            terms = Terms(
+                inputs=carry.input_gates.part(sequence, slice(None), unit).flat,
+                products=carry.products.part(sequence, unit).flat,
+                bias=bias[unit],
+                recurrent_bias=recurrent_bias[unit],
+                unscale=product.unscales[sequence],
+                exp2=simt.exp2,
+                reciprocal=simt.reciprocal,
+                tanh=simt.tanh,
+            )
+            return cell.step(carry.state[sequence, unit], terms)
 
-    def _add_splits(self, sums: Any) -> Any:
-        """Leaves its sums in `swap`, which is `[tile, column, vector, thread]`, and adds up those of its own column."""
-        plan, owner, size = self.plan, self.owner, 2 * self.cell.gates
-        count, width = 2 if size % 4 else 4, plan.threads // plan.splits
-        swap, starts = self.shared["swap"].view(jnp.float32), range(0, size, count)
-        for s, values in enumerate(map(jax.tree.leaves, sums)):
-            for i in starts:
-                simt.store(swap.at(self.thread.index, count) + (s * size + i) * plan.threads, values[i : i + count])
-        simt.sync_block()
-        first, totals = swap.at(self.thread.index & (width - 1), count).at(owner.column, size * plan.threads), []
-        for tile in range(plan.tiles):
-            own = [first + (tile * plan.columns * size * plan.threads + n * width * count) for n in range(plan.splits)]
-            shares = [
-                [value for i in starts for value in simt.load(share + i * plan.threads, count, owner.has_column)]
-                for share in own
-            ]
-            values = list(map(total, zip(*shares, strict=True)))
-            totals.append([values[: size // 2], values[size // 2 :]])
-        return totals
+        valid = owner.valid(number, owner.lengths) if has_padding else [True] * len(carry.state)
+        updated = Registers.tabulate(units, update)
+        state = _next_state(carry.state, updated, valid, resets, has_padding)
+        return prepare(number + 1, state, write=lambda: writer.write(number, carry.state, updated, valid))
+
+    last = run_steps(owner, inputs.reset_words, start, step)
+    owner.store_states(results.carry, last.state)
+
+
+def _input_gate_reader(
+    context: Context, owner: Owner, fragments: Fragments, inputs: _Inputs[Pointer]
+) -> Callable[[Int], Registers[jax.Array]]:
+    """A function from each step in order to its input gates, `[sequence, gate, unit]`."""
+    if context.plan.projects:
+        return Projection(context, owner, fragments, inputs.x, inputs.weights.largest_by_feature).read
+    stream = Stream.of_gates(owner, inputs.x, context.plan.layer.cell.gates)
+    prefetcher = Prefetcher(owner, context.shared.ring, [stream], owner.lengths)
+    return lambda step: prefetcher.read(step)[0]
+
+
+def _load_bias(owner: Owner, bias: Pointer | None) -> Sequence[Sequence[Addend]]:
+    """For each of the thread's units, a value for each gate."""
+    layer = owner.plan.layer
+    if bias is None:
+        return [[0.0] * layer.cell.gates] * THREAD_UNITS
+    first = bias.at(owner.group, layer.gate_columns) + owner.unit
+    pairs = [simt.load(first + gate * layer.hidden, THREAD_UNITS, owner.has_units) for gate in range(layer.cell.gates)]
+    return list(zip(*pairs, strict=True))
+
+
+def _next_state(
+    old: Registers[Values], updated: Registers[StepResult], valid: Sequence[Bool], resets: Resets, has_padding: bool
+) -> Registers[Values]:
+    """The new state, but the old one in the padding, and zeros if the next step resets.
+
+    A reset acts a step early, because this state's `h` is about to be multiplied for the next step.
+    """
+    new = updated.map(lambda result: result.state)
+    sequences = []
+    for sequence in range(len(old)):
+        continues = resets.spares_next_step(sequence)
+        takes_new = valid[sequence] & continues
+        old_or_zeros = select(continues, old.part(sequence)) if has_padding else None
+        sequences.append(select(takes_new, new.part(sequence), old_or_zeros))
+    return Registers.stack(sequences)
+
+
+class _Writer:
+    """Writes each step's outputs and, if they are saved, its residuals."""
+
+    def __init__(self, owner: Owner, results: Results[Pointer], has_padding: bool) -> None:
+        self._owner = owner
+        self._cell = owner.plan.layer.cell
+        self._has_padding = has_padding
+        self._outputs = Stream.of_gates(owner, results.outputs, 1)
+        self._residuals = []
+        if results.residuals:
+            arrays = zip(results.residuals, (1, *self._cell.saved), strict=True)
+            self._residuals = [Stream.of_residual(owner, array, per_unit) for array, per_unit in arrays]
+
+    def write(self, step: Int, old: Registers[Values], updated: Registers[StepResult], valid: Sequence[Bool]) -> None:
+        cell = self._cell
+        exists = self._owner.exists
+
+        def zeros_in_padding(values: Registers[jax.Array]) -> Registers[jax.Array]:
+            return Registers.stack([select(is_valid, own) for is_valid, own in zip(valid, values, strict=True)])
+
+        outputs = updated.map(lambda result: cell.output(result.state))
+        self._outputs.write(step, zeros_in_padding(outputs), exists)
+        if not self._residuals:
+            return
+        previous_h, *slope_streams = self._residuals
+        previous_h.write(step, zeros_in_padding(old.map(cell.h)), exists)
+
+        slopes = by_value(updated.map(lambda result: result.slopes()))
+        where = valid if self._has_padding else exists  # The backward kernel does not read the padding's slopes.
+        first = 0
+        for stream, count in zip(slope_streams, cell.saved, strict=True):
+            stream.write(step, slopes.part(slice(None), slice(first, first + count)), where)
+            first += count

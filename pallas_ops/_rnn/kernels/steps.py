@@ -5,71 +5,95 @@ serves 31 steps, and its last bit repeats the first of the next word, so that ea
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Bool, Int, Pointer
+from pallas_ops._rnn.arrays import Sequences
 from pallas_ops._rnn.kernels.ownership import Owner
-from pallas_ops._rnn.reference import Sequences
-from pallas_ops._rnn.tiling import Layer, Plan
+from pallas_ops._rnn.layer import Layer
+from pallas_ops._rnn.tiling import Plan
 
-_STEPS_PER_WORD = 31
-THIS_STEP, NEXT_STEP = 1, 2
+_WORD_BITS = 32
+_STEPS_PER_WORD = _WORD_BITS - 1
+
+
+class Resets(NamedTuple):
+    """What one step knows of the resets of a thread's sequences."""
+
+    words: list[jax.Array] | None  # for each sequence, with this step's flag in the lowest bit
+
+    def spares_this_step(self, sequence: int) -> Bool:
+        return True if self.words is None else (self.words[sequence] & 0b01) == 0
+
+    def spares_next_step(self, sequence: int) -> Bool:
+        return True if self.words is None else (self.words[sequence] & 0b10) == 0
 
 
 def _word_count(layer: Layer) -> int:
     return ceil_div(layer.steps, _STEPS_PER_WORD)
 
 
-def reset_words(plan: Plan, data: Sequences, reverse: Any) -> jax.Array | None:
-    """Packs `[groups, batch, steps]` flags into `[words, groups, batch]`, in the order of processing."""
-    layer, resets, lengths = plan.layer, data.resets, data.lengths
-    if resets is None:
+def reset_words(plan: Plan, data: Sequences[jax.Array], reverse: jax.Array | None) -> jax.Array | None:
+    """Before the launch, packs `[groups, batch, steps]` flags into `[words, groups, batch]`, in the kernel's order."""
+    layer = plan.layer
+    flags = data.resets
+    if flags is None:
         return None
-    if lengths is not None:
-        resets &= jnp.arange(layer.steps, dtype=jnp.int32)[None, None] < lengths[..., None]
+    if data.lengths is not None:  # A reset in the padding does not count.
+        flags &= jnp.arange(layer.steps, dtype=jnp.int32)[None, None] < data.lengths[..., None]
+    if reverse is not None:
+        flags = jnp.where(reverse[:, None, None] != int(plan.backward), jnp.flip(flags, 2), flags)
+    elif layer.reverse != plan.backward:
+        flags = jnp.flip(flags, 2)
+
     words = _word_count(layer)
-    if reverse is None:
-        flags = jnp.flip(resets, 2) if layer.reverse != plan.backward else resets
-    else:
-        flags = jnp.where(reverse[:, None, None] != int(plan.backward), jnp.flip(resets, 2), resets)
     flags = jnp.pad(flags, [(0, 0), (0, 0), (0, words * _STEPS_PER_WORD + 1 - layer.steps)])
-    steps = jnp.arange(words)[:, None] * _STEPS_PER_WORD + jnp.arange(32)[None]
-    bits = flags.at[..., steps].get(mode="promise_in_bounds").astype(jnp.int32)
-    return jnp.moveaxis((bits << lax.broadcasted_iota(jnp.int32, bits.shape, 3)).sum(3, jnp.int32), 2, 0)
+    step_of_bit = jnp.arange(words)[:, None] * _STEPS_PER_WORD + jnp.arange(_WORD_BITS)[None]
+    bits = flags.at[..., step_of_bit].get(mode="promise_in_bounds").astype(jnp.int32)  # [groups, batch, word, bit]
+    packed = (bits << lax.broadcasted_iota(jnp.int32, bits.shape, 3)).sum(3, jnp.int32)
+    return jnp.moveaxis(packed, 2, 0)
 
 
-def run_steps(
-    owner: Owner, words: Pointer | None, start: Callable[[Any], Any], step: Callable[[Scalar, Any, Any], Any]
-) -> Any:
-    """Runs `carried = start(resets)`, then `carried = step(number, resets, carried)` for every step.
+def run_steps[Carry](
+    owner: Owner, words: Pointer | None, start: Callable[[Resets], Carry], step: Callable[[Int, Resets, Carry], Carry]
+) -> Carry:
+    """Runs `carry = start(resets)`, and then `carry = step(number, resets, carry)` for every step."""
+    if words is not None:
+        return _run_with_resets(owner, words, start, step)
+    plan = owner.plan
+    resets = Resets(None)
+    carry = start(resets)
+    peeled = plan.layer.steps % plan.unroll  # Mosaic GPU unrolls only a loop that leaves no remainder.
+    for number in range(peeled):
+        carry = step(jnp.int32(number), resets, carry)
+    return lax.fori_loop(peeled, plan.layer.steps, lambda n, carry: step(n, resets, carry), carry, unroll=plan.unroll)
 
-    `resets` is None, or for each sequence a word with the bits `THIS_STEP` and `NEXT_STEP`.
-    """
+
+def _run_with_resets[Carry](
+    owner: Owner, words: Pointer, start: Callable[[Resets], Carry], step: Callable[[Int, Resets, Carry], Carry]
+) -> Carry:
+    """A loop over the words, around a loop over each word's steps."""
     layer = owner.plan.layer
-    if words is None:
-        unroll, carried = owner.plan.unroll, start(None)
-        for number in range(layer.steps % unroll):
-            carried = step(jnp.int32(number), None, carried)
-        return lax.fori_loop(
-            layer.steps % unroll, layer.steps, lambda n, own: step(n, None, own), carried, unroll=unroll
-        )
     count = _word_count(layer)
 
-    def load(word: Scalar) -> list[Scalar]:
-        return [bits for (bits,) in owner.load(words.at(word, layer.groups * layer.batch), width=1)]
+    def load(word: Int) -> list[jax.Array]:
+        return owner.load_per_sequence(words.at(word, layer.groups * layer.batch))
 
-    def one_step(number: Scalar, state: Any) -> Any:
-        resets, carried = state
-        return [bits >> 1 for bits in resets], step(number, resets, carried)
+    def one_step(number: jax.Array, carried: tuple[list[jax.Array], Carry]) -> tuple[list[jax.Array], Carry]:
+        current, carry = carried
+        return [bits >> 1 for bits in current], step(number, Resets(current), carry)
 
-    def one_word(word: Scalar, state: Any) -> Any:
-        upcoming, first = load(jnp.minimum(word + 1, count - 1)), word * _STEPS_PER_WORD
-        return upcoming, lax.fori_loop(first, jnp.minimum(first + _STEPS_PER_WORD, layer.steps), one_step, state)[1]
+    def one_word(word: jax.Array, carried: tuple[list[jax.Array], Carry]) -> tuple[list[jax.Array], Carry]:
+        upcoming = load(jnp.minimum(word + 1, count - 1))  # It arrives while this word's steps run.
+        first = word * _STEPS_PER_WORD
+        _, carry = lax.fori_loop(first, jnp.minimum(first + _STEPS_PER_WORD, layer.steps), one_step, carried)
+        return upcoming, carry
 
-    resets = load(0)
-    return lax.fori_loop(0, count, one_word, (resets, start(resets)))[1]
+    first_words = load(0)
+    _, carry = lax.fori_loop(0, count, one_word, (first_words, start(Resets(first_words))))
+    return carry

@@ -1,0 +1,73 @@
+"""Launches a plan's teams, and gives each thread its shared memory and its team's exchange."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from pallas_ops._core import simt
+from pallas_ops._core.simt import Pointer
+from pallas_ops._core.trees import PyTree
+from pallas_ops._rnn.kernels.exchange import Exchange, ThroughL2, WithinBlock, WithinCluster
+from pallas_ops._rnn.tiling import Buffers, Plan
+
+_COUNTER_WORDS = 32  # One would do, but this keeps the inboxes after it aligned.
+
+
+class Context(NamedTuple):
+    """What a kernel's thread starts with."""
+
+    plan: Plan
+    thread: simt.Thread  # Its `block` is the number of its team, and its `rank` that of its block in the team.
+    shared: Buffers[Pointer]
+    exchange: Exchange
+
+
+def launch[Inputs, Outputs](
+    plan: Plan, kernel: Callable[[Context, Inputs, Outputs], None], inputs: PyTree, outputs: PyTree
+) -> PyTree:
+    """Runs `kernel(context, inputs, outputs)` in every thread. The pytrees are as in `simt.launch`."""
+
+    def body(thread: simt.Thread, inputs: Inputs, results: tuple[Outputs, Pointer | None], memory: Pointer) -> None:
+        outputs, zeros = results
+        shared = Buffers(**memory.carve(plan.shared._asdict()))
+        exchange: Exchange
+        if zeros is not None:
+            thread = _join_team(plan, thread, counter=zeros, ticket=shared.control.view(jnp.int32))
+            exchange = ThroughL2(plan, thread, shared, zeros + _COUNTER_WORDS)
+        elif plan.team > 1:
+            exchange = WithinCluster(plan, thread, shared)
+        else:
+            exchange = WithinBlock(plan, thread, shared)
+        kernel(Context(plan, thread, shared, exchange), inputs, outputs)
+        simt.wait_copies(0)  # Prefetches past the last step still write to shared memory.
+        exchange.close()
+
+    # Every launch gets new zeros, so none can meet the messages of the one before.
+    zeros = jnp.zeros(_COUNTER_WORDS + ThroughL2.words(plan), jnp.uint32) if plan.through_l2 else None
+    results, _ = simt.launch(
+        body,
+        name=f"{plan.layer.cell.name}_{'backward' if plan.backward else 'forward'}",
+        blocks=plan.teams * plan.needs.together,
+        threads=plan.threads,
+        cluster=plan.needs.cluster,
+        shared_bytes=plan.needs.shared_bytes,
+        inputs=inputs,
+        outputs=(outputs, zeros),
+    )
+    return results
+
+
+def _join_team(plan: Plan, thread: simt.Thread, counter: Pointer, ticket: Pointer) -> simt.Thread:
+    """Numbers the blocks in the order in which they start.
+
+    The hardware may start them in any order, so teams of fixed blocks could fill the card while each waits for a block
+    that has no room. This way only the newest team can be incomplete, and the others finish and make room for it.
+    """
+    is_first_thread = thread.index == 0
+    simt.store(ticket, [simt.take_ticket(counter, is_first_thread)], is_first_thread)
+    simt.sync_block()
+    (number,) = simt.load(ticket)
+    team, rank = simt.divide(number, plan.team)
+    return dataclasses.replace(thread, block=team, rank=rank)

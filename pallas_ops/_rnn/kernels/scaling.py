@@ -1,0 +1,51 @@
+"""Scales float32 values to fit the tensor cores' float16 operands.
+
+float16 has TF32's mantissa, but little range. So values are multiplied by the power of two that brings the largest to
+the top of that range, and their products by its inverse, the *unscale*. Neither multiplication rounds.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_ops._core import simt
+from pallas_ops._core.simt import Bool, Pointer
+
+_SCALED_EXPONENT = 14  # The largest value lands in [2^14, 2^15), where rounding cannot reach float16's infinity.
+
+# A float32 of 2^e has the bits `(e + _BIAS) << _MANTISSA_BITS`.
+_MANTISSA_BITS = 23
+_BIAS = 127
+_EXPONENT_MASK = 0xFF << _MANTISSA_BITS
+_INVERTED = (2 * _BIAS) << _MANTISSA_BITS  # This less the bits of 2^e gives those of 2^-e.
+
+
+def largest_magnitude(values: Sequence[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.maximum, map(jnp.abs, values))
+
+
+def scale_for(largest: jax.Array) -> jax.Array:
+    """The scale for values up to a float32 magnitude."""
+    exponent = lax.bitcast_convert_type(largest, jnp.int32) & _EXPONENT_MASK
+    # Tiny values get a smaller scale than they could take, so that it and its inverse are both normal numbers.
+    exponent = jnp.maximum(exponent, (_SCALED_EXPONENT + 1) << _MANTISSA_BITS)
+    return lax.bitcast_convert_type(_INVERTED - exponent + (_SCALED_EXPONENT << _MANTISSA_BITS), jnp.float32)
+
+
+def static_scale_for(largest: float) -> float:
+    """The same at trace time."""
+    return 2.0 ** (_SCALED_EXPONENT - math.floor(math.log2(largest)))
+
+
+def inverse(scale: jax.Array) -> jax.Array:
+    """The exact reciprocal of a power of two, in one integer subtraction."""
+    return lax.bitcast_convert_type(_INVERTED - lax.bitcast_convert_type(scale, jnp.int32), jnp.float32)
+
+
+def load_unscales(largest: Pointer, count: int, where: Bool = True) -> list[jax.Array]:
+    """The unscale for each of `count` consecutive magnitudes in memory."""
+    return [inverse(scale_for(magnitude)) for magnitude in simt.load(largest, count, where)]
