@@ -102,7 +102,8 @@ def _kernel(context: Context, inputs: _Inputs[Pointer], gradients: Gradients[Poi
     owner = Owner(plan, context.thread, inputs.lengths, inputs.reverse)
     fragments = Fragments(owner, inputs.weights, context.shared.fragments)
     streams = [Stream.of_gates(owner, inputs.d_outputs, 1)]
-    streams += [Stream.of_residual(owner, *array) for array in zip(inputs.slopes, cell.saved, strict=True)]
+    for array, per_unit in zip(inputs.slopes, cell.saved, strict=True):
+        streams.append(Stream.of_residual(owner, array, per_unit))
     prefetcher = Prefetcher(owner, context.shared.ring, streams, owner.lengths)
     product = BackwardProduct(context, owner, fragments)
     gate_writer = _GateWriter(owner, gradients)
@@ -111,7 +112,7 @@ def _kernel(context: Context, inputs: _Inputs[Pointer], gradients: Gradients[Poi
         x_writer = InputGradientWriter(owner, gradients.x, inputs.weights.largest_by_feature)
 
     def read(number: Int) -> tuple[Registers[jax.Array], Registers[Values]]:
-        """A step's output gradients and slopes, by `[sequence, unit]`. Padding reads as zeros."""
+        """A step's output gradients and slopes, by `[sequence, unit]`. Padding reads as zeros: see `Cell.pull_back`."""
         d_outputs, *slopes = prefetcher.read(number)
         return d_outputs.reshape(-1, THREAD_UNITS), by_unit(Registers.concatenate(slopes, axis=1))
 
@@ -122,18 +123,21 @@ def _kernel(context: Context, inputs: _Inputs[Pointer], gradients: Gradients[Poi
         return _Carry(d_state, slopes, d_biases=Registers.full((cell.sum_count, THREAD_UNITS), jnp.float32(0)))
 
     def step(number: Int, resets: Resets, carry: _Carry) -> _Carry:
+        # From the state's gradient to the gates'. Every warp of the block needs all of those.
         pulled_back = carry.slopes.map(cell.pull_back, carry.d_state)
         d_sums = pulled_back.map(lambda unit: unit.sums)
         product.store(number, d_sums)
         simt.sync_block()
 
+        # No other warp waits for this, so it comes after the barrier.
         gate_writer.write(number, d_sums)
         d_biases = carry.d_biases
         for of_sequence in by_value(d_sums):
             d_biases = d_biases.map(operator.add, of_sequence)
 
+        # From the gates' gradients to that of the `h` before.
         operands = product.load(number)
-        if plan.team == 1:
+        if plan.team == 1:  # The product leaves each thread the whole gradient of its own units.
             d_h = product.times_recurrent_kernel(operands)
             if x_writer is not None:
                 x_writer.write(number, product.times_kernel(operands))
@@ -190,7 +194,7 @@ def _write_bias_rows(owner: Owner, gradients: Gradients[Pointer], d_biases: Regi
 
     def write(rows: Pointer, by_gate: Sequence[Registers[jax.Array]]) -> None:
         first = rows.at(owner.thread.block * plan.splits + owner.split, layer.gate_columns) + owner.unit
-        is_writer = owner.has_units & (owner.quad_lane == 0)
+        is_writer = owner.has_units & (owner.quad_lane == 0)  # The four lanes of a quad now hold the same sums.
         for gate, pair in enumerate(by_gate):
             simt.store(first + gate * layer.hidden, pair.flat, is_writer)
 

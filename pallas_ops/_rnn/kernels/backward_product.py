@@ -56,6 +56,7 @@ class BackwardProduct:
         """Writes the gradients of each `[sequence, unit]`'s sums to shared memory, as operands."""
         plan = self._plan
         owner = self._owner
+        # The recurrent weights need the gradients of the products. A projection needs those of the inputs too.
         gradients = by_value(d_sums if plan.projects else d_sums.map(plan.layer.cell.of_products))
         d_gates, unscales = self._buffers(step)
         warp_stride = plan.unit_gradients * plan.operand
@@ -75,7 +76,7 @@ class BackwardProduct:
         scales = simt.across_lanes(largest, _SAME_SEQUENCES, jnp.maximum).map(scaling.scale_for)
         scaled = gradients.map(operator.mul, scales.reshape(-1, 1, 1))
         first = unscales.at(owner.sequence_in_team, plan.unit_warps) + owner.unit_warp
-        is_writer = owner.has_column & (owner.row == 0)
+        is_writer = owner.has_column & (owner.quad == 0)  # Every quad has the same scales.
         for sequence, own in enumerate(plan.own_sequences):
             simt.store(first + own.offset * plan.unit_warps, [scaling.inverse(scales[sequence])], is_writer)
         return scaled
@@ -105,16 +106,18 @@ class BackwardProduct:
     def times_recurrent_kernel(self, operands: Operands, receiver: int = 0) -> Registers[jax.Array]:
         """The share `[sequence, unit]` for one of this split's receivers. The weights' scale is still in it."""
         plan = self._plan
-        stored = range(plan.unit_gradients)
+        stored = range(plan.unit_gradients)  # as `store` chose them
         gradient_of_gate = plan.layer.cell.of_products(stored) if plan.projects else stored
         return self._multiply(operands, gradient_of_gate, first_k=receiver * plan.unit_warps)
 
     def times_kernel(self, operands: Operands) -> Registers[jax.Array]:
         """A projection's `[sequence, feature]`, likewise."""
         plan = self._plan
-        return self._multiply(operands, plan.layer.cell.of_inputs(range(plan.unit_gradients)), first_k=plan.depth)
+        gradient_of_gate = plan.layer.cell.of_inputs(range(plan.unit_gradients))
+        return self._multiply(operands, gradient_of_gate, first_k=plan.depth)
 
     def _multiply(self, operands: Operands, gradient_of_gate: Sequence[int], first_k: int) -> Registers[jax.Array]:
+        """Sums, over warps and gates, each stored gradient times the fragment `[first_k + warp, gate]`."""
         plan = self._plan
         # Where each warp's gradients have their own scale, their products cannot share an accumulator.
         parts = plan.unit_warps if plan.layer.scaled else plan.accumulators
@@ -143,6 +146,7 @@ class BackwardProduct:
             rank = self._owner.split * receivers + receiver
             inbox = self._exchange.address(step, rank)
             target = self._lane_slot(inbox).at(self._owner.thread.rank, plan.tiles * self._share_size)
+            # A lane's results belong to the same lane of the receiver, so they go straight from its registers.
             for tile, values in enumerate(share.reshape(plan.tiles, -1)):
                 self._exchange.send(step, target + tile * self._share_size, values.flat, rank)
 

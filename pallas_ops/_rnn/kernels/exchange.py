@@ -67,6 +67,7 @@ class WithinCluster(Exchange):
         simt.sync_cluster()  # No block sends before every mailbox is ready.
 
     def send(self, step: Int, target: Pointer, values: Sequence[jax.Array], receiver: Int | None = None) -> None:
+        # An asynchronous store takes its words from registers and signals the mailbox itself, so it needs no fence.
         words = simt.pack(values, target.dtype)
         mailbox = self._mailbox(step)
         for block in range(self._plan.team) if receiver is None else [receiver]:
@@ -117,12 +118,13 @@ class ThroughL2(Exchange):
         posted = self.address(step, thread.rank if plan.backward else None)
         source = posted.view(jnp.uint32).at(thread.index, vector)
         target = self._inboxes.view(jnp.uint32).at(thread.index, vector)
+        # The block's threads share out the inbox, and each has many loads in flight, since L2 is slow to answer.
         at_once = _MOST_POLLED * plan.threads
         for start in range(0, size, at_once):
             offsets = range(start, min(size, start + at_once), vector * plan.threads)
             for offset, words in zip(offsets, simt.poll(source, offsets, vector, _tag(step)), strict=True):
                 simt.store_words(target + offset, words)
-        simt.sync_block()
+        simt.sync_block()  # Every thread reads what the others polled.
         return self._inboxes
 
 

@@ -90,20 +90,23 @@ def _kernel(context: Context, inputs: _Inputs[Pointer], results: Results[Pointer
     owner = Owner(plan, context.thread, inputs.lengths, inputs.reverse)
     fragments = Fragments(owner, inputs.weights, context.shared.fragments)
     read_input_gates = _input_gate_reader(context, owner, fragments, inputs)
+    # True in every thread, but the compiler cannot tell, and so keeps a branch on it.
     opaque_true = simt.unknown(context.thread.index ^ context.thread.block) >= 0
-    bias = _load_bias(owner, inputs.bias)
+    bias = _load_bias(owner, inputs.bias)  # Both stay in registers.
     recurrent_bias = _load_bias(owner, inputs.recurrent_bias)
     product = ForwardProduct(context, owner, fragments, inputs.largest_h)
     writer = _Writer(owner, results, has_padding)
 
     def prepare(number: Int, state: Registers[Values], write: Callable[[], None]) -> _Carry:
         """Readies step `number`, and calls `write` where it delays that least."""
+        # The whole team waits for this, so it goes first.
         pl.when(owner.has_column)(lambda: product.send(number, state.map(cell.h)))
         if plan.team == 1:  # There is no wait to fill, so the other work goes between the products.
             products = product.receive_and_multiply(number)
             input_gates = read_input_gates(number)
             write()
         else:
+            # The writes and the reads fill the wait for the team's `h`.
             # With no branch between them, the compiler puts the slopes' arithmetic ahead of most of a cluster's sends.
             needs_branch = not plan.through_l2 and owner.has_column is True
             pl.when(opaque_true if needs_branch else True)(write)
@@ -126,15 +129,18 @@ def _kernel(context: Context, inputs: _Inputs[Pointer], results: Results[Pointer
                 bias=bias[unit],
                 recurrent_bias=recurrent_bias[unit],
                 unscale=product.unscales[sequence],
+                # One instruction each, where JAX's own take several.
                 exp2=simt.exp2,
                 reciprocal=simt.reciprocal,
                 tanh=simt.tanh,
             )
             return cell.step(carry.state[sequence, unit], terms)
 
+        # Sequences of any length share a warp, so each runs every step, and the padding's results are dropped.
         valid = owner.valid(number, owner.lengths) if has_padding else [True] * len(carry.state)
         updated = Registers.tabulate(units, update)
         state = _next_state(carry.state, updated, valid, resets, has_padding)
+        # The last step readies one more, which reads only zeros and is never run.
         return prepare(number + 1, state, write=lambda: writer.write(number, carry.state, updated, valid))
 
     last = run_steps(owner, inputs.reset_words, start, step)
@@ -204,6 +210,7 @@ class _Writer:
         if not self._residuals:
             return
         previous_h, *slope_streams = self._residuals
+        # The weights' gradient sums over every step, so the padding must hold zeros here too.
         previous_h.write(step, zeros_in_padding(old.map(cell.h)), exists)
 
         slopes = by_value(updated.map(lambda result: result.slopes()))

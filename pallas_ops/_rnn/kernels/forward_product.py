@@ -70,12 +70,14 @@ class ForwardProduct:
         plan = self._plan
         gates = plan.layer.cell.gates
         inbox = self._exchange.receive(step)
-        row = inbox.at(self._owner.split, plan.depth * plan.operand) + tensor_cores.load_offset(self._owner)
-        rows = [row + tile * self._tile_stride for tile in range(plan.tiles)]
+        # Each split takes `depth` consecutive operands.
+        first = inbox.at(self._owner.split, plan.depth * plan.operand) + tensor_cores.load_offset(self._owner)
+        rows = [first + tile * self._tile_stride for tile in range(plan.tiles)]
 
+        # These loops run at trace time: registers cannot be indexed at run time.
         sums = Registers.tabulate((plan.tiles, gates), lambda *_: Accumulator(inbox.dtype))
         for k in range(plan.depth):
-            if k % 2 == 0:
+            if k % 2 == 0:  # One load serves two slices.
                 operands = [tensor_cores.load_two_operands(row + k * plan.operand) for row in rows]
             for gate in range(gates):
                 fragment = self._fragments.get(k, gate)  # It may come from memory, so all tiles use it at once.
@@ -105,6 +107,7 @@ class ForwardProduct:
         vector_stride = plan.threads * vector
         column_stride = vectors * vector_stride
 
+        # Threads lie side by side, which avoids bank conflicts.
         own_slot = self._split_sums.at(thread.index, vector)
         for number, values in enumerate(shares.reshape(-1, vector)):
             simt.store(own_slot + number * vector_stride, values.flat)

@@ -101,6 +101,7 @@ class Fragments:
         in_shared = [number for number in in_memory if number not in in_l2]
         in_registers = [number for number in numbers if number not in in_memory]
 
+        # The copies to shared memory go first, and are on their way while the registers load.
         first_slot = shared.view(first.dtype).at(thread.index, FRAGMENT_ELEMENTS)
         for count, number in enumerate(in_shared):
             slot = first_slot + count * stride

@@ -33,7 +33,7 @@ def launch[Inputs, Outputs](
         outputs, zeros = results
         shared = Buffers(**memory.carve(plan.shared._asdict()))
         exchange: Exchange
-        if zeros is not None:
+        if zeros is not None:  # The plan is `through_l2`.
             thread = _join_team(plan, thread, counter=zeros, ticket=shared.control.view(jnp.int32))
             exchange = ThroughL2(plan, thread, shared, zeros + _COUNTER_WORDS)
         elif plan.team > 1:
@@ -49,7 +49,7 @@ def launch[Inputs, Outputs](
     results, _ = simt.launch(
         body,
         name=f"{plan.layer.cell.name}_{'backward' if plan.backward else 'forward'}",
-        blocks=plan.teams * plan.needs.together,
+        blocks=plan.teams * plan.needs.together,  # A cluster counts as one.
         threads=plan.threads,
         cluster=plan.needs.cluster,
         shared_bytes=plan.needs.shared_bytes,
@@ -65,6 +65,7 @@ def _join_team(plan: Plan, thread: simt.Thread, counter: Pointer, ticket: Pointe
     The hardware may start them in any order, so teams of fixed blocks could fill the card while each waits for a block
     that has no room. This way only the newest team can be incomplete, and the others finish and make room for it.
     """
+    # One thread takes the block's number, and tells the others through shared memory.
     is_first_thread = thread.index == 0
     simt.store(ticket, [simt.take_ticket(counter, is_first_thread)], is_first_thread)
     simt.sync_block()

@@ -5,14 +5,14 @@ registers. The product is `weights.T @ h.T`, since its result must have 16 rows 
 lanes gets these units of one tile:
 
                            sequences 0, 4    1, 5      2, 6      3, 7
-    units 0, 1   (row 0)        lane 0      lane 1    lane 2    lane 3
-    units 2, 3   (row 1)        lane 4      lane 5    lane 6    lane 7
+    units 0, 1   (quad 0)       lane 0      lane 1    lane 2    lane 3
+    units 2, 3   (quad 1)       lane 4      lane 5    lane 6    lane 7
     ...
-    units 14, 15 (row 7)        lane 28     lane 29   lane 30   lane 31
+    units 14, 15 (quad 7)       lane 28     lane 29   lane 30   lane 31
 
-The hardware gives a lane rows `r` and `r + 8` and columns `2c` and `2c + 1`. The weights are arranged so that those
-rows are units `2r` and `2r + 1`, which one access moves. The columns are sequences `c` and `c + 4`, so that every lane
-has work in a tile of four.
+The hardware gives lane `c` of quad `r` rows `r` and `r + 8`, and columns `2c` and `2c + 1`. The weights are arranged so
+that those rows are units `2r` and `2r + 1`, which one access moves. The columns are sequences `c` and `c + 4`, so that
+every lane has work in a tile of four.
 
 A thread's values are `Registers` with the axes `[sequence, unit]`. No other thread touches them in global memory.
 """
@@ -33,6 +33,7 @@ class Owner:
     """A thread's coordinates. Conditions that hold in every thread are Python's True, and cost no instruction."""
 
     def __init__(self, plan: Plan, thread: simt.Thread, lengths: Pointer | None, reverse: Pointer | None) -> None:
+        """`lengths` is `[groups, batch]`. `reverse` is `[groups]`, and overrides `Layer.reverse`."""
         layer = plan.layer
         self.plan = plan
         self.thread = thread
@@ -44,14 +45,14 @@ class Owner:
             (is_reversed,) = simt.load(reverse + self.group)
             self._descending = is_reversed != int(plan.backward)
 
-        # Its units.
+        # Its units. A block's warps are `[split, unit_warp]`.
         self.split: Int = 0
         self.unit_warp = thread.warp
         if plan.splits > 1:
             self.split, self.unit_warp = simt.divide(thread.warp, plan.unit_warps)
-        self.row, self.quad_lane = simt.divide(thread.lane, QUAD)
+        self.quad, self.quad_lane = simt.divide(thread.lane, QUAD)
         self.team_warp = thread.rank * plan.unit_warps + self.unit_warp  # which 16 units its warp has
-        self.unit = self.team_warp * WARP_UNITS + THREAD_UNITS * self.row  # the first
+        self.unit = self.team_warp * WARP_UNITS + THREAD_UNITS * self.quad  # the first
 
         # Its sequences. The first splits own a column each, and any others only multiply.
         self.has_column: Bool = True if plan.splits <= plan.columns else self.split < plan.columns
@@ -59,9 +60,11 @@ class Owner:
         self.sequence_in_team = self.quad_lane + QUAD * self.column  # the first
         self.sequence = self.team_in_group * plan.team_sequences + self.sequence_in_team
 
-        # A thread past the last unit or sequence computes like any other, and skips its accesses to global memory.
+        # Barriers and tensor-core products need every thread. So one that is past the last unit or sequence computes
+        # like any other, and only skips its accesses to global memory.
         self.has_units: Bool = True if layer.hidden == plan.padded_hidden else self.unit < layer.hidden
         self.exists = [self.has_column & self.has_units & self._is_in_batch(own.offset) for own in plan.own_sequences]
+        # A sequence that does not exist has length 0, so that one comparison guards each read.
         if lengths is None:
             self.lengths = [jnp.where(exists, layer.steps, 0) for exists in self.exists]
         else:

@@ -64,20 +64,21 @@ class Projection:
         plan = self._plan
         gates = plan.layer.cell.gates
         x, unscales = self._buffers(step)
+        # Each lane points at a row of one of four matrices: 8 features of one sequence.
         matrix, matrix_row = simt.divide(self._owner.thread.lane, MATRIX_SIDE)
-        quad_lane, column = tensor_cores.receiver_of(plan, matrix_row)
+        quad_lane, column = tensor_cores.lane_and_column(plan, matrix_row)
         row = x.at(quad_lane + QUAD * column, plan.x_pitch).at(matrix, MATRIX_SIDE)
 
         sums = [Accumulator(x.dtype) for _ in range(gates)]
         for k in range(plan.projected_features // WARP_UNITS):
-            if k % 2 == 0:
+            if k % 2 == 0:  # One load serves two slices.
                 operands = tensor_cores.load_two_operands(row + k * WARP_UNITS)
             for gate in range(gates):
                 sums[gate].add(self._fragments.get(plan.depth + k, gate), operands[k % 2])
         input_gates = Registers.tabulate(
             (plan.columns, gates, THREAD_UNITS), lambda column, gate, unit: sums[gate].total(unit, column)
         )
-        if plan.layer.scaled:
+        if plan.layer.scaled:  # The weights' scales were undone in `x`, which leaves that of each sequence.
             first = unscales + self._owner.quad_lane
             by_sequence = Registers(simt.load(first + QUAD * column)[0] for column in range(plan.columns))
             input_gates = input_gates.map(operator.mul, by_sequence.reshape(-1, 1, 1))
@@ -85,12 +86,14 @@ class Projection:
         return input_gates
 
     def _store_operands(self, step: Int) -> None:
+        """Moves the thread's features of `step` from the ring to that step's operands."""
         (fetched,) = self._prefetcher.read(step)
         values = fetched.flat
         x, unscales = self._buffers(step)
         if self._weight_unscales is not None:
             # With its weights' scale undone, a feature is the size of its largest term. Then one scale suits them all.
             values = [value * unscale for value, unscale in zip(values, self._weight_unscales, strict=True)]
+            # `x` has no bound, so each sequence gets a new scale in every step, which its lanes agree on by shuffles.
             same_sequence = [1 << bit for bit in range(self._sequence_lanes.bit_length() - 1)]
             largest = simt.across_lanes(scaling.largest_magnitude(values), same_sequence, jnp.maximum)
             scale = scaling.scale_for(largest)

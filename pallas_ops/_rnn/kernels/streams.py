@@ -47,7 +47,7 @@ class Stream:
 
     @classmethod
     def of_residual(cls, owner: Owner, array: Pointer, per_unit: int) -> "Stream":
-        """The same where each thread's values are gathered into longer vectors."""
+        """The same in a residual, whose features are `[vector, pair of units, value, unit]`."""
         return cls._of_units(owner, array, per_unit, residual_vector(per_unit, array.dtype))
 
     @classmethod
@@ -115,9 +115,10 @@ class Prefetcher:
             sources = stream.pointers(step)
             for sequence, vector in np.ndindex(slots.shape):
                 simt.copy_async(slots[sequence, vector], sources[sequence, vector], stream.vector, valid[sequence])
-        simt.commit_copies()
+        simt.commit_copies()  # One group a step, since `wait_copies` counts groups.
 
     def _stage(self, step: Int) -> Pointer:
+        # The stages are a power of two, so this needs no division.
         return self._ring.at(step & (self._stages - 1), self._stage_bytes)
 
     def _slots(self, stream: Stream, start: Pointer) -> Registers[Pointer]:

@@ -26,7 +26,7 @@ def store_offset(owner: Owner, column: int) -> Int:
     Sequences 0 and 4 would start in the same bank of shared memory, so sequences 4 to 7 have their halves swapped.
     """
     start = (owner.sequence_in_team + QUAD * column) * WARP_UNITS
-    return start + ((THREAD_UNITS * owner.row) ^ (MATRIX_SIDE * (owner.column + column)))
+    return start + ((THREAD_UNITS * owner.quad) ^ (MATRIX_SIDE * (owner.column + column)))
 
 
 def load_offset(owner: Owner) -> Int:
@@ -34,11 +34,12 @@ def load_offset(owner: Owner) -> Int:
     plan = owner.plan
     matrix, row = simt.divide(owner.thread.lane, MATRIX_SIDE)
     operand, half = simt.divide(matrix, 2)
-    quad_lane, column = receiver_of(plan, row)
-    return operand * plan.operand + (quad_lane + QUAD * column) * WARP_UNITS + MATRIX_SIDE * (half ^ column)
+    quad_lane, column = lane_and_column(plan, row)
+    start = operand * plan.operand + (quad_lane + QUAD * column) * WARP_UNITS
+    return start + MATRIX_SIDE * (half ^ column)  # This undoes the swap of `store_offset`.
 
 
-def receiver_of(plan: Plan, row: Int) -> tuple[Int, Int]:
+def lane_and_column(plan: Plan, row: Int) -> tuple[Int, Int]:
     """Which lane of a quad, and which of its columns, gets the product with a row of a loaded matrix.
 
     In a tile of four sequences the second column is unused, and repeats the first.
@@ -66,6 +67,7 @@ class Accumulator:
         self._parts[part] = simt.mma(self._parts.get(part, [0.0] * 4), fragment, operand, self._dtype)
 
     def parts(self, unit: int, column: int) -> list[jax.Array]:
+        # `simt.mma` leaves a lane its two rows one after the other.
         return [self._parts[part][2 * unit + column] for part in sorted(self._parts)]
 
     def total(self, unit: int, column: int) -> jax.Array:

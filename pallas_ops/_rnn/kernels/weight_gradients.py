@@ -42,6 +42,7 @@ def weight_gradients(plan: WeightPlan, rows: Rows[jax.Array]) -> list[jax.Array]
         inputs=rows,
         outputs=jax.ShapeDtypeStruct((layer.groups, plan.splits, sum(plan.widths), layer.gate_columns), jnp.float32),
     )
+    # XLA adds the splits' shares. Atomic additions would not give the same bits every time.
     return [of_weight.sum(1) for of_weight in jnp.split(shares, plan.widths[:-1], 2)]
 
 
@@ -72,7 +73,7 @@ def _kernel(plan: WeightPlan, thread: simt.Thread, rows: Rows[Pointer], shares: 
     warp_down, warp_across = simt.divide(thread.warp, WARPS_ACROSS)
     height = plan.features // WARPS_DOWN  # of a warp's part of the tile
     width = plan.columns // WARPS_ACROSS
-    layout = _Float32Layout(plan, thread.lane) if layer.scaled else _HalfLayout(plan, thread.lane)
+    layout = _Layout32(plan, thread.lane) if layer.scaled else _Layout16(plan, thread.lane)
 
     def iteration(number: jax.Array, sums: _Sums) -> _Sums:
         stage = ring.stage(number)
@@ -98,16 +99,16 @@ def _kernel(plan: WeightPlan, thread: simt.Thread, rows: Rows[Pointer], shares: 
     share = shares.at(tile.group * plan.splits + tile.split, sum(plan.widths) * layer.gate_columns)
     quad, quad_lane = simt.divide(thread.lane, QUAD)
     feature = tile.feature + warp_down * height + quad * layout.quad_stride
-    column = tile.column + warp_across * width + quad_lane * layout.run
+    column = tile.column + warp_across * width + quad_lane * layout.run_length
     first_row, features = select(tile.is_of_h, (0, layer.hidden), (layer.hidden, plan.widths[-1]))
     first = share.at(first_row + feature, layer.gate_columns) + column
-    runs = layout.in_runs(sums)
-    for down, row, across in np.ndindex(runs.shape[:-1]):
+    runs = layout.in_runs(sums)  # A *run* is a lane's consecutive columns, which one store writes.
+    for down, row, run in np.ndindex(runs.shape[:-1]):
         feature_offset = down * _MMA_ROWS + row * layout.row_stride
-        column_offset = across * QUAD * layout.run
+        column_offset = run * QUAD * layout.run_length
         exists = (feature + feature_offset < features) & (column + column_offset < layer.gate_columns)
         target = first + (feature_offset * layer.gate_columns + column_offset)
-        simt.store(target, runs.part(down, row, across).flat, exists)
+        simt.store(target, runs.part(down, row, run).flat, exists)
 
 
 class _Source(NamedTuple):
@@ -183,7 +184,7 @@ class _Ring:
         simt.commit_copies()
 
 
-class _HalfLayout:
+class _Layout16:
     """Which elements a lane holds in 16 bits: just those that `simt.mma` describes.
 
     Shared memory has the positions along its rows and the tensor cores want them along a word, so the loads transpose.
@@ -193,7 +194,7 @@ class _HalfLayout:
     depth = 16  # the positions in one product
     quad_stride = 1  # the features from one quad's sums to the next's
     row_stride = 8  # the features from a lane's first row of sums to its second
-    run = 2  # the consecutive columns of a lane's sums
+    run_length = 2  # the consecutive columns of a lane's sums
 
     def __init__(self, plan: WeightPlan, lane: Int) -> None:
         self._pitch = plan.pitch
@@ -221,7 +222,7 @@ class _HalfLayout:
         return _by_row(sums)
 
 
-class _Float32Layout:
+class _Layout32:
     """Which elements a lane holds in float32, for which no load transposes.
 
     The tensor cores give a lane two features that are 8 apart. It loads two neighbours in their place, in one access,
@@ -231,7 +232,7 @@ class _Float32Layout:
     depth = 8
     quad_stride = 2
     row_stride = 1
-    run = 4
+    run_length = 4
 
     def __init__(self, plan: WeightPlan, lane: Int) -> None:
         self._pitch = plan.pitch
@@ -257,7 +258,7 @@ class _Float32Layout:
         """`[down, row, run, element]`. A run interleaves the sums of an even and an odd operand."""
         down = len(sums)
         by_parity = _by_row(sums).reshape(down, 2, -1, 2, 2)  # [down, row, run, even or odd, column]
-        return by_parity.transpose(0, 1, 2, 4, 3).reshape(down, 2, -1, self.run)
+        return by_parity.transpose(0, 1, 2, 4, 3).reshape(down, 2, -1, self.run_length)
 
 
 def _by_row(sums: _Sums) -> Registers[Float]:
