@@ -5,7 +5,7 @@ bias, for use as in `pallas_ops.gru(x, **weights)`.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -37,9 +37,11 @@ __all__ = [
 
 
 def gru_from_torch(
-    state_dict: Mapping[str, Any], *, layer: int = 0, reverse: bool = False, prefix: str = ""
+    state_dict: Mapping[str, object], *, layer: int = 0, reverse: bool = False, prefix: str = ""
 ) -> _arrays.Weights:
     """Copies the weights of a `torch.nn.GRU` or `torch.nn.GRUCell`, with pruning and weight norm applied.
+
+    Inside fastai's `WeightDropout`, it takes the trained matrix and not the dropped-out copy.
 
     Args:
       state_dict: Tensors on any device, or NumPy arrays, by PyTorch's names.
@@ -51,7 +53,7 @@ def gru_from_torch(
 
 
 def gru_to_torch(
-    weights: Mapping[str, Any], *, layer: int = 0, reverse: bool = False, prefix: str = ""
+    weights: Mapping[str, object], *, layer: int = 0, reverse: bool = False, prefix: str = ""
 ) -> dict[str, np.ndarray]:
     """The entries of a `torch.nn.GRU`'s state dict for one layer and direction, ready for `torch.from_numpy`.
 
@@ -61,34 +63,25 @@ def gru_to_torch(
     return _pytorch.write(_arrays.GRU, weights, layer, reverse, prefix)
 
 
-def gru_from_keras(weights: Sequence[Any]) -> _arrays.Weights:
-    """Converts the `get_weights()` or the `weights` of a `keras.layers.GRU`.
+def gru_from_keras(weights: Sequence[object]) -> _arrays.Weights:
+    """Converts the `get_weights()` or the `weights` of a `keras.layers.GRU`, or of Keras 2's `CuDNNGRU`.
 
     The layer must have the default activations and `reset_after=True`. Only the shape of the bias shows
     `reset_after=False`, so with `use_bias=False` that is for the caller to check.
     """
-    kernel, recurrent_kernel, bias = _keras.read(_arrays.GRU, weights)
-    if bias is not None and bias.shape == kernel.shape[1:]:
-        raise ValueError(
-            "weights come from a Keras GRU with reset_after=False, which applies the reset gate before the recurrent "
-            "product. That is another function, and no weights make gru compute it. Only reset_after=True converts."
-        )
-    if bias is not None and bias.shape[:-1] != (2,):
-        raise ValueError(f"weights must end with a bias of shape [2, 3H], but got {bias.shape}.")
-
-    def reorder(array: jax.Array) -> jax.Array:
-        z, r, n = jnp.split(array, 3, axis=-1)
-        return jnp.concatenate([r, z, n], axis=-1)
-
-    arrays = _arrays.checked(_arrays.GRU, "weights", kernel, recurrent_kernel, *(() if bias is None else bias))
-    return {name: None if array is None else reorder(array) for name, array in arrays.items()}
+    return _keras.read(_arrays.GRU, weights)
 
 
-def gru_from_linen(cell_params: Mapping[str, Any]) -> _arrays.Weights:
+def gru_from_linen(cell_params: Mapping[str, object]) -> _arrays.Weights:
     """Converts the parameters of a `flax.linen.GRUCell` with the default activations."""
-    inputs, recurrent = ["ir", "iz", "in"], ["hr", "hz", "hn"]
-    groups = ("kernel", inputs), ("kernel", recurrent), ("bias", inputs), ("bias", ["hn"])
-    kernel, recurrent_kernel, bias, bias_n = _modules.linen_params(_arrays.GRU, cell_params, *groups)
+    kernel, recurrent_kernel, bias, bias_n = _modules.linen_params(
+        _arrays.GRU,
+        cell_params,
+        _modules.Group("kernel", ["ir", "iz", "in"]),
+        _modules.Group("kernel", ["hr", "hz", "hn"]),
+        _modules.Group("bias", ["ir", "iz", "in"]),
+        _modules.Group("bias", ["hn"]),
+    )
     return _arrays.checked(_arrays.GRU, "cell_params", kernel, recurrent_kernel, bias, _candidate_only(bias_n))
 
 
@@ -99,35 +92,43 @@ def gru_from_nnx(cell: "nnx.GRUCell") -> _arrays.Weights:
 
 def gru_from_equinox(cell: "eqx.nn.GRUCell") -> _arrays.Weights:
     """Converts an `equinox.nn.GRUCell`."""
-    *kernels, bias, bias_n = _modules.attributes(cell, "equinox.nn.GRUCell", "weight_ih", "weight_hh", "bias", "bias_n")
-    recurrent_bias = None if bias_n is None else _candidate_only(bias_n)
-    return _arrays.checked(_arrays.GRU, "cell", kernels[0].T, kernels[1].T, bias, recurrent_bias)
+    found = _modules.attributes(cell, "equinox.nn.GRUCell", "weight_ih", "weight_hh", "bias", "bias_n")
+    kernels = found["weight_ih"].T, found["weight_hh"].T
+    recurrent_bias = _candidate_only(found["bias_n"]) if "bias_n" in found else None
+    return _arrays.checked(_arrays.GRU, "cell", *kernels, found.get("bias"), recurrent_bias)
 
 
 def lstm_from_torch(
-    state_dict: Mapping[str, Any], *, layer: int = 0, reverse: bool = False, prefix: str = ""
+    state_dict: Mapping[str, object], *, layer: int = 0, reverse: bool = False, prefix: str = ""
 ) -> _arrays.Weights:
     """`gru_from_torch`, for a `torch.nn.LSTM` with no `proj_size`, or a `torch.nn.LSTMCell`."""
     return _pytorch.read(_arrays.LSTM, state_dict, layer, reverse, prefix)
 
 
 def lstm_to_torch(
-    weights: Mapping[str, Any], *, layer: int = 0, reverse: bool = False, prefix: str = ""
+    weights: Mapping[str, object], *, layer: int = 0, reverse: bool = False, prefix: str = ""
 ) -> dict[str, np.ndarray]:
     """`gru_to_torch`, for a `torch.nn.LSTM`."""
     return _pytorch.write(_arrays.LSTM, weights, layer, reverse, prefix)
 
 
-def lstm_from_keras(weights: Sequence[Any]) -> _arrays.Weights:
-    """Converts the `get_weights()` or the `weights` of a `keras.layers.LSTM` with the default activations."""
-    return _arrays.checked(_arrays.LSTM, "weights", *_keras.read(_arrays.LSTM, weights))
+def lstm_from_keras(weights: Sequence[object]) -> _arrays.Weights:
+    """Converts the `get_weights()` or the `weights` of a `keras.layers.LSTM`, or of Keras 2's `CuDNNLSTM`.
+
+    The layer must have the default activations.
+    """
+    return _keras.read(_arrays.LSTM, weights)
 
 
-def lstm_from_linen(cell_params: Mapping[str, Any]) -> _arrays.Weights:
+def lstm_from_linen(cell_params: Mapping[str, object]) -> _arrays.Weights:
     """Converts the parameters of a `flax.linen.LSTMCell` or `OptimizedLSTMCell` with the default activations."""
-    inputs, recurrent = ["ii", "if", "ig", "io"], ["hi", "hf", "hg", "ho"]
-    groups = ("kernel", inputs), ("kernel", recurrent), ("bias", recurrent)
-    kernel, recurrent_kernel, recurrent_bias = _modules.linen_params(_arrays.LSTM, cell_params, *groups)
+    kernel, recurrent_kernel, recurrent_bias = _modules.linen_params(
+        _arrays.LSTM,
+        cell_params,
+        _modules.Group("kernel", ["ii", "if", "ig", "io"]),
+        _modules.Group("kernel", ["hi", "hf", "hg", "ho"]),
+        _modules.Group("bias", ["hi", "hf", "hg", "ho"]),
+    )
     return _arrays.checked(_arrays.LSTM, "cell_params", kernel, recurrent_kernel, None, recurrent_bias)
 
 
@@ -138,8 +139,8 @@ def lstm_from_nnx(cell: "nnx.LSTMCell | nnx.OptimizedLSTMCell") -> _arrays.Weigh
 
 def lstm_from_equinox(cell: "eqx.nn.LSTMCell") -> _arrays.Weights:
     """Converts an `equinox.nn.LSTMCell`, whose own carry is `(h, c)`."""
-    *kernels, bias = _modules.attributes(cell, "equinox.nn.LSTMCell", "weight_ih", "weight_hh", "bias")
-    return _arrays.checked(_arrays.LSTM, "cell", kernels[0].T, kernels[1].T, bias)
+    found = _modules.attributes(cell, "equinox.nn.LSTMCell", "weight_ih", "weight_hh", "bias")
+    return _arrays.checked(_arrays.LSTM, "cell", found["weight_ih"].T, found["weight_hh"].T, found.get("bias"))
 
 
 def _candidate_only(bias: jax.Array) -> jax.Array:

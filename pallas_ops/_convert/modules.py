@@ -1,7 +1,7 @@
 """The cells of Flax and Equinox."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,91 +10,126 @@ import numpy as np
 from pallas_ops._convert import arrays
 
 
-def linen_params(cell: arrays.Cell, params: Any, *groups: tuple[str, Sequence[str]]) -> list[jax.Array]:
-    """For each group, one parameter of several dense layers, joined. `params` may hold nothing else."""
-    layers = list(dict.fromkeys(dense for _, group in groups for dense in group))
+class Group(NamedTuple):
+    """The same parameter of several dense layers, one for each gate."""
+
+    param: str
+    layers: Sequence[str]
+
+
+def linen_params(cell: arrays.Cell, params: Mapping[str, object], *groups: Group) -> list[jax.Array]:
+    """Each group's arrays, side by side. `params` may hold nothing else."""
     if not isinstance(params, Mapping):
         raise TypeError(f"cell_params must be a dict of parameters, but got {type(params).__name__}.")
+    layers = list(dict.fromkeys(layer for group in groups for layer in group.layers))
     if set(params) != set(layers):
         inner = " or ".join(arrays.nested("cell_params", params, lambda x: set(x) == set(layers)))
+        hint = f" Pass {inner}." if inner else ""
+        hint += arrays.other_cell(cell, lambda other: other.linen_key in params)
         raise ValueError(
             f"cell_params must be the dict of the {cell.name}Cell itself, with the keys {layers}, but has "
-            f"{list(params)}."
-            + (f" Pass {inner}." if inner else "")
-            + arrays.other_cell(cell, lambda other: other.linen_key in params)
+            f"{list(params)}.{hint}"
         )
-    for dense in layers:
-        wanted = [param for param, group in groups if dense in group]
-        held = [key for key, x in params[dense].items() if x is not None] if isinstance(params[dense], Mapping) else []
-        if set(held) != set(wanted):
+
+    held = {layer: _present(params[layer]) for layer in layers}
+    for layer in layers:
+        wanted = [group.param for group in groups if layer in group.layers]
+        if set(held[layer]) != set(wanted):
             raise ValueError(
-                f"cell_params[{dense!r}] must hold a {' and a '.join(map(repr, wanted))} and nothing else, as "
-                f"{cell.name}Cell's does, but has {held}."
+                f"cell_params[{layer!r}] must hold a {' and a '.join(map(repr, wanted))} and nothing else, as "
+                f"{cell.name}Cell's does, but has {list(held[layer])}."
             )
 
-    def joined(param: str, group: Sequence[str]) -> jax.Array:
-        names = {f"cell_params[{dense!r}][{param!r}]": params[dense][param] for dense in group}
-        return _joined("cell_params", {name: arrays.array(name, value) for name, value in names.items()})
+    def joined(group: Group) -> jax.Array:
+        values = {f"cell_params[{layer!r}][{group.param!r}]": held[layer][group.param] for layer in group.layers}
+        return _joined("cell_params", {name: arrays.array(name, value) for name, value in values.items()})
 
-    return [joined(*group) for group in groups]
+    return [joined(group) for group in groups]
 
 
-def attributes(module: Any, kind: str, *paths: str) -> list[Any]:
-    """The arrays at dotted `paths` in a module of the class `kind`, which may compute with no others."""
-    roots = {path.partition(".")[0] for path in paths}
+def _present(layer: object) -> dict[str, object]:
+    """The parameters of a dense layer, by name."""
+    return {name: x for name, x in layer.items() if x is not None} if isinstance(layer, Mapping) else {}
+
+
+def attributes(module: object, kind: str, *paths: str) -> dict[str, jax.Array]:
+    """The arrays at dotted `paths` in a module of the class `kind`, which may compute with no others.
+
+    A bias that is None is left out.
+    """
+    roots = {_root(path) for path in paths}
     if isinstance(module, Mapping) or not all(hasattr(module, root) for root in roots):
         hint = " Load the state into a cell, and pass that." if isinstance(module, Mapping) else ""
         raise TypeError(f"cell must be a {kind}, but got {type(module).__module__}.{type(module).__name__}.{hint}")
 
+    extra = [path for path in _weight_paths(module) if path not in paths]
     # The library's own __call__ cannot use what a subclass adds beside its weights, such as a learned first state.
-    stock = getattr(type(module).__call__, "__module__", "").partition(".")[0] == kind.partition(".")[0]
-    leaves = [
-        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
-        for path, leaf in jax.tree.leaves_with_path(module)
-        if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
-    ]
-    if extra := [x for x in leaves if x not in paths and (x.partition(".")[0] in roots or not stock)]:
+    if _root(getattr(type(module).__call__, "__module__", "")) == _root(kind):
+        extra = [path for path in extra if _root(path) in roots]
+    if extra:
         raise ValueError(
             f"cell has the weights {extra}, which a plain {kind} lacks. "
             "Merge an adapter or a normalization into a plain cell's weights first."
         )
 
-    def at(path: str) -> jax.Array | None:
+    found = {}
+    for path in paths:
         value = module
         for name in path.split("."):
             if not hasattr(value, name):
                 raise TypeError(f"cell must have {path}, as a {kind} does, but has a {type(value).__name__} there.")
             value = getattr(value, name)
-        return None if value is None and "bias" in path else arrays.array(f"cell.{path}", value)
+        if value is not None or "bias" not in path:
+            found[path] = arrays.array(f"cell.{path}", value)
+    return found
 
-    return [at(path) for path in paths]
+
+def _root(path: str) -> str:
+    return path.partition(".")[0]
 
 
-def nnx_layers(module: Any) -> tuple[Sequence[str], Sequence[str]]:
+def _weight_paths(module: object) -> list[str]:
+    """The dotted path of each floating-point array."""
+    return [
+        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
+        for path, leaf in jax.tree.leaves_with_path(module)
+        if hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.inexact)
+    ]
+
+
+def nnx_layers(module: object) -> tuple[Sequence[str], Sequence[str]]:
     """The names of a cell's dense layers for the input, and for the state. `LSTMCell` has one for each gate."""
     if hasattr(module, "if_"):
         return ("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")
     return ("dense_i",), ("dense_h",)
 
 
-def nnx_weights(cell: arrays.Cell, module: Any) -> arrays.Weights:
-    groups = [[f"{dense}.{param}" for dense in side] for param in ("kernel", "bias") for side in nnx_layers(module)]
-    paths = [path for group in groups for path in group]
-    found = dict(zip(paths, attributes(module, f"flax.nnx.{cell.name}Cell", *paths), strict=True))
+def nnx_weights(cell: arrays.Cell, module: object) -> arrays.Weights:
+    inputs, recurrent = nnx_layers(module)
+    groups = Group("kernel", inputs), Group("kernel", recurrent), Group("bias", inputs), Group("bias", recurrent)
+
+    def paths(group: Group) -> list[str]:
+        return [f"{layer}.{group.param}" for layer in group.layers]
+
+    found = attributes(module, f"flax.nnx.{cell.name}Cell", *(path for group in groups for path in paths(group)))
     _require_default_activations(cell, module)
-    weights = (_joined("cell", {path: found[path] for path in group}) for group in groups)
-    return arrays.checked(cell, "cell", *weights)
+
+    def joined(group: Group) -> jax.Array | None:
+        parts = {path: found.get(path) for path in paths(group)}
+        return None if all(part is None for part in parts.values()) else _joined("cell", parts)
+
+    return arrays.checked(cell, "cell", *map(joined, groups))
 
 
-def _joined(source: str, parts: Mapping[str, Any]) -> Any:
-    """One parameter of every gate, side by side, or None if no gate has it."""
+def _joined(source: str, parts: Mapping[str, jax.Array | None]) -> jax.Array:
+    """One parameter of every gate, side by side."""
     shapes = {name: None if part is None else part.shape for name, part in parts.items()}
     if len(set(shapes.values())) > 1 or () in shapes.values():
         raise ValueError(f"{source} must have parameters of one shape for every gate, but has {shapes}.")
-    return None if None in shapes.values() else jnp.concatenate(list(parts.values()), axis=-1)
+    return jnp.concatenate([part for part in parts.values() if part is not None], axis=-1)
 
 
-def _require_default_activations(cell: arrays.Cell, module: Any) -> None:
+def _require_default_activations(cell: arrays.Cell, module: object) -> None:
     probe = np.linspace(-3, 3, 8, dtype=np.float32)
     for name, label, values in (
         ("gate_fn", "sigmoid", 1 / (1 + np.exp(-probe))),

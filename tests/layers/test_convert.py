@@ -1,7 +1,10 @@
 """Each converter against the library's own layer, with random biases."""
 
+import functools
 import io
 import os
+import re
+from pathlib import Path
 
 import equinox as eqx
 import flax
@@ -201,7 +204,7 @@ LSTM = {"weight_ih_l0": normal(0, 16, FEATURES), "weight_hh_l0": normal(0, 16, H
         (lambda: convert.lstm_from_linen(linen_params()), ValueError, "Those are GRU weights"),
         (lambda: convert.lstm_from_nnx(nnx_cell()), ValueError, "Those are GRU weights"),
         (lambda: convert.gru_from_nnx(nnx_cell(nnx.LSTMCell)), ValueError, "Those are LSTM weights"),
-        (lambda: convert.lstm_from_keras([*(x.T for x in LSTM.values()), normal(0, 32)]), ValueError, "CuDNNLSTM"),
+        (lambda: convert.lstm_from_keras([*(x.T for x in LSTM.values()), normal(0, 24)]), ValueError, "one LSTM"),
         (lambda: convert.gru_from_torch(LSTM, layer=1), ValueError, r"no 'weight_ih_l1'.*\['weight_ih_l0'\]"),
         (lambda: convert.gru_from_torch(LSTM, layer=-1), ValueError, "layer must be a non-negative int"),
         (lambda: convert.gru_from_torch(object()), TypeError, "state_dict must be"),
@@ -256,9 +259,43 @@ def test_keras_file(keras, tmp_path):
     assert_same_bits(weights, convert.gru_from_keras(layer.get_weights()))
 
 
-def test_cudnn_gru_is_named():
-    with pytest.raises(ValueError, match=r"\[6H\], as CuDNNGRU"):
-        convert.gru_from_keras([*KERAS, normal(0, 6 * HIDDEN)])
+def cudnn_layer(gates, kernel, recurrent_kernel, bias):
+    """A Keras 2 cuDNN layer in float64. `gates` names the blocks of its arrays, in Keras's order.
+
+    Keras flattens each block into cuDNN's buffer, where `buffer[unit * len(v) + i]` multiplies `v[i]`.
+    """
+
+    def products(matrix, biases, vectors):
+        found = {}
+        for number, gate in enumerate(gates):
+            block = slice(number * HIDDEN, (number + 1) * HIDDEN)
+            buffer, size = np.float64(matrix[:, block]).ravel(), vectors.shape[1]
+            units = [vectors @ buffer[unit * size : (unit + 1) * size] for unit in range(HIDDEN)]
+            found[gate] = np.stack(units, 1) + biases[block]
+        return found
+
+    def sigmoid(x):
+        return 1 / (1 + np.exp(-x))
+
+    (c, h), outputs = np.float64(PAIR), []
+    for x in np.float64(X).swapaxes(0, 1):
+        a, b = products(kernel, bias[: len(bias) // 2], x), products(recurrent_kernel, bias[len(bias) // 2 :], h)
+        gate = {name: sigmoid(a[name] + b[name]) for name in gates}
+        if gates == "zrh":
+            h = gate["z"] * h + (1 - gate["z"]) * np.tanh(a["h"] + gate["r"] * b["h"])
+        else:
+            c = gate["f"] * c + gate["i"] * np.tanh(a["c"] + b["c"])
+            h = gate["o"] * np.tanh(c)
+        outputs.append(h)
+    return np.stack(outputs, 1)
+
+
+@pytest.mark.parametrize(("cell", "gates", "start"), [("gru", "zrh", START), ("lstm", "ifco", PAIR)])
+def test_keras_cudnn_layers(cell, gates, start):
+    width = len(gates) * HIDDEN
+    stored = [normal(0, FEATURES, width) / 2, normal(1, HIDDEN, width) / 2, normal(2, 2 * width)]
+    weights = getattr(convert, f"{cell}_from_keras")(stored)
+    assert_runs_like(weights, cudnn_layer(gates, *stored), getattr(pallas_ops, cell), start)
 
 
 def test_the_onnx_recipe():
@@ -271,6 +308,40 @@ def test_the_onnx_recipe():
         return ((1 - z) * jnp.tanh(xh + jax.nn.sigmoid(xr + hr) * hh) + z * h,) * 2
 
     assert_runs_like(convert.gru_from_keras([w.T, r.T, b.reshape(2, -1)]), scanned(step))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"stride": 2, "padding": 1, "groups": 4},
+        {"stride": 3, "padding": 3, "output_padding": 1, "groups": 2, "dilation": 2},
+    ],
+)
+def test_the_recipe_for_a_transposed_convolution(torch, settings):
+    page = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
+    exec(re.search(r"def conv_transpose2d.*?\n\n\n", page, re.DOTALL)[0], scope := {"pallas_ops": pallas_ops})
+    x, weight = normal(0, 2, 4, 5, 6), normal(1, 4, 3, 2, 3)
+    want = torch.nn.functional.conv_transpose2d(torch.tensor(x).double(), torch.tensor(weight).double(), **settings)
+    assert_close(scope["conv_transpose2d"](x, weight, **settings), want.numpy(), EXACT_FLOAT32)
+
+
+def test_the_recipe_for_a_scanned_linen_cell_that_is_built_second():
+    class Scanned(nn.Module):
+        @functools.partial(nn.scan, variable_broadcast="params", split_rngs={"params": False})
+        @nn.compact
+        def __call__(self, carry, x, done):
+            zeros = nn.GRUCell(HIDDEN).initialize_carry(jax.random.key(0), x.shape)
+            return nn.GRUCell(HIDDEN)(jnp.where(done[:, None], zeros, carry), x)
+
+    class Ours(nn.Module):
+        @nn.compact
+        def __call__(self, carry, x, done):
+            rnn = pallas_ops.linen.RNN(nn.GRUCell(HIDDEN, name="GRUCell_1"))
+            return rnn(x, initial_carry=carry, resets=done, time_major=True, return_carry=True)
+
+    args = START, X.swapaxes(0, 1), normal(7, 6, 3) > 0.5
+    variables = randomised(jax.eval_shape(Scanned().init, jax.random.key(0), *args))
+    assert_close(Ours().apply(variables, *args), Scanned().apply(variables, *args), EXACT_FLOAT32)
 
 
 def linen_params():

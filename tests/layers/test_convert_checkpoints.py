@@ -107,6 +107,40 @@ def test_no_key_of_the_layer_is_ignored(gru, key):
         convert.gru_from_torch(gru.state_dict() | {key: torch.zeros(12, HIDDEN)})
 
 
+def with_weight_dropout(state, wrapper, inner, name, *, keeps_copy=True):
+    """`state` as a wrapper at the prefix `wrapper` saves it, after a training step of its attribute `inner`."""
+    saved = {f"{wrapper}{inner}{key}": x for key, x in state.items() if key != name}
+    if keeps_copy:
+        saved[f"{wrapper}{inner}{name}"] = nn.functional.dropout(state[name], 0.5)
+    return saved | {f"{wrapper}{name}_raw": state[name]}
+
+
+@pytest.mark.parametrize("keeps_copy", [True, False])
+@pytest.mark.parametrize("wrapper", ["", "rnn.", "module.0.rnns.1."])
+def test_fastai_s_trained_matrix_is_taken(wrapper, keeps_copy):
+    torch.manual_seed(0)
+    lstm = nn.LSTM(FEATURES, HIDDEN, 2)
+    state = with_weight_dropout(lstm.state_dict(), wrapper, "module.", "weight_hh_l1", keeps_copy=keeps_copy)
+    state["other.weight_hh_l0_raw"] = torch.zeros(1)
+    for layer in range(2):
+        weights = convert.lstm_from_torch(state, layer=layer, prefix=f"{wrapper}module.")
+        assert_has_the_weights(weights, lstm, f"_l{layer}", bound=0)
+
+
+@pytest.mark.parametrize("inner", ["gru.", "module.module."])
+def test_what_another_wrapper_keeps_of_a_weight_is_named(gru, inner):
+    state = with_weight_dropout(gru.state_dict(), "rnn.", inner, "weight_hh_l0")
+    with pytest.raises(ValueError, match=re.escape("'rnn.weight_hh_l0_raw'")):
+        convert.gru_from_torch(state, prefix=f"rnn.{inner}")
+
+
+def test_a_layer_inside_a_pruned_layer_is_its_own(gru):
+    outer = nn.GRU(FEATURES, HIDDEN)
+    outer.inner = gru
+    FOLDED["pruned"](outer, "weight_hh_l0")
+    assert_has_the_weights(convert.gru_from_torch(outer.state_dict(), prefix="inner."), gru)
+
+
 def test_keys_that_change_nothing_are_accepted(gru):
     others = {"weight_hh_l0_mask": torch.ones(12, HIDDEN, dtype=bool), "start": 0, "head.weight_ih_l0_g": 0, 3: 0}
     assert_has_the_weights(convert.gru_from_torch(gru.state_dict() | others), gru)
