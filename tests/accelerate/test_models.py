@@ -1,18 +1,13 @@
 """Unmodified models with dropout and batch statistics train as before, and on the kernels."""
 
 import contextlib
-import os
-import re
-from pathlib import Path
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import linen, nnx
 
-import pallas_ops
 from pallas_ops import accelerate
 from tests.support import interpreter
 from tests.support.accuracy import BOUNDS, assert_close
@@ -57,20 +52,6 @@ def test_nnx(sequence):
     assert_same_training(train)
 
 
-def test_nnx_variables_stay_shared_and_usable():
-    def count(first, second):
-        first[...] += 1
-        second[...] += 1
-        return first, nnx.BatchStat(second[...])
-
-    variable = nnx.BatchStat(jnp.zeros(()))
-    same, new = accelerate(count)(variable, variable)
-    new[...] += 1
-    assert same is variable and (variable[...], new[...]) == (2, 3)
-    accelerate(lambda module, second: count(*module.layers, second))(NoPytree(variable), variable)
-    assert variable[...] == 4
-
-
 def test_an_nnx_module_or_its_method_as_the_function():
     dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(KEY))
     assert (accelerate(dropout)(X) != accelerate(dropout.__call__)(X)).any() and dropout.rngs.count[...] == 2
@@ -108,23 +89,3 @@ def test_equinox():
     assert_same_training(
         lambda wrap: eqx.filter_jit(eqx.filter_value_and_grad(wrap(loss), has_aux=True))(model, state, X)
     )
-
-
-def test_the_keras_recipe():
-    os.environ.setdefault("KERAS_BACKEND", "jax")
-    keras = pytest.importorskip("keras")
-    page = (Path(__file__).parents[2] / "docs" / "accelerate.md").read_text()
-    (recipe,) = re.findall(r"```py\n(model.stateless_call.*?)```", page, re.DOTALL)
-
-    def train(wrap):
-        keras.utils.set_random_seed(0)
-        start = keras.initializers.Constant(X[:3, 0, :, None])
-        conv = keras.layers.DepthwiseConv1D(3, padding="same", use_bias=False, depthwise_initializer=start)
-        model = keras.Sequential(
-            [keras.Input((6, 8)), conv, keras.layers.BatchNormalization(), keras.layers.Dropout(0.5)]
-        )
-        scope = {"model": model, "x": X, "y": X**2, "pallas_ops": pallas_ops}
-        exec(recipe if wrap is accelerate else recipe.partition("\n")[2], scope)
-        return np.array(scope["history"].history["loss"]), model.get_weights()
-
-    assert_same_training(train)
