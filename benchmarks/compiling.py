@@ -1,22 +1,38 @@
 """Compiles programs that are timed, that are only checked against, and whose compile time is the measurement."""
 
+import importlib
 import time
-from typing import Any
+from collections.abc import Mapping
+
+from jax.stages import Compiled, Lowered, Wrapped
+
+from pallas_ops._core.trees import PyTree
 
 
-def tuned(lowered: Any, options: dict[str, Any] | None = None) -> Any:
+def tuned(lowered: Lowered, options: Mapping[str, int] | None = None) -> Compiled:
     """XLA times the same algorithms as by default, but does not compare their results. The cases check values."""
-    return lowered.compile({"xla_gpu_autotune_level": 3} | (options or {}))
+    return lowered.compile({"xla_gpu_autotune_level": 3, **(options or {})})
 
 
-def untuned(lowered: Any) -> Any:
+def untuned(lowered: Lowered) -> Compiled:
     """Compiles a program that is never timed, which leaves the GPU alone."""
     return lowered.compile({"xla_gpu_autotune_level": 0})
 
 
-def timed(jitted: Any, *args: Any) -> tuple[Any, dict[str, float]]:
-    """Compiles as a user does, for a suite that runs `ALONE`. Of `compile_s`, `lower_s` is tracing and lowering."""
+def timed(jitted: Wrapped, *args: PyTree) -> tuple[Compiled, dict[str, float]]:
+    """Compiles as a user does, for a case that runs `alone`. Of `compile_s`, `lower_s` is tracing and lowering."""
     start = time.perf_counter()
     lowered = jitted.lower(*args)
     lower_s = time.perf_counter() - start
     return lowered.compile(), {"compile_s": time.perf_counter() - start, "lower_s": lower_s}
+
+
+def import_pallas() -> None:
+    """A process pays for this once, so it is no op's compile time."""
+    importlib.import_module("jax.experimental.pallas.mosaic_gpu")
+
+
+def memory_bytes(compiled: Compiled, *kinds: str) -> int:
+    """The total of some of "argument", "output", "alias" and "temp", which is scratch memory."""
+    analysis = compiled.memory_analysis()
+    return sum(getattr(analysis, f"{kind}_size_in_bytes") for kind in kinds)

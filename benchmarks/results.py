@@ -1,70 +1,79 @@
-"""The suites, and their results as data."""
+"""The suites, and their rows in files."""
 
+import dataclasses
+import functools
 import importlib
 import json
 import pkgutil
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
-from benchmarks import suites
-from benchmarks.case import Row, name_of
+import benchmarks.suites
+from benchmarks.case import Case
+from benchmarks.rows import Row
 
 FOLDER = Path(__file__).with_name("results")
-METHOD = 2  # Raise it, and say what changed in docs/speed.md, when new rows stop being comparable with old ones.
 
 
-def suite_names() -> list[str]:
-    return [module.name for module in pkgutil.iter_modules(suites.__path__) if not module.name.startswith("_")]
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """Rows that are shown together, where their suite's page in docs/speed has `<!-- name -->`."""
+
+    suite: str
+    name: str
+    cases: Sequence[Case]
+
+    def recorded(self) -> list[tuple[Case, Row]]:
+        rows = load(FOLDER, self.suite)
+        return [(case, rows[name]) for case in self.cases if (name := case.row().name) in rows]
 
 
-def suite(name: str) -> ModuleType:
-    return importlib.import_module(f"{suites.__name__}.{name}")
+@functools.cache
+def tables() -> list[Table]:
+    names = [module.name for module in pkgutil.iter_modules(benchmarks.suites.__path__) if module.name[0] != "_"]
+    suites = {name: importlib.import_module(f"benchmarks.suites.{name}") for name in names}
+    return [Table(suite, name, cases) for suite, module in suites.items() for name, cases in module.TABLES.items()]
 
 
-def _rounded(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _rounded(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_rounded(item) for item in value]
-    return float(f"{value:.5g}") if isinstance(value, float) else value
+@functools.cache
+def row_names(suite: str) -> list[str]:
+    return [case.row().name for table in tables() if table.suite == suite for case in table.cases]
 
 
-def load(folder: Path) -> dict[str, list[Row]]:
-    """The rows of each suite that has some in `folder`. A row's `run` is its date, card, versions and method."""
-    paths = {name: folder / f"{name}.json" for name in suite_names()}
-    return {name: json.loads(path.read_text()) for name, path in paths.items() if path.exists()}
+def load(folder: Path, suite: str) -> dict[str, Row]:
+    """The suite's rows in `folder`, by name."""
+    path = folder / f"{suite}.json"
+    rows = [Row(**fields) for fields in json.loads(path.read_text())] if path.exists() else []
+    return {row.name: row for row in rows}
 
 
-def row_names(name: str) -> list[str]:
-    return list(dict.fromkeys(name_of(case.label) for case in suite(name).cases()))
+def _line(row: Row) -> str:
+    """JSON with no empty field, and with five digits to a number."""
+    fields = {name: value for name, value in dataclasses.asdict(row).items() if value}
+    rounded = json.loads(json.dumps(fields), parse_float=lambda text: float(f"{float(text):.5g}"))
+    return json.dumps(rounded, ensure_ascii=False)
 
 
-def save(folder: Path, name: str, rows: list[Row]) -> Path:
-    """Adds rows to a suite's file, in place of all its rows of the same names. Rows that the suite has lost go."""
-    order, renewed = row_names(name), set(map(name_of, rows))
-    kept = [row for row in load(folder).get(name, []) if name_of(row) in order and name_of(row) not in renewed]
-    merged = sorted([*kept, *rows], key=lambda row: order.index(name_of(row)))
-    lines = ",\n".join(f"  {json.dumps(_rounded(row))}" for row in merged)
+def save(folder: Path, suite: str, rows: Iterable[Row]) -> None:
+    """Adds rows to a suite's file, in place of those of the same names. Rows that the suite has lost go."""
+    merged = load(folder, suite) | {row.name: row for row in rows}
+    lines = ",\n".join(f"  {_line(merged[name])}" for name in row_names(suite) if name in merged)
     folder.mkdir(parents=True, exist_ok=True)
-    path = folder / f"{name}.json"
-    path.write_text(f"[\n{lines}\n]\n")
-    return path
+    draft = folder / f"{suite}.draft"  # A run that is killed while it writes leaves the file whole.
+    draft.write_text(f"[\n{lines}\n]\n")
+    draft.replace(folder / f"{suite}.json")
 
 
-def merge(source: Path) -> list[Path]:
+def merge(source: Path) -> None:
     """Records the rows in another folder: all of them, or none if any is unfit."""
-    if not (found := load(source)):
+    found = {path.stem: load(source, path.stem) for path in source.glob("*.json")}
+    if not found:
         raise ValueError(f"{source} holds no results")
-    for name, rows in found.items():
-        cases = {name_of(case.label): case for case in suite(name).cases()}
-        for row in rows:
-            if name_of(row) not in cases:
-                raise ValueError(f"{name} has no row {name_of(row)}")
-            if card := row["run"].get("planned_for"):
-                raise ValueError(f"{name} {name_of(row)} was measured with --card {card}")
-            if left_out := row["run"].get("left_out"):
-                raise ValueError(f"{name} {name_of(row)} was measured without {' or '.join(left_out)}")
-            if cases[name_of(row)].has_torch_peer and "torch" not in row["run"]:
-                raise ValueError(f"{name} {name_of(row)} was measured without its PyTorch peer")
-    return [save(FOLDER, name, rows) for name, rows in found.items()]
+    for suite, rows in found.items():
+        for name, row in rows.items():
+            if name not in row_names(suite):
+                raise ValueError(f"{suite} has no row {name}")
+            if "flag" in row.run:
+                raise ValueError(f"{suite} {name} was measured with {row.run['flag']}")
+    for suite, rows in found.items():
+        save(FOLDER, suite, rows.values())

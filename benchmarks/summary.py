@@ -1,62 +1,109 @@
-"""The recorded speed-ups in a few lines, as a table and as a chart."""
+"""The recorded results in a few lines: the speed-ups, as a table and as a chart, and the rows that we lose."""
 
+import collections
+import dataclasses
 import statistics
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
 
 from benchmarks import results, tables
-from benchmarks.case import Row, name_of
+from benchmarks.rows import OURS, Row
 
 _TICKS = (1, 2, 5, 10, 20, 50, 100)
+_COSTS = {"peak_bytes": "Peak memory", "scratch_bytes": "Scratch memory", "compile_s": "Compile time"}
+_MOST_NAMED = 5
 
 
-def _lines(recorded: dict[str, list[Row]]) -> list[Row]:
-    def speedups(name: str) -> list[float]:
-        rows = [row for row in recorded.get(name, []) if row["workload"] != "dense"]  # not grouped, so it runs on XLA
-        return [row["speedup"] for row in rows if name != "adamw" or row["variant"] == "step"]
+@dataclasses.dataclass
+class _Group:
+    """Some rows' ratios to their best peers."""
 
-    def span(key: str) -> str:
-        values = [row[key] for row in recorded["gru_sweep"]]
-        return f"{min(values):,} to {max(values):,}"
+    ratios: dict[str, float] = dataclasses.field(default_factory=dict)  # by the row's name
+    peers: set[str] = dataclasses.field(default_factory=set)
 
-    models: dict[str, list[float]] = {}
-    for row in results.suite("models").comparisons(recorded["models"]):
-        if row["side"] != results.suite("models").EDITED:
-            models.setdefault(name_of(row), []).append(row["speedup"])
-    best = "The best of XLA and PyTorch"
-    lines = [
-        ("`gru`, typical layers", best, speedups("gru")),
-        (f"`gru`, batches of {span('batch')}, {span('hidden')} units", "An unrolled `lax.scan`", speedups("gru_sweep")),
-        ("`lstm`, typical layers", best, speedups("lstm")),
-        ("`lstm`, over such batches and widths", "An unrolled `lax.scan`", speedups("lstm_sweep")),
-        ("`causal_conv1d`", best, speedups("causal")),
-        ("`conv2d`, depthwise and grouped", best, speedups("conv")),
-        ("3-D, transposed, long and NCHW layers", best, speedups("conv_wide")),
-        ("timm's grouped layers", "The best of XLA and shifted slices", speedups("conv_sweep")),
-        ("`adaptive_avg_pool2d`", best, speedups("pool")),
-        ("`adamw`, as `tx.step`", "The best of optax and PyTorch", speedups("adamw")),
-        (f"Training steps of {len(models)} whole models", "Their own libraries", list(map(min, models.values()))),
-    ]
-    return [{"what": what, "peer": peer, "speedups": own} for what, peer, own in lines if own]
+    def add(self, row: Row, ratio: float, peers: list[str]) -> None:
+        self.ratios[row.name] = ratio
+        self.peers.update(peers)
+
+    def against(self) -> str:
+        *others, last = sorted(self.peers, key=str.lower)
+        return f"{', '.join(others)} or {last}" if others else last
 
 
-def table(recorded: dict[str, list[Row]]) -> str:
-    def figures(row: Row) -> str:
-        ends = min(row["speedups"]), max(row["speedups"]), statistics.geometric_mean(row["speedups"])
-        return "{} to {}, geometric mean {}".format(*(f"{x:.{0 if x >= 9.95 else 1}f}×" for x in ends))
+def _headlines() -> dict[tuple[str, str], _Group]:
+    """The speed-ups of each suite and headline. Whole models come last."""
+    groups: dict[tuple[str, str], _Group] = collections.defaultdict(_Group)
+    for table in sorted(results.tables(), key=lambda table: table.suite == "models"):
+        for case, row in table.recorded():
+            if case.headline and row.speedup:
+                groups[table.suite, case.headline].add(row, row.speedup, row.fastest_peers)
+    return groups
 
-    columns = {"On an H100, gradients included": "what", "Against": "peer", "Speed-up": figures}
-    return tables.table(_lines(recorded), columns)
+
+def _factor(value: float) -> str:
+    return f"{value:.0f}×" if value >= 9.95 else f"{value:.1f}×"
 
 
-def chart(recorded: dict[str, list[Row]], figure: Any) -> None:
-    lines = _lines(recorded)
-    figure.set_size_inches(8, 1 + 0.3 * len(lines))
+def speedups() -> str:
+    def line(suite: str, headline: str, group: _Group) -> tables.Line:
+        ratios = group.ratios.values()
+        return {
+            "What": f"[{headline}](speed/{suite}.md)",
+            "Fastest peer": group.against(),
+            "Speed-up": _factor(statistics.geometric_mean(ratios)),
+            "Range": f"{_factor(min(ratios))} to {_factor(max(ratios))}" if len(ratios) > 1 else "",
+        }
+
+    return tables.markdown([line(*key, group) for key, group in _headlines().items()])
+
+
+def _costs(row: Row) -> Iterator[tuple[str, float, list[str]]]:
+    """What each cost is, ours over the best peer's, and that peer."""
+    if row.speedup:
+        yield "Time", 1 / row.speedup, row.fastest_peers
+    for figure, cost in _COSTS.items():
+        least, peer = row.best_peer(figure)
+        if peer and least > 0:
+            yield cost, row.figures[figure][OURS] / least, [peer]
+
+
+def lost() -> str:
+    """A line for each cost and table in which some row's ratio to its best peer rounds to more than 1.00."""
+    groups: dict[tuple[str, str], _Group] = collections.defaultdict(_Group)
+    for table in results.tables():
+        for _, row in table.recorded():
+            for cost, ratio, peers in _costs(row):
+                if round(ratio, 2) > 1:
+                    groups[cost, f"[{table.name}](speed/{table.suite}.md)"].add(row, ratio, peers)
+
+    def line(cost: str, table: str, group: _Group) -> tables.Line:
+        names = [f"`{name}`" for name in group.ratios]
+        return {
+            "Cost": cost,
+            "Table": table,
+            "Rows": ", ".join(names) if len(names) <= _MOST_NAMED else f"{len(names)} rows",
+            "Peer": group.against(),
+            "Ours over the peer's, at worst": f"{max(group.ratios.values()):.2f}×",
+        }
+
+    return tables.markdown([line(*key, groups[key]) for key in sorted(groups, reverse=True)])
+
+
+def draw(path: Path) -> None:
+    import matplotlib.figure
+
+    groups = _headlines()
+    figure = matplotlib.figure.Figure((10, 1 + 0.3 * len(groups)), layout="constrained")
     axes = figure.subplots()
-    means = [statistics.geometric_mean(line["speedups"]) for line in lines]
-    names = [f"{line['what'].replace('`', '')}: {mean:.1f}×" for line, mean in zip(lines, means, strict=True)]
-    axes.barh(names, [mean - 1 for mean in means], 0.6, left=1, color="lightsteelblue")
-    for place, line in enumerate(lines):
-        axes.plot(line["speedups"], [place] * len(line["speedups"]), ".", color="tab:blue", markersize=4)
-    axes.set(xscale="log", xlabel="speed-up on an H100: rows, and their geometric mean")
+    for (_, headline), group in groups.items():
+        ratios = list(group.ratios.values())
+        mean = statistics.geometric_mean(ratios)
+        label = f"{headline.replace('`', '')}: {_factor(mean)}"
+        axes.barh(label, mean - 1, 0.6, left=1, color="lightsteelblue")
+        axes.plot(ratios, [label] * len(ratios), ".", color="tab:blue", markersize=4)
+    axes.secondary_yaxis("right").set_ticks(range(len(groups)), [group.against() for group in groups.values()])
+    axes.set(xscale="log", xlabel="speed-up over the peer on the right: rows, and their geometric mean")
     axes.set_xticks(_TICKS, [f"{tick}×" for tick in _TICKS])
     axes.invert_yaxis()
+    with matplotlib.rc_context({"svg.hashsalt": "pallas_ops", "svg.fonttype": "none"}):  # the same file each time
+        figure.savefig(path, metadata={"Date": None})

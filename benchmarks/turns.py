@@ -12,7 +12,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 # The seconds that a turn lasts after each kind of call. Work that is timed is waited for at once, and a timed run
 # follows the wait for its warm-up.
@@ -44,7 +43,7 @@ class Turns:
     waited = 0.0  # the seconds that this process has spent waiting
     are_taken = False  # whether it shares the GPU, and so can time nothing
 
-    def __init__(self, report: Callable[[int, bool], Any]) -> None:
+    def __init__(self, report: Callable[[int, bool], None]) -> None:
         self._file, self._changed = open(__file__), threading.Lock()  # noqa: SIM115
         self._holds, self._waits, self._until = threading.Event(), 0, 0.0
         self._report, self._silenced = report, set[int]()
@@ -92,7 +91,7 @@ def taking_turns() -> Iterator[None]:
         cupti.cuptiEnableCallback(int(is_wanted), subscriber, _DRIVER_CALLS, call)
 
     @_Callback
-    def on_call(_user: int, _domain: int, call: int, has_returned: Any) -> None:
+    def on_call(_user: int, _domain: int, call: int, has_returned: "ctypes._Pointer[ctypes.c_int]") -> None:
         if not has_returned[0]:
             turns.before(call, kinds[call])
         elif kinds[call] == WAIT:

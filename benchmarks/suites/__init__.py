@@ -1,4 +1,1 @@
-"""One module a suite. Each has `cases() -> list[Case]` and `report(rows) -> str`, its Markdown table.
-
-A suite that measures compile times sets `ALONE`. Each case then has a process of its own, and compiles in its turn.
-"""
+"""One module a suite. Each has `TABLES`, the cases of each table by its name, and a page in docs/speed."""

@@ -2,32 +2,40 @@
 
 import dataclasses
 import functools
-import importlib
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import tables, timing
-from benchmarks.case import Case, Row, compile_check, speedup_over, workloads
-from pallas_ops import causal_conv1d
+import pallas_ops
+from benchmarks import timing
+from benchmarks.case import workloads
+from benchmarks.contest import DTYPES, Contest, Entry, Function, with_gradients
+from benchmarks.rows import OURS, Row
+from benchmarks.values import Inputs, Normal
+from pallas_ops._core.trees import PyTree
 
-DTYPES = ("bfloat16", "float32")
+if TYPE_CHECKING:
+    import torch
+
 ALL_OPTIONS, ONE_STEP = "all options", "one step"
 _DECODING_ROWS = 64
 _DOCUMENT_STEPS = 400  # on average
 
 
-def shifted_sum(
-    xp: Any, silu: Any, x: Any, kernel: Any, bias: Any, carry: Any, ids: Any, lengths: Any
-) -> tuple[Any, Any]:
+def shifted_sum[A: (jax.Array, "torch.Tensor")](
+    xp: ModuleType, silu: Callable[[A], A] | None, x: A, kernel: A, *optional: A | None
+) -> tuple[A, A]:
     """What models write today, for `xp` JAX's NumPy or PyTorch. Returns the outputs, and the last inputs."""
-    steps, history = x.shape[1], len(kernel) - 1
+    bias, carry, ids, lengths = optional
+    steps = x.shape[1]
+    history = len(kernel) - 1
     inputs = xp.concatenate([xp.zeros_like(x[:, :history]) if carry is None else carry, x], 1)
-    earlier = None if ids is None else xp.concatenate([*[ids[:, :1]] * history, ids], 1)
+    earlier = None if ids is None else xp.concatenate([ids[:, :1]] * history + [ids], 1)
     y = x * kernel[history][None, None]
     for tap in range(history):
         shifted = inputs[:, tap : tap + steps]
@@ -42,121 +50,80 @@ def shifted_sum(
 
 
 @dataclasses.dataclass(frozen=True)
-class CausalCase(Case):
-    shape: tuple[int, ...]
+class Causal(Contest):
+    x: Sequence[int]
     taps: int
     bias: bool
     silu: bool
     segments: bool
-    option: str = ""
 
-    @property
-    def variant(self) -> str:
-        return self.option
-
-    @property
     def floor_us(self) -> float:
-        arrays = 2 * self.taps if self.option == ONE_STEP else 5
-        return arrays * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize / timing.COPY_BYTES_PER_US
+        arrays = 2 * self.taps if self.variant == ONE_STEP else 5
+        return arrays * math.prod(self.x) * jnp.dtype(self.dtype).itemsize / timing.COPY_BYTES_PER_US
 
-    def shapes(self) -> list[Any]:
-        """Of `x`, the kernel, the bias, the initial carry and the cotangent."""
-        batch, _, channels = self.shape
-        bias, carry = (channels,) if self.bias else None, (batch, self.taps - 1, channels) if self.option else None
-        return [self.shape, (self.taps, channels), bias, carry, self.shape]
+    def bound(self) -> float:
+        """The peer rounds each term to its dtype, so this is a check of the windows. The tests check rounding."""
+        return 1e-4 if self.dtype == "float32" else 4e-2
 
-    def masks(self) -> list[Any]:
+    def _arrays(self) -> list[Normal | None]:
+        """`x`, the kernel, the bias, the initial carry and the cotangent."""
+        batch, _, channels = self.x
+        x = Normal(tuple(self.x), self.dtype)
+        bias = Normal((channels,), self.dtype) if self.bias else None
+        carry = Normal((batch, self.taps - 1, channels), self.dtype) if self.variant else None
+        return [x, Normal((self.taps, channels), self.dtype), bias, carry, x]
+
+    def _masks(self) -> list[np.ndarray | None]:
         """The segment ids and the lengths. Rows are nearly full, since the kernels do not read the padding."""
-        (batch, steps, _), rng = self.shape, np.random.default_rng(0)
+        batch, steps, _ = self.x
+        rng = np.random.default_rng(0)
         ids = np.cumsum(rng.random((batch, steps)) * _DOCUMENT_STEPS < 1, 1, np.int32)
         lengths = steps - rng.integers(4, size=batch, dtype=np.int32)
-        return [ids if self.segments else None, lengths if self.option == ALL_OPTIONS else None]
+        return [ids if self.segments else None, lengths if self.variant == ALL_OPTIONS else None]
 
-    def prepare(self) -> Callable[[], Row]:
-        def ours(x: Any, kernel: Any, bias: Any, carry: Any, ids: Any, lengths: Any) -> Any:
-            options = {"initial_carry": carry, "segment_ids": ids, "seq_lengths": lengths}
-            return causal_conv1d(x, kernel, bias, activation="silu" if self.silu else None, **options)[::-1]
+    def entries(self) -> list[Entry]:
+        def ours(*args: jax.Array) -> PyTree:
+            x, kernel, bias, carry, ids, lengths = args
+            layer = functools.partial(pallas_ops.causal_conv1d, activation="silu" if self.silu else None)
+            return layer(x, kernel, bias, initial_carry=carry, segment_ids=ids, seq_lengths=lengths)[::-1]
 
-        def passes(layer: Callable[..., Any], masks: Any, *arrays: Any) -> Any:
-            if self.option == ONE_STEP:
-                return layer(*arrays[:-1], *masks)
-            y, pull_back = jax.vjp(lambda *moving: layer(*moving, *masks)[0], *arrays[:-1])
-            return y, pull_back(arrays[-1])
+        def passes(layer: Function, masks: PyTree, *arrays: PyTree) -> PyTree:
+            *operands, cotangent = arrays
+            if self.variant == ONE_STEP:
+                return layer(*operands, *masks)
+            return with_gradients(lambda *moving: layer(*moving, *masks)[0])(operands, cotangent)
 
-        # Starting the backend and importing Pallas are paid once in a process, and are no workload's compile time.
-        jax.devices()
-        importlib.import_module("jax.experimental.pallas.mosaic_gpu")
-        types, masks = [shape and jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes()], self.masks()
-        layers: dict[str, Any] = {
-            "ours": ours,
-            "slices": functools.partial(shifted_sum, jnp, self.silu and jax.nn.silu),
-        }
-        copies, timed = timing.copies_for(self.floor_us), [who for who in layers if who in self.contenders]
-        programs = {
-            who: timing.Program.compile(
-                functools.partial(passes, layer), [masks, *types], copies if who in timed else 1, tuned=who in timed
-            )
-            for who, layer in layers.items()
-        }
-        make, results = timing.random_maker(types), programs["ours"].result_types()[0]
-        # The peer rounds each term to its dtype, so this is a check of the windows. The tests check rounding.
-        check = compile_check(results, results, 1e-4 if self.dtype == "float32" else 4e-2)
+        inputs = Inputs(self._masks(), *self._arrays())
+        copies = timing.copies_for(self.floor_us())
+        slices = functools.partial(shifted_sum, jnp, jax.nn.silu if self.silu else None)
+        peer = Entry("shifted slices", functools.partial(passes, slices), inputs, copies)
+        return [Entry(OURS, functools.partial(passes, ours), inputs, copies, expected=[peer]), peer]
 
-        def measure() -> Row:
-            sets = [(jax.device_put(masks), *make(seed)) for seed in range(copies)]
-            row = {
-                "compile_s": programs["ours"].compile_seconds,
-                "error": check(*(p(sets)[0] for p in programs.values())),
-            }
-            return row | {who: programs[who].time_us(sets) for who in timed}
-
-        return measure
-
-    def measure_torch(self) -> Row:
+    def measure_torch(self, row: Row) -> None:
         """Of the bfloat16 workloads alone, because each takes seconds to compile while the GPU waits."""
-        if self.option or self.dtype != "bfloat16":
-            return {}
+        if self.variant or self.dtype != "bfloat16":
+            return
         import torch
 
-        *arrays, cotangent = (s and torch.randn(s, device="cuda", dtype=torch.bfloat16) for s in self.shapes())
-        masks = [None if mask is None else torch.from_numpy(mask).cuda() for mask in self.masks()]
+        *arrays, cotangent = jax.tree.map(lambda like: timing.torch_normal(like.shape, like.dtype), self._arrays())
+        masks = jax.tree.map(lambda mask: torch.from_numpy(mask).to(cotangent.device), self._masks())
         silu = torch.nn.functional.silu if self.silu else None
         layer = torch.compile(lambda *args: shifted_sum(torch, silu, *args)[0], dynamic=False)
 
-        def both() -> Any:
+        def both() -> Sequence[torch.Tensor]:
             moving = [None if array is None else array.detach().requires_grad_() for array in arrays]
             return torch.autograd.grad(layer(*moving, *masks), [m for m in moving if m is not None], cotangent)
 
-        return {"torch": timing.torch_us([both])}
-
-    def summarise(self, row: Row) -> Row:
-        peer = min(row.get(who, math.inf) for who in ("slices", "torch"))
-        return {"floor": self.floor_us, **speedup_over(peer, row["ours"])}
+        row.record("torch.compile", us=timing.torch_us([both]))
 
 
-def cases() -> list[Case]:
-    plain = [
-        CausalCase(name, dtype, tuple(spec["x"]), spec["taps"], spec["bias"], spec["silu"], spec["segments"])
-        for name, spec in workloads("causal").items()
-        for dtype in DTYPES
-    ]
-    first = plain[0]
-    return [
-        *plain,
-        dataclasses.replace(first, option=ALL_OPTIONS, segments=True),
-        dataclasses.replace(first, option=ONE_STEP, shape=(_DECODING_ROWS, 1, first.shape[-1])),
-    ]
-
-
-def report(rows: list[Row]) -> str:
-    columns = {
-        "Workload": lambda row: ", ".join(row[key] for key in ("workload", "variant") if key in row),
-        "Dtype": "dtype",
-        "pallas_ops, µs": "ours",
-        "Shifted sum, µs": "slices",
-        "torch.compile, µs": "torch",
-        "H100 floor, µs": "floor",
-        "Compile, s": "compile_s",
-        "Speed-up": tables.speedup,
-    }
-    return tables.table(rows, columns)
+_PLAIN = [
+    Causal(name, dtype, **spec, headline="`causal_conv1d`")
+    for name, spec in workloads("causal").items()
+    for dtype in DTYPES
+]
+_VARIANTS = [
+    dataclasses.replace(_PLAIN[0], variant=ALL_OPTIONS, segments=True),
+    dataclasses.replace(_PLAIN[0], variant=ONE_STEP, x=(_DECODING_ROWS, 1, _PLAIN[0].x[-1])),
+]
+TABLES = {"causal": _PLAIN + _VARIANTS}

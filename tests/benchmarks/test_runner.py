@@ -1,79 +1,86 @@
-"""The runner keeps the GPU for one user at a time, and keeps every row that it measured."""
+"""The runner keeps the GPU for one user at a time, and hands over each row as soon as it is complete."""
 
 import dataclasses
 import os
-import queue
 import signal
 import time
 
-import jax
+import pytest
 
-import pallas_ops
 from benchmarks import runner
-from benchmarks.case import AfterWarmUp, Case
+from benchmarks.case import Case, Prepared
+from benchmarks.rows import OURS
+from pallas_ops._core import options
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
 
 
 @dataclasses.dataclass(frozen=True)
-class Scripted(Case):
+class TwoSided(Case):
+    """The workload says what our side does. The peer's side works."""
+
+    side: str = OURS
+
+    def sides(self):
+        return [dataclasses.replace(self, side=side) for side in ("peer", OURS)]
+
     def prepare(self):
-        return self.measure
+        if (self.workload, self.side) == ("does not compile", OURS):
+            raise ValueError("no plan")
+        return Prepared(self.measure)
 
     def measure(self):
-        if self.workload == "raises":
+        if (self.workload, self.side) == ("raises", OURS):
             raise ValueError("wrong values")
-        if self.workload == "interrupts":
-            time.sleep(0.5)  # for the earlier rows to arrive
-            os.kill(os.getppid(), signal.SIGINT)
+        if self.workload == "hangs":
             time.sleep(60)
-        return {"us": 2.0}
+        row = self.row()
+        row.record(self.side, us=2.0 if self.side == OURS else 6.0)
+        return row
 
-    def summarise(self, row):
-        return {"speedup": 6 / row["us"]}
 
-
-@dataclasses.dataclass(frozen=True)
 class Logged(Case):
     def prepare(self):
-        spans = {}
+        row = self.row()
 
         def work(stage):
+            assert options.current.value.card == "A100"
             start = time.time()
             time.sleep(0.2)
-            spans[stage] = start, time.time()
-            return spans | {"process": os.getpid()}
+            row.record(stage, start=start, end=time.time(), process=os.getpid())
+            return row
 
         work("compile")
-        return AfterWarmUp(lambda: work("warm up"), lambda: work("measure"))
+        return Prepared(lambda: work("measure"), lambda: work("warm up"))
 
 
-def test_each_case_is_measured_alone_and_can_have_its_own_process(monkeypatch):
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    rows, _ = runner.run([Logged(name, "float32") for name in "ab"], jobs=1, with_torch=True, alone=True)
-    compiles, warm_ups, measures = (sorted(row[stage] for row in rows) for stage in ("compile", "warm up", "measure"))
+def test_each_case_is_measured_alone_with_the_cards_plans_and_can_have_its_own_process():
+    cases = [Logged(name, "float32", alone=True) for name in "ab"]
+    rows = runner.run(cases, lambda *_: None, jobs=1, with_torch=True, card="A100")
+    compiles, warm_ups, measures = (
+        sorted((row.figures["start"][stage], row.figures["end"][stage]) for row in rows)
+        for stage in ("compile", "warm up", "measure")
+    )
     times = [compiles[1][1], warm_ups[0][0], max(end for _, end in warm_ups), *measures[0], *measures[1]]
-    assert times == sorted(times) and rows[0]["process"] != rows[1]["process"]
+    assert times == sorted(times) and rows[0].figures["process"] != rows[1].figures["process"]
 
 
-def test_a_worker_compiles_and_measures_inside_the_cards_options(monkeypatch):
-    current, events = jax.make_user_context(None), queue.SimpleQueue()
+def test_a_row_is_kept_at_once_if_all_its_sides_pass_and_an_interrupt_loses_none():
+    kept = []
 
-    class Planned(Case):
-        def prepare(self):
-            compiled = current.value
-            return lambda: {"cards": (compiled, current.value)}
+    def keep(number, row):
+        kept.append((number, row.speedup, row.fastest_peers, row.run["card"]))
+        os.kill(os.getpid(), signal.SIGINT)  # The next case is still running.
 
-    monkeypatch.setattr(pallas_ops, "options", lambda card: current(card), raising=False)
-    runner._planned_worker("A100", [Planned("any", "float32")], iter([0]), lambda: None, events)
-    assert events.get() is None and events.get()[1] == {"cards": ("A100", "A100")} and current.value is None
-
-
-def test_a_failure_or_an_interrupt_loses_no_other_row(monkeypatch):
-    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
-        cases = [Scripted(name, "float32") for name in ("raises", "works", "interrupts", "never runs")]
-        rows, setup = runner.run(cases, jobs=1, with_torch=False)
+        cases = [TwoSided(name, "float32") for name in ("does not compile", "raises", "works", "hangs", "never runs")]
+        rows = runner.run(cases, keep, jobs=1, with_torch=False, card=None)
     finally:
         signal.signal(signal.SIGINT, before)
-    assert "wrong values" in rows[0]["failure"] and rows[1]["speedup"] == 3 and setup["card"] == "cpu"
-    assert [row["failure"] for row in rows[2:]] == [runner.INTERRUPTED] * 2
+    assert kept == [(2, 3, ["peer"], "cpu")]
+    assert "no plan" in rows[0].failure and "wrong values" in rows[1].failure
+    assert [row.failure for row in rows[2:]] == ["", runner.INTERRUPTED, runner.INTERRUPTED]

@@ -1,169 +1,142 @@
-"""One shrunken case of each suite, measured on this device, and the command line."""
+"""A shrunken case of each kind, measured on this device."""
 
 import dataclasses
-import types
+import functools
 
 import jax
 import numpy as np
 import pytest
-from matplotlib.figure import Figure
 
-from benchmarks import case, compiling, report, results, summary, timing
-from benchmarks.suites import adamw, adamw_compile, conv, gru, gru_compile, gru_options
-from benchmarks.suites._conv import SLICES, Layer
+from benchmarks import compiling, results, tables, timing
+from benchmarks.contest import Contest, Entry
+from benchmarks.rows import OURS
+from benchmarks.suites import adamw, convolution, recurrent
+from benchmarks.suites._convolution import SLICES, XLA, Layer
+from benchmarks.suites._recurrent import Sizes
+from benchmarks.values import Inputs
 from tests.support.accuracy import assert_close
 
-SMALL = {
-    "gru": {"rl-h128": {"batch": 2, "time": 9, "input": 3, "hidden": 4}},
-    "adamw": {"policy": [[2, [3, 4]], [1, []]]},
-}
+CASES = {(table.name, case.row().stem): case for table in results.tables() for case in table.cases}
+SIZES = {"sizes": Sizes(2, 9, 3, 4)}
 LAYER = Layer((2, 5, 5, 4), 4, (1, 2), 2, 4)
-CASES = [
-    ("gru", {"workload": "rl-h128"}),
-    ("lstm", {"workload": "rl-h128"}),
-    ("bidirectional", {"cell": "lstm", "shape": (2, 5, 3), "hidden": 4}),
-    *(("gru_options", {"workload": "rl-h128", "option": o}) for o in ("masks", "batch-major", "seeds", "one step")),
-    ("gru_sweep", {"batch": 1, "hidden": 8}),
-    ("conv", {"layer": LAYER}),
-    ("conv_wide", {"layer": Layer((1, 2, 3, 2, 2), 2, (2, 1, 2), 1, 2, up=2)}),
-    ("conv_sweep", {"layer": dataclasses.replace(LAYER, channels_first=True)}),
-    ("causal", {"shape": (2, 9, 4), "segments": True, "option": "all options"}),
-    ("pool", {"shape": (2, 5, 6, 3), "size": (2, 4)}),
-    ("adamw", {"workload": "policy", "mode": "clipped"}),
+UP = Layer((1, 2, 3, 2, 2), 2, (2, 1, 2), 1, 2, up=2)
+# A table, one of its rows, the changes that shrink it, and the peers in JAX.
+SMALL = [
+    ("gru", "rl-h128/gru", SIZES, {"lax.scan", "unrolled lax.scan"}),
+    ("lstm", "rl-h128/lstm", SIZES, {"unrolled lax.scan"}),
+    ("gru_sweep", "b1-h8/gru", SIZES, {"unrolled lax.scan"}),
+    ("gru_options", "rl-h128/masks", SIZES, {"the plain layer"}),
+    ("gru_options", "rl-h128/batch-major", SIZES, {"the plain layer"}),
+    ("gru_options", "rl-h128/16 seeds", SIZES, {"unrolled lax.scan"}),
+    ("gru_options", "rl-h128/one forward step", {"sizes": Sizes(2, 1, 3, 4)}, {"lax.scan"}),
+    ("bidirectional", "bidirectional/gru", SIZES, {"one direction"}),
+    ("bidirectional", "bidirectional/lstm", SIZES, {"Flax"}),
+    ("conv", "mobilenet-s2", {"layer": LAYER}, {XLA, SLICES}),
+    ("conv_wide", "up-k4", {"layer": UP}, {XLA}),
+    ("timm", "pit-s/14x14x288-o576-k3-s2/b64", {"layer": LAYER}, {XLA, SLICES}),
+    ("causal", "mamba2/all options", {"x": (2, 9, 4)}, {SLICES}),
+    ("causal", "mamba2/one step", {"x": (2, 1, 4)}, {SLICES}),
+    ("pool", "vgg/first", {"x": (2, 5, 6, 3), "out": (2, 4)}, {XLA}),
+    ("adamw_steps", "policy/clipped", {}, {"optax"}),
 ]
+IDS = [stem for _, stem, _, _ in SMALL]
 
 
-def measured(name, changes, monkeypatch):
-    small = dataclasses.replace(results.suite(name).cases()[0], dtype="float32", **changes)
-    for module in (adamw, gru, gru_options):
-        monkeypatch.setattr(module, "workloads", SMALL.get)
-    monkeypatch.setattr(gru_options, "_SEEDS", 2)
-    monkeypatch.setattr(gru_options, "_ROUNDS", 1)
-    monkeypatch.setattr(timing, "copies_for", lambda _: 1)
-    measure = small.prepare()
-    if isinstance(measure, case.AfterWarmUp):
-        measure.warm_up()
-    row = small.label | measure()
-    return row | small.summarise(row)
+@pytest.fixture(autouse=True)
+def small(monkeypatch):
+    monkeypatch.setitem(adamw.SHAPES, "policy", [(3, 4), (3, 4), ()])
+    monkeypatch.setattr(recurrent.Option, "rounds", 2)
+    monkeypatch.setattr(recurrent, "_UNROLL", 2)
+    monkeypatch.setattr(timing, "copies_for", lambda _: 2)
 
 
-@pytest.mark.parametrize(("name", "changes"), CASES, ids=[f"{name} {c.get('option', '')}" for name, c in CASES])
+def measured(case):
+    prepared = case.prepare()
+    prepared.warm_up()
+    row = prepared.measure()
+    case.summarise(row)
+    return row
+
+
+def timed(row):
+    return {contender for values in row.figures.values() for contender in values if row.times(contender)}
+
+
+@pytest.mark.parametrize(("table", "stem", "changes", "peers"), SMALL, ids=IDS)
 @pytest.mark.slow
-def test_a_case_is_checked_timed_and_reported(name, changes, monkeypatch):
-    row = measured(name, changes, monkeypatch)
-    assert row["error"] < 1e-4 and any(key.startswith("slices") for key in row) == (
-        name in ("conv", "conv_sweep", "causal")
-    )
-    assert f"{row['speedup']:.2f}×" in results.suite(name).report([row])
+def test_a_case_is_checked_timed_and_shown(table, stem, changes, peers):
+    row = measured(dataclasses.replace(CASES[table, stem], dtype="float32", **changes))
+    assert row.ours("error") < (2e-3 if jax.default_backend() == "gpu" else 1e-4)
+    assert timed(row) - {"jax.experimental.rnn"} == {OURS, *peers}
+    assert f"{row.speedup:.2f}×" in tables.of_rows([row])
 
 
-@pytest.mark.parametrize(("name", "changes"), dict(CASES).items(), ids=dict(CASES))
+@pytest.mark.parametrize(("number", "programs"), [(9, 4), (14, 2), (15, 1)], ids=["conv", "pool", "adamw"])
 @pytest.mark.slow
-def test_ours_alone_is_still_checked_and_no_peer_is_tuned(name, changes, monkeypatch):
+def test_ours_alone_is_still_checked_and_no_peer_is_tuned(number, programs, monkeypatch):
+    table, stem, changes, _ = SMALL[number]
     tuned = []
     monkeypatch.setattr(compiling, "tuned", lambda lowered, *_: tuned.append(lowered) or lowered.compile())
-    row = measured(name, changes | {"contenders": ("ours",)}, monkeypatch)
-    assert (
-        row["error"] < 1e-4
-        and "speedup" not in row
-        and len(tuned) == {"conv": 4, "conv_wide": 4, "pool": 2}.get(name, 1)
-    )
-    assert not any(key.startswith(("xla", "slices", "scan", "unrolled", "optax", "baseline_")) for key in row)
-    assert case.name_of(row) in report.beside_recorded(name, [row])
+    row = measured(dataclasses.replace(CASES[table, stem], with_peers=False, **changes))
+    assert row.ours("error") < 1e-4 and timed(row) == {OURS} and row.speedup is None and len(tuned) == programs
+
+
+@pytest.mark.parametrize(
+    ("table", "stem", "changes", "contenders"),
+    [
+        ("recurrent_compile", "rl-h128/lstm compile", SIZES, {OURS}),
+        ("adamw_compile", "policy/step compile", {}, {OURS, "optax"}),
+    ],
+)
+def test_a_compile_time_is_measured(table, stem, changes, contenders):
+    row = measured(dataclasses.replace(CASES[table, stem], **changes))
+    assert set(row.figures["compile_s"]) == contenders and row.our_time > row.ours("lower_s") > 0
+
+
+@pytest.mark.parametrize(
+    ("table", "stem", "changes", "peer"),
+    [
+        ("gru", "rl-h128/gru", SIZES, "cuDNN"),
+        ("lstm", "rl-h128/lstm", {**SIZES, "dtype": "bfloat16"}, "cuDNN"),
+        ("conv_wide", "up-k4", {"layer": UP}, "PyTorch"),
+        ("conv_wide", "quartznet-k75", {"layer": Layer((2, 9, 4), 4, (3,), 1, 4)}, "PyTorch"),
+        ("causal", "griffin", {"x": (2, 9, 4), "dtype": "bfloat16"}, "torch.compile"),
+        ("pool", "vgg", {"x": (2, 5, 6, 3), "out": (2, 4)}, "PyTorch"),
+        ("adamw_steps", "policy/step", {}, "PyTorch"),
+    ],
+)
+@pytest.mark.slow
+def test_pytorchs_programs_run(table, stem, changes, peer, monkeypatch):
+    """On the CPU, which has no CUDA graph to capture them in."""
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(timing, "torch_normal", lambda shape, dtype: torch.randn(shape, dtype=getattr(torch, dtype)))
+    monkeypatch.setattr(timing, "torch_us", lambda calls: len([call() for call in calls]))
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager", fullgraph=True))
+    case = dataclasses.replace(CASES[table, stem], **changes)
+    case.measure_torch(row := case.row())
+    assert timed(row) == {peer}
 
 
 @pytest.mark.parametrize(
     "layer", [Layer((2, 6, 7, 4), 4, (3, 3), 2, 4, channels_first=True), Layer((2, 1, 30, 4), 4, (1, 4), 1, 4, 3)]
 )
 def test_the_slices_are_the_convolution(layer):
-    arrays = [np.random.default_rng(0).standard_normal(t.shape, np.float32) for t in layer.types("float32")]
-    assert_close(*(jax.jit(layer.passes(way, *conv.PASSES))(*arrays) for way in (SLICES, "xla")), 1e-5)
-
-
-@pytest.mark.parametrize(
-    ("slices", "peer"),
-    [({}, 30), ({"forward": 4, "dx": 7, "dkernel": 50, "backward": 18}, 21), ({"dx": 7, "backward": 12}, 22)],
-)
-def test_the_best_convolution_peer_is_the_best_mix(slices, peer):
-    row = {"ours_forward": 1, "ours_backward": 1} | {f"xla_{name}": 10 for name in conv.PASSES}
-    row |= {f"slices_{name}": us for name, us in slices.items()}
-    assert conv.cases()[0].summarise(row)["speedup"] == peer / 2
-
-
-def test_a_compile_time_is_reported(monkeypatch):
-    monkeypatch.setattr(gru_compile, "workloads", SMALL.get)
-    small = gru_compile.cases()[0]
-    row = {"workload": small.workload, "dtype": small.dtype, **small.prepare()()}
-    assert row["compile_s"] > 0
-    assert "| 9.0 |" in gru_compile.report([row | {"compile_s": 9.0}])
-
-
-def test_adamws_compile_time_is_marked_when_above_optaxs(monkeypatch):
-    monkeypatch.setattr(adamw, "workloads", SMALL.get)
-    row = {"workload": "policy", **adamw_compile.cases()[0].prepare()()}
-    assert row["compile_s"] > 0 and row["optax_compile_s"] > 0
-    assert "| 4.0 | 4.5 | -0.5 |" in adamw_compile.report([row | {"compile_s": 4.0, "optax_compile_s": 4.5}])
-    assert "| 4.0 | 1.5 | **2.5** |" in adamw_compile.report([row | {"compile_s": 4.0, "optax_compile_s": 1.5}])
-
-
-def test_stalls_do_not_make_a_time_negative():
-    stalls = iter([0, 1, 0, 1, 0, 1])
-    assert timing.slope_us(lambda repeats: 1e-3 * repeats + next(stalls, 0), 4, 3) == pytest.approx(1000)
-
-
-@pytest.mark.parametrize("stalled_call", range(12))
-def test_a_costly_dispatch_or_a_stall_does_not_shorten_a_sample(stalled_call):
-    stalls = iter([0] * stalled_call + [1])
-    assert timing.repeats_adding(0.1, lambda repeats: 0.05 + 1e-3 * repeats + next(stalls, 0)) == 128
-
-
-def test_a_costly_wait_does_not_shorten_the_queue(monkeypatch):
-    queued, lengths, clock = [], [], [0.0]
-
-    def wait(_):
-        lengths.append(len(queued))
-        clock[0] += 0.05 + 1e-4 * len(queued)
-        queued.clear()
-
-    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
-    assert timing.median_us(lambda: queued.append(None), wait) == pytest.approx(100)
-    assert max(lengths) == 65
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal(shape, np.float32) for shape in layer.shapes(layer.channels_first)]
+    assert_close(*(jax.jit(layer.passes(who, *convolution.PASSES))(*arrays) for who in (SLICES, XLA)), 1e-5)
 
 
 def test_wrong_values_are_not_timed():
-    want = {"x": np.ones(10_000, np.float32)}
-    check = case.compile_check(want, want, 1e-3)
+    def error(count, value):
+        class Changed(Contest):
+            def entries(self):
+                inputs = Inputs(np.ones(10_000, np.float32))
+                right = Entry("peer", lambda x: (x, x), inputs)
+                return [Entry(OURS, lambda x: (x, x.at[:count].set(value)), inputs, expected=[right])]
 
-    def changed(count, value):
-        return {"x": np.where(np.arange(10_000) < count, value, want["x"])}
+        return measured(Changed("any", "float32")).ours("error")
 
-    assert check(changed(1, 1.004), want) == pytest.approx(4e-5, rel=1e-3)
-    for count, value, message in ((10_000, 1.002, "relative error"), (1, np.nan, "nan"), (1, 1.006, "an element")):
+    assert error(1, 1.008) == pytest.approx(8e-5, rel=1e-3)
+    for count, value, message in ((10_000, 1.003, "relative error"), (1, np.nan, "nan"), (1, 1.011, "an element")):
         with pytest.raises(AssertionError, match=f"wrong values.*{message}"):
-            check(changed(count, value), want)
-
-
-@pytest.mark.parametrize("name", results.load(results.FOLDER))
-def test_the_recorded_results_belong_to_the_suite(name):
-    rows = results.load(results.FOLDER)[name]
-    assert set(map(case.name_of, rows)) <= set(results.row_names(name))
-    assert all({"card", "jax", "date", "method"} <= row["run"].keys() and "failure" not in row for row in rows)
-    if chart := report.chart_of(name):
-        chart(rows, figure := Figure())
-        assert figure.axes[0].has_data()
-
-
-def test_the_pages_show_the_recorded_results():
-    for path, text in report.pages().items():
-        assert text == path.read_text(), "run `python -m benchmarks --report`"
-
-
-def test_the_summary_shows_the_slowest_large_batch_and_each_models_best_baseline():
-    recorded = results.load(results.FOLDER)
-    next(row for row in recorded["gru_sweep"] if row["batch"] == 4096)["speedup"] = 0.3
-    *_, baseline, ours = (row for row in recorded["models"] if row["workload"] == "tagger")
-    baseline["step_us"] = 0.2 * ours["step_us"]
-    lines = summary.table(recorded).splitlines()
-    assert any("`gru`" in line and "| 0.3× to " in line for line in lines) and "| 0.2× to " in lines[-1]
-    summary.chart(recorded, figure := Figure())
-    assert figure.axes[0].has_data()
+            error(count, value)

@@ -1,9 +1,8 @@
 """Turns an NNX model and its loss into a pure training step. Nothing here runs on a device."""
 
-import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TypedDict
 
 import jax
 import numpy as np
@@ -11,19 +10,22 @@ import optax
 from flax import nnx
 
 import pallas_ops
+from benchmarks.models import Training
+from pallas_ops._core.trees import PyTree
 
 
-@dataclasses.dataclass(frozen=True)
-class Training:
-    step: Callable[[list[Any], Any], tuple[list[Any], jax.Array]]  # (state, batch) -> (state, loss)
-    state: list[Any]  # the model's and the optimizer's arrays
-    batches: list[Any]  # gone through in a cycle
+class Options(TypedDict):
+    """What every Flax layer of a model is given."""
+
+    dtype: str
+    rngs: nnx.Rngs
 
 
-def initialised(make: Callable[[nnx.Rngs], nnx.Module], seed: int = 0, **constants: float) -> Any:
+def initialised[M: nnx.Module](make: Callable[[nnx.Rngs], M], seed: int = 0, **constants: float) -> M:
     """The model with Flax's usual scales, drawn by NumPy, which compiles nothing. `constants` fill leaves by name."""
     graph, state = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
-    rng, constants = np.random.default_rng(seed), {"bias": 0, "mean": 0, "scale": 1, "var": 1, **constants}
+    rng = np.random.default_rng(seed)
+    constants = {"bias": 0, "mean": 0, "scale": 1, "var": 1, **constants}
     for (*_, name), variable in nnx.to_flat_state(state):
         like = variable.get_value()
         if name in constants:
@@ -34,10 +36,10 @@ def initialised(make: Callable[[nnx.Rngs], nnx.Module], seed: int = 0, **constan
     return nnx.merge(graph, state)
 
 
-def training(
-    model: nnx.Module,
-    loss: Callable[[Any, Any], jax.Array],
-    batches: list[Any],
+def training[M: nnx.Module](
+    model: M,
+    loss: Callable[[M, PyTree], jax.Array],
+    batches: list[PyTree],
     *,
     ours: bool,
     learning_rate: float,
@@ -45,14 +47,15 @@ def training(
 ) -> Training:
     """Trains with AdamW: ours, or optax's in Flax's optimizer."""
     if ours:
-        kind, tx = pallas_ops.nnx.Optimizer, pallas_ops.adamw(learning_rate, max_grad_norm=max_grad_norm)
+        tx = pallas_ops.adamw(learning_rate, max_grad_norm=max_grad_norm)
     else:
-        kind, tx = nnx.Optimizer, optax.adamw(learning_rate)
+        tx = optax.adamw(learning_rate)
         tx = tx if max_grad_norm is None else optax.chain(optax.clip_by_global_norm(max_grad_norm), tx)
+    kind = pallas_ops.nnx.Optimizer if ours else nnx.Optimizer
     graph, state = nnx.split((model, nnx.eval_shape(lambda model: kind(model, tx, wrt=nnx.Param), model)))
     leaves, tree = jax.tree.flatten(state)  # A flat list keeps Python's share of a call small.
 
-    def step(leaves: list[Any], batch: Any) -> tuple[list[Any], jax.Array]:
+    def step(leaves: list[jax.Array], batch: PyTree) -> tuple[list[jax.Array], jax.Array]:
         model, optimizer = nnx.merge(graph, jax.tree.unflatten(tree, leaves))
         value, grads = nnx.value_and_grad(loss)(model, batch)
         optimizer.update(model, grads)

@@ -3,20 +3,18 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from benchmarks.rows import OURS
 from benchmarks.timing import COPY_BYTES_PER_US
 from pallas_ops import conv_general_dilated
 
-DTYPES = ("bfloat16", "float32")
-BOUNDS = {"bfloat16": 2e-2, "float32": 2e-3}
-SLICES = "slices"  # in place of an `implementation`
+XLA, SLICES = "XLA", "shifted slices"
 _MOST_SLICES = 9
 
 # An H100's rates, for each microsecond: float32 multiply-adds, and the tensor cores' by dtype.
@@ -26,39 +24,30 @@ _TENSOR_FMAS = {"bfloat16": 495e6, "float32": 247e6}
 
 @dataclasses.dataclass(frozen=True)
 class Layer:
-    x: tuple[int, ...]  # channels last
+    x: Sequence[int]  # channels last
     out: int
-    kernel: tuple[int, ...]
+    kernel: Sequence[int]
     stride: int
     groups: int
     dilation: int = 1
     channels_first: bool = False
     up: int = 1  # `lhs_dilation`
 
-    @classmethod
-    def of(cls, spec: dict[str, Any]) -> "Layer":
-        fields: dict[str, Any] = spec | {"x": tuple(spec["x"]), "kernel": tuple(spec["kernel"])}
-        return cls(**fields)
-
     def shapes(self, channels_first: bool) -> list[tuple[int, ...]]:
         """Of the input, the kernel and the output."""
         batch, *size, channels = self.x
-        out_size, width = [-(-n * self.up // self.stride) for n in size], channels // self.groups
+        out_size = [math.ceil(n * self.up / self.stride) for n in size]
+        width = channels // self.groups
         if channels_first:
             return [(batch, channels, *size), (self.out, width, *self.kernel), (batch, self.out, *out_size)]
-        return [self.x, (*self.kernel, width, self.out), (batch, *out_size, self.out)]
-
-    def types(self, dtype: str) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(shape, dtype) for shape in self.shapes(self.channels_first)]
+        return [tuple(self.x), (*self.kernel, width, self.out), (batch, *out_size, self.out)]
 
     def floor_us(self, dtype: str) -> float:
         """Of one pass."""
         x, kernel, y = map(math.prod, self.shapes(False))
         rate = _FMAS if self.groups == self.x[-1] else _TENSOR_FMAS[dtype]
-        return max(
-            (x + y) * jnp.dtype(dtype).itemsize / COPY_BYTES_PER_US,
-            y * kernel / self.out / self.up ** len(self.kernel) / rate,
-        )
+        fmas = y * kernel / self.out / self.up ** len(self.kernel)
+        return max((x + y) * jnp.dtype(dtype).itemsize / COPY_BYTES_PER_US, fmas / rate)
 
     @property
     def has_slices_peer(self) -> bool:
@@ -68,7 +57,8 @@ class Layer:
     def sum_of_slices(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
         """A depthwise layer as a shifted slice of the input for each tap. XLA fuses the sum, so float32 is free."""
         first = 2 if self.channels_first else 1
-        axes, taps = (first, first + 1), kernel.astype(jnp.float32)
+        axes = first, first + 1
+        taps = kernel.astype(jnp.float32)
         reach = [(n - 1) * self.dilation + 1 for n in self.kernel]
         pads = lax.padtype_to_pads(self.x[1:3], reach, (self.stride,) * 2, "SAME")
         padded = jnp.pad(x.astype(jnp.float32), [(0, 0)] * first + pads + [(0, 0)] * (2 - first))
@@ -82,15 +72,16 @@ class Layer:
             weights = taps[:, 0, *tap] if self.channels_first else taps[*tap, 0]
             return shifted * jnp.expand_dims(weights, (0, *axes))
 
-        return functools.reduce(jnp.add, map(term, np.ndindex(self.kernel))).astype(x.dtype)
+        return functools.reduce(jnp.add, map(term, np.ndindex(*self.kernel))).astype(x.dtype)
 
-    def passes(self, implementation: Any, *names: str) -> Callable[..., dict[str, jax.Array]]:
+    def passes(self, contender: str, *names: str) -> Callable[..., dict[str, jax.Array]]:
         """A function from the input, the kernel and the cotangent to those of `forward`, `dx` and `dkernel` named."""
         rank = len(self.kernel)
-        space, spare = "DHW"[-rank:], [taps + self.up - 2 for taps in self.kernel]
+        space = "DHW"[-rank:]
+        spare = [taps + self.up - 2 for taps in self.kernel]
 
         def convolve(arrays: dict[str, jax.Array]) -> jax.Array:
-            if implementation == SLICES:
+            if contender == SLICES:
                 return self.sum_of_slices(arrays["dx"], arrays["dkernel"])
             return conv_general_dilated(
                 arrays["dx"],
@@ -101,7 +92,7 @@ class Layer:
                 rhs_dilation=(self.dilation,) * rank,
                 dimension_numbers=None if self.channels_first else (f"N{space}C", f"{space}IO", f"N{space}C"),
                 feature_group_count=self.groups,
-                implementation=implementation,
+                implementation=None if contender == OURS else "xla",
             )
 
         def run(x: jax.Array, kernel: jax.Array, cotangent: jax.Array) -> dict[str, jax.Array]:

@@ -5,33 +5,34 @@ Their libraries draw the weights, on the CPU, because other processes are autotu
 
 import functools
 import os
-from typing import Any
 
 import equinox as eqx
 import jax
 import optax
 
 import pallas_ops
-from benchmarks.suites._training import Training, cross_entropy, tinted_images
+from benchmarks.models import Training
+from benchmarks.models.training import cross_entropy, tinted_images
+from benchmarks.rows import EDITED, OURS
+from pallas_ops._core.trees import PyTree
 
 
-def _edited_call(layer: Any, inputs: jax.Array) -> jax.Array:
-    """For a Keras `DepthwiseConv2D` with no bias or activation."""
-    channels = inputs.shape[-1]
-    return pallas_ops.conv_general_dilated(
-        inputs,
-        layer.kernel.value.reshape(*layer.kernel_size, 1, channels),
-        layer.strides,
-        layer.padding.upper(),
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=channels,
-    )
-
-
-def keras_mobilenet(*, ours: bool, dtype: str, batch: int, size: int, edited: bool = False) -> Training:
+def keras_mobilenet(side: str, dtype: str, *, batch: int, size: int) -> Training:
     """The step is the one that `fit` compiles."""
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
+
+    def edited_call(layer: keras.layers.DepthwiseConv2D, inputs: jax.Array) -> jax.Array:
+        """MobileNet's layers have no bias or activation."""
+        channels = inputs.shape[-1]
+        return pallas_ops.conv_general_dilated(
+            inputs,
+            layer.kernel.value.reshape(*layer.kernel_size, 1, channels),
+            layer.strides,
+            layer.padding.upper(),
+            dimension_numbers=("NHWC", "HWIO", "NHWC"),
+            feature_group_count=channels,
+        )
 
     policy = keras.config.dtype_policy()
     with jax.default_device(jax.devices("cpu")[0]):
@@ -41,15 +42,15 @@ def keras_mobilenet(*, ours: bool, dtype: str, batch: int, size: int, edited: bo
         keras.config.set_dtype_policy(policy)
         model.compile(keras.optimizers.Adam(1e-4), keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         model.optimizer.build(model.trainable_variables)
-    if ours:
+    if side == OURS:
         model.stateless_call = pallas_ops.accelerate(model.stateless_call)
     for layer in model.layers:
-        if edited and isinstance(layer, keras.layers.DepthwiseConv2D):
-            layer.call = functools.partial(_edited_call, layer)
+        if side == EDITED and isinstance(layer, keras.layers.DepthwiseConv2D):
+            layer.call = functools.partial(edited_call, layer)
     groups = model.trainable_variables, model.non_trainable_variables, model.optimizer.variables
     no_metrics = [variable.numpy() for variable in model.metrics_variables]  # Carried on, they give a running mean.
 
-    def step(state: list[Any], batch: Any) -> tuple[list[Any], jax.Array]:
+    def step(state: PyTree, batch: PyTree) -> tuple[PyTree, jax.Array]:
         logs, (*state, _) = model.train_step((*state, no_metrics), batch)
         return state, logs["loss"]
 
@@ -57,7 +58,7 @@ def keras_mobilenet(*, ours: bool, dtype: str, batch: int, size: int, edited: bo
 
 
 class EditedConv2d(eqx.nn.Conv2d):
-    def __call__(self, x: jax.Array, *, key: Any = None) -> jax.Array:
+    def __call__(self, x: jax.Array, *, key: jax.Array | None = None) -> jax.Array:
         y = pallas_ops.conv_general_dilated(x[None], self.weight, (1, 1), "SAME", feature_group_count=self.groups)
         return y[0] if self.bias is None else y[0] + self.bias
 
@@ -83,24 +84,22 @@ class ConvMixer(eqx.Module):
         return self.head(x.mean((1, 2))), state
 
 
-def _loss(model: ConvMixer, state: eqx.nn.State, images: jax.Array, labels: jax.Array) -> tuple[jax.Array, Any]:
+def _loss(model: ConvMixer, state: eqx.nn.State, images: jax.Array, labels: jax.Array) -> tuple[jax.Array, PyTree]:
     logits, state = jax.vmap(model, (0, None), (0, None), axis_name="batch")(images, state)
     return cross_entropy(logits, labels).mean(), state
 
 
-def equinox_convmixer(
-    *, ours: bool, dtype: str, batch: int, size: int, width: int, depth: int, edited: bool = False
-) -> Training:
-    tx, loss = optax.adamw(1e-4), pallas_ops.accelerate(_loss) if ours else _loss
+def equinox_convmixer(side: str, dtype: str, *, batch: int, size: int, width: int, depth: int) -> Training:
+    tx = optax.adamw(1e-4)
+    loss = pallas_ops.accelerate(_loss) if side == OURS else _loss
     with jax.default_device(jax.devices("cpu")[0]):
-        depthwise = EditedConv2d if edited else eqx.nn.Conv2d
+        depthwise = EditedConv2d if side == EDITED else eqx.nn.Conv2d
         model, statistics = eqx.nn.make_with_state(ConvMixer)(width, depth, depthwise, jax.random.key(0))
         params, rest = eqx.partition(model, eqx.is_array)
-        tree: Any
         leaves, tree = jax.tree.flatten((params, statistics, tx.init(params)))
 
-    def step(leaves: list[Any], batch: Any) -> tuple[list[Any], jax.Array]:
-        params, statistics, moments = tree.unflatten(leaves)
+    def step(leaves: PyTree, batch: PyTree) -> tuple[PyTree, jax.Array]:
+        params, statistics, moments = jax.tree.unflatten(tree, leaves)
         gradients = eqx.filter_value_and_grad(loss, has_aux=True)
         (value, statistics), grads = gradients(eqx.combine(params, rest), statistics, *batch)
         updates, moments = tx.update(grads, moments, params)
