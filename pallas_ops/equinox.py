@@ -1,6 +1,6 @@
 """Recurrent layers for Equinox."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -57,14 +57,13 @@ class _Layer[Carry, CarryLike](eqx.Module):
             precision=precision,
             implementation=implementation,
         )
-        keys = iter(jax.random.split(key, 4 * num_layers * self._stack.directions))
+        keys = iter(jax.random.split(key, len(self._stack.shapes(0)) * num_layers * self._stack.directions))
 
-        def weights(layer: int) -> dict[str, Any]:
-            shapes = self._stack.shapes(layer).items()
-            return {
-                name: shape and initializers.equinox(next(keys), shape, param_dtype, hidden_features)
-                for name, shape in shapes
-            }
+        def draw(shape: tuple[int, ...]) -> jax.Array:
+            return initializers.equinox(next(keys), shape, param_dtype, hidden_features)
+
+        def weights(layer: int) -> dict[str, jax.Array | None]:
+            return {name: None if shape is None else draw(shape) for name, shape in self._stack.shapes(layer).items()}
 
         self.forward = tuple(weights(layer) for layer in range(num_layers))
         self.backward = tuple(weights(layer) for layer in range(num_layers) if bidirectional)
@@ -87,7 +86,8 @@ class _Layer[Carry, CarryLike](eqx.Module):
 
         def dropout(x: jax.Array, layer: int) -> jax.Array:
             assert self.dropout is not None
-            if key is None or (self.dropout.inference if inference is None else inference):
+            is_off = self.dropout.inference if inference is None else inference
+            if is_off or key is None:
                 return self.dropout(x, inference=inference)  # which asks for a key if it needs one
             return stack.dropped(x, self._stack.dropout_rate, jax.random.fold_in(key, layer))
 

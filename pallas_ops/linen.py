@@ -28,9 +28,11 @@ class _Direction(nn.Module):
     """The weights of one layer and direction."""
 
     @nn.compact
-    def __call__(self, shapes: dict[str, Any], dtype: Any) -> dict[str, Any]:
+    def __call__(self, shapes: stack.Shapes, dtype: DTypeLike) -> stack.Weights:
         return {
-            name: self.param(name, initializers.FLAX[name], shape, dtype) for name, shape in shapes.items() if shape
+            name: self.param(name, initializers.FLAX[name], shape, dtype)
+            for name, shape in shapes.items()
+            if shape is not None
         }
 
 
@@ -62,12 +64,22 @@ class _Layer[Carry, CarryLike](nn.Module):
         deterministic: bool | None = None,
     ) -> tuple[Carry, jax.Array]:
         """Returns the carry `[num_layers * directions, ..., H]` and the outputs `[..., T, directions * H]`."""
-        names = (field.name for field in dataclasses.fields(stack.Stack) if field.name not in ("cell", "in_features"))
         layers = stack.Stack(
-            cell=self._cell, in_features=stack.features(x), **{name: getattr(self, name) for name in names}
+            cell=self._cell,
+            in_features=stack.features(x),
+            hidden_features=self.hidden_features,
+            num_layers=self.num_layers,
+            bidirectional=self.bidirectional,
+            dropout_rate=self.dropout_rate,
+            use_bias=self.use_bias,
+            time_major=self.time_major,
+            dtype=self.dtype,
+            param_dtype=self.param_dtype,
+            precision=self.precision,
+            implementation=self.implementation,
         )
 
-        def weights(direction: str) -> list[dict[str, Any]]:
+        def weights(direction: str) -> list[stack.Weights]:
             return [
                 _Direction(name=f"{direction}_{layer}")(layers.shapes(layer), self.param_dtype)
                 for layer in range(self.num_layers)
@@ -78,7 +90,8 @@ class _Layer[Carry, CarryLike](nn.Module):
                 return x
             return stack.dropped(x, self.dropout_rate, self.make_rng("dropout"))
 
-        forward, backward = weights("forward"), weights("backward") if self.bidirectional else []
+        forward = weights("forward")
+        backward = weights("backward") if self.bidirectional else []
         return layers(forward, backward, dropout, x, initial_carry, seq_lengths, resets)
 
 

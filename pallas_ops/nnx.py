@@ -25,12 +25,12 @@ __all__ = ["GRU", "LSTM", "RNN", "Optimizer"]
 class _Direction(nnx.Module):
     """The weights of one layer and direction."""
 
-    def __init__(self, shapes: dict[str, Any], dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(self, shapes: stack.Shapes, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         for name, shape in shapes.items():
-            param = shape and nnx.Param(initializers.FLAX[name](rngs.params(), shape, dtype))
+            param = None if shape is None else nnx.Param(initializers.FLAX[name](rngs.params(), shape, dtype))
             setattr(self, name, nnx.data(param))
 
-    def weights(self) -> dict[str, Any]:
+    def weights(self) -> dict[str, jax.Array | None]:
         """The weight arguments of `gru` or `lstm`."""
         params = {name: getattr(self, name) for name in initializers.FLAX}
         return {name: None if param is None else param[...] for name, param in params.items()}
@@ -71,8 +71,10 @@ class _Layer[Carry, CarryLike](nnx.Module):
             precision=precision,
             implementation=implementation,
         )
-        self.in_features, self.hidden_features = in_features, hidden_features
-        self.num_layers, self.bidirectional = num_layers, bidirectional
+        self.in_features = in_features
+        self.hidden_features = hidden_features
+        self.num_layers = num_layers
+        self.bidirectional = bidirectional
         shapes = [self._stack.shapes(layer) for layer in range(num_layers)]
         self.forward = nnx.List([_Direction(own, param_dtype, rngs) for own in shapes])
         self.backward = nnx.List([_Direction(own, param_dtype, rngs) for own in shapes if bidirectional])
@@ -105,7 +107,8 @@ class _Layer[Carry, CarryLike](nnx.Module):
         def dropout(x: jax.Array, _layer: int) -> jax.Array:
             return self.dropout(x, deterministic=deterministic, rngs=rngs)
 
-        forward, backward = ([own.weights() for own in layers] for layers in (self.forward, self.backward))
+        forward = [direction.weights() for direction in self.forward]
+        backward = [direction.weights() for direction in self.backward]
         return self._stack(forward, backward, dropout, x, initial_carry, seq_lengths, resets)
 
 

@@ -8,7 +8,6 @@ import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from importlib.metadata import version
-from typing import Any
 
 import jax
 from tqdm import tqdm
@@ -17,14 +16,20 @@ import pallas_ops
 from pallas_ops._check import cases, measure
 from pallas_ops._core import devices
 
+_COMPILING_THREADS = 4
 
-def _machine(device: Any) -> dict[str, Any]:
-    facts = {"device": device.device_kind}
+
+def _machine(device: jax.Device) -> dict[str, str | int]:
+    facts: dict[str, str | int] = {"device": device.device_kind}
     if card := devices.card_of(device):
-        facts |= {"capability": device.compute_capability, "multiprocessors": card.multiprocessors}
+        facts["capability"] = device.compute_capability
+        facts["multiprocessors"] = card.multiprocessors
         facts["driver"] = " ".join(device.client.platform_version.split())
-    facts |= {"pallas_ops": pallas_ops.__version__, "jax": version("jax"), "jaxlib": version("jaxlib")}
-    return facts | {"python": platform.python_version()}
+    facts["pallas_ops"] = pallas_ops.__version__
+    facts["jax"] = version("jax")
+    facts["jaxlib"] = version("jaxlib")
+    facts["python"] = platform.python_version()
+    return facts
 
 
 def _line(result: measure.Result) -> str:
@@ -35,10 +40,15 @@ def _line(result: measure.Result) -> str:
     return f"{start} {result.error:>10.1e} {result.kernels_us:>12,.0f} {result.xla_us:>9,.0f} {ratio:>8.1f}"
 
 
+def _for_json(result: measure.Result) -> dict[str, str | float | None]:
+    """JSON has no infinity."""
+    return {name: None if value == math.inf else value for name, value in result._asdict().items()}
+
+
 def _results() -> list[measure.Result]:
     """Everything is compiled first, because XLA's autotuning would disturb the timings."""
-    with ThreadPoolExecutor(4) as pool:
-        programs = [measure.compile_both(case, pool) for case in cases.CASES]
+    with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
+        programs = [pool.submit(measure.compile_both, case) for case in cases.CASES]
         for program in tqdm(programs, "compiling", leave=False):
             wait([program])
     return list(map(measure.compare, tqdm(cases.CASES, "comparing", leave=False), programs))
@@ -52,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
 
     device = jax.local_devices()[0]
-    machine, obstacle = _machine(device), devices.obstacle(device)
+    machine = _machine(device)
+    obstacle = devices.obstacle(device)
     if obstacle and device.platform == "cpu":
         obstacle += '. If this machine has one, install JAX for it: pip install "jax[cuda13]"'
     if not args.json:
@@ -60,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     results = [] if obstacle else _results()
     failed = [result for result in results if result.status in ("mismatch", "error")]
     if args.json:
-        rows = [{k: None if v == math.inf else v for k, v in result._asdict().items()} for result in results]
+        rows = [_for_json(result) for result in results]
         print(json.dumps({**machine, "obstacle": obstacle, "results": rows}, indent=1))
     elif obstacle:
         print(f"Nothing to check: {obstacle}.", file=sys.stderr)
@@ -68,4 +79,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"\n{'forward and backward':<56} {'difference':>10} {'kernels, us':>12} {'XLA, us':>9} {'speed-up':>8}")
         print(*map(_line, results), sep="\n")
         print(f'\n{len(failed)} failed. Pass implementation="xla" to those ops.' if failed else "\nAll match.")
-    return 2 if obstacle else 1 if failed else 0
+    if obstacle:
+        return 2
+    return 1 if failed else 0

@@ -16,9 +16,10 @@ import numpy as np
 from tqdm import tqdm
 
 from pallas_ops._demo import corpus, model
-from pallas_ops._demo.training import Trainer
+from pallas_ops._demo.training import Run, Trainer
 
-_PROMPT_BYTES, _SAMPLE_BYTES = 40, 400
+_PROMPT_BYTES = 40
+_SAMPLE_BYTES = 400
 _MAX_STEPS = 10**9  # The optimizer counts in int32.
 _MAX_HIDDEN = 8192  # 200 million weights, which take over 3 GB with their gradients and moments
 
@@ -39,8 +40,10 @@ def _count(text: str, most: int) -> int:
 @contextlib.contextmanager
 def _printing_paths() -> Iterator[None]:
     """Prints what the package logs: the path that each op takes, and why."""
-    logger, handler = logging.getLogger("pallas_ops"), logging.StreamHandler(sys.stdout)
-    level, propagate = logger.level, logger.propagate
+    logger = logging.getLogger("pallas_ops")
+    handler = logging.StreamHandler(sys.stdout)
+    level = logger.level
+    propagate = logger.propagate
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     logger.propagate = False  # optax can give the root logger a handler, which would print each line again.
@@ -55,9 +58,8 @@ def _printing_paths() -> Iterator[None]:
 def _printable(text: str, stream: TextIO, keep: str = "") -> str:
     """File names and samples can hold broken UTF-8, control codes, and letters that the terminal's encoding lacks."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    return (
-        "".join(c if c.isprintable() or c in keep else "?" for c in text).encode(encoding, "replace").decode(encoding)
-    )
+    visible = "".join(c if c.isprintable() or c in keep else "?" for c in text)
+    return visible.encode(encoding, "replace").decode(encoding)
 
 
 def _complain(message: str) -> None:
@@ -94,15 +96,19 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(data: corpus.Corpus, hidden: int, steps: int) -> None:
-    device, sizes = jax.devices()[0], f"{len(data.train):,} bytes, {len(data.held_out):,} held out"
+    device = jax.devices()[0]
+    sizes = f"{len(data.train):,} bytes, {len(data.held_out):,} held out"
     print(_printable(f"Training on {data.name} ({sizes}), on {device.device_kind}.", sys.stdout), flush=True)
-    settings = {"hidden": hidden, "steps": steps}
     with _printing_paths():
-        trainer = Trainer(data, **settings, implementation=None)
+        trainer = Trainer(data, hidden=hidden, steps=steps, implementation=None)
     runs = {"default": trainer.train("training")}
     if device.platform == "gpu":
-        runs["XLA"] = Trainer(data, **settings, implementation="xla").train("again on XLA")
+        runs["XLA"] = Trainer(data, hidden=hidden, steps=steps, implementation="xla").train("again on XLA")
+    _print_comparison(runs)
+    _print_sample(runs["default"].params, data.held_out[:_PROMPT_BYTES])
 
+
+def _print_comparison(runs: dict[str, Run]) -> None:
     print("\nHeld-out loss, bits per byte\n" + "".join(f"{name:>9}" for name in ("step", *runs)))
     for step in runs["default"].held_out:
         print(f"{step:>9}" + "".join(f"{run.held_out[step]:>9.3f}" for run in runs.values()))
@@ -111,7 +117,8 @@ def _run(data: corpus.Corpus, hidden: int, steps: int) -> None:
     if "XLA" in runs:
         print(f"On XLA it takes {times['XLA']:.2f} ms, {times['XLA'] / times['default']:.1f} times as long.")
 
-    prompt = data.held_out[:_PROMPT_BYTES]
-    sample = model.sample(runs["default"].params, prompt, jax.random.key(0), _SAMPLE_BYTES)
+
+def _print_sample(params: model.Params, prompt: np.ndarray) -> None:
+    sample = model.sample(params, prompt, jax.random.key(0), _SAMPLE_BYTES)
     text = (prompt.tobytes() + np.asarray(sample).tobytes()).decode(errors="replace").replace("\r", "")
     print("\nSample:\n" + _printable(text, sys.stdout, keep="\n\t"), flush=True)

@@ -29,22 +29,26 @@ def load(path: Path | None) -> Corpus:
     if path is None:
         from pydoc_data.topics import topics
 
-        name, data = "Python's help topics", "\n".join(dict.fromkeys(topics.values())).encode()
+        name = "Python's help topics"
+        data = "\n".join(dict.fromkeys(topics.values())).encode()
     else:
+        name = str(path)
         try:
-            name, data = str(path), _read(path)
+            data = _read(path)
         except OSError as error:
             raise CorpusError(f"cannot read {path}: {error.strerror}") from error
     if len(data) < MIN_BYTES:
         size = f"has only {len(data):,} bytes" if data else "is empty"
         raise CorpusError(f"{name} {size}; training needs at least {MIN_BYTES:,} bytes")
     tokens = np.frombuffer(data, np.uint8)
-    return Corpus(name, *np.split(tokens, [len(tokens) - len(tokens) // _HELD_OUT_SHARE]))
+    split = len(tokens) - len(tokens) // _HELD_OUT_SHARE
+    return Corpus(name, train=tokens[:split], held_out=tokens[split:])
 
 
 def _read(path: Path) -> bytes:
     """A pipe or a device tells no size and may never end, so the limit also holds while reading."""
-    data, size = io.BytesIO(), path.stat().st_size
+    data = io.BytesIO()
+    size = path.stat().st_size
     with path.open("rb") as file:
         while size <= MAX_BYTES and data.write(file.read(_CHUNK_BYTES)):
             size = data.tell()
@@ -55,4 +59,5 @@ def _read(path: Path) -> bytes:
 
 def windows(tokens: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """`[count, WINDOW + 1]` runs of bytes from random places."""
-    return tokens[rng.integers(len(tokens) - WINDOW, size=(count, 1)) + np.arange(WINDOW + 1)]
+    starts = rng.integers(len(tokens) - WINDOW, size=(count, 1))
+    return tokens[starts + np.arange(WINDOW + 1)]

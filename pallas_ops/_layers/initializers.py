@@ -1,18 +1,20 @@
 """Each library's own distributions for a new recurrent cell."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 from jax.nn import initializers
+from jax.typing import DTypeLike
 
 from pallas_ops._core.precision import widened
 
 
-def _orthogonal(key: jax.Array, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    return initializers.orthogonal()(key, shape, widened(dtype)).astype(dtype)  # no 16-bit QR
+def _orthogonal(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike) -> jax.Array:
+    """JAX has no 16-bit QR decomposition."""
+    return initializers.orthogonal()(key, shape, widened(dtype)).astype(dtype)
 
 
-FLAX: dict[str, Any] = {
+FLAX: dict[str, Callable[[jax.Array, tuple[int, ...], DTypeLike], jax.Array]] = {
     "kernel": initializers.lecun_normal(),
     "recurrent_kernel": _orthogonal,
     "bias": initializers.zeros,
@@ -20,6 +22,6 @@ FLAX: dict[str, Any] = {
 }
 
 
-def equinox(key: jax.Array, shape: tuple[int, ...], dtype: Any, hidden: int) -> jax.Array:
+def equinox(key: jax.Array, shape: tuple[int, ...], dtype: DTypeLike, hidden: int) -> jax.Array:
     bound = hidden**-0.5
     return jax.random.uniform(key, shape, dtype, -bound, bound)

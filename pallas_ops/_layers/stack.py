@@ -3,18 +3,20 @@
 import dataclasses
 import numbers
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops._core import checks, masks, options
+from pallas_ops._core.trees import PyTree
 from pallas_ops._rnn import api, arguments, arrays
 from pallas_ops._rnn.cell import Cell
 from pallas_ops._rnn.gru import Gru
 
-Weights = Mapping[str, Any]  # the four weight arguments of `gru` and `lstm`
+type Weights = Mapping[str, jax.Array | None]  # the four weight arguments of `gru` and `lstm`
+type Shapes = dict[str, tuple[int, ...] | None]  # theirs, with None for absent biases
 Pair = tuple[jax.Array, jax.Array]
 
 
@@ -30,9 +32,9 @@ class Stack:
     dropout_rate: float
     use_bias: bool
     time_major: bool
-    dtype: Any
-    param_dtype: Any
-    precision: Any
+    dtype: DTypeLike | None
+    param_dtype: DTypeLike
+    precision: PrecisionLike
     implementation: options.Implementation
 
     def __post_init__(self) -> None:
@@ -48,7 +50,7 @@ class Stack:
                 raise TypeError(f"{name} must be a real floating-point dtype, but got {dtype}.")
         options.check_implementation(self.implementation)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update({"cell": Gru()} | state)  # A layer that 0.1.0 pickled names no cell.
 
     @property
@@ -60,13 +62,17 @@ class Stack:
         """Whether there is any dropout to do. It acts between layers."""
         return self.num_layers > 1 and self.dropout_rate > 0
 
-    def shapes(self, layer: int) -> dict[str, tuple[int, ...] | None]:
-        """The shapes of one direction's weights, with None for absent biases."""
-        hidden, gates = self.hidden_features, self.cell.gates
-        inputs = self.directions * hidden if layer else self.in_features
-        bias = (gates * hidden,) if self.use_bias else None
-        kernels = {"kernel": (inputs, gates * hidden), "recurrent_kernel": (hidden, gates * hidden)}
-        return {**kernels, "bias": bias, "recurrent_bias": bias}
+    def shapes(self, layer: int) -> Shapes:
+        """The shapes of one direction's weights."""
+        inputs = self.in_features if layer == 0 else self.directions * self.hidden_features
+        width = self.cell.gates * self.hidden_features
+        bias = (width,) if self.use_bias else None
+        return {
+            "kernel": (inputs, width),
+            "recurrent_kernel": (self.hidden_features, width),
+            "bias": bias,
+            "recurrent_bias": bias,
+        }
 
     def __call__(
         self,
@@ -74,53 +80,76 @@ class Stack:
         backward: Sequence[Weights],
         dropout: Callable[[jax.Array, int], jax.Array],
         x: ArrayLike,
-        initial_carry: Any,
+        initial_carry: PyTree,
         seq_lengths: ArrayLike | None,
         resets: ArrayLike | None,
-    ) -> tuple[Any, jax.Array]:
-        """`forward` and `backward` have an entry a layer. `dropout(x, layer)` acts on the input of `layer`."""
+    ) -> tuple[PyTree, jax.Array]:
+        """`forward` and `backward` have an entry a layer. `dropout(x, layer)` acts on the input of `layer`.
+
+        A carry is a GRU's array, or an LSTM's pair of them.
+        """
         x = checks.float_array("x", x)
         if features(x) != self.in_features:
             raise ValueError(f"x must have in_features={self.in_features} features, but has shape {x.shape}.")
-        starts, carries = iter(self._starts(initial_carry, x)), []
-
-        def call(x: jax.Array, weights: Weights, resets: ArrayLike | None, reverse: bool) -> Any:
-            if self.dtype is not None:
-                x, weights = jax.tree.map(lambda array: array.astype(self.dtype), (x, dict(weights)))
-            own = arrays.Weights(**{"bias": None, "recurrent_bias": None, **weights})
-            own = own._replace(kernel=checks.float_array("kernel", own.kernel))
-            return arguments.UserSequences(x, next(starts), seq_lengths, resets), own, reverse
+        starts = iter(self._starts(initial_carry, x))
+        carries = []
 
         for layer in range(self.num_layers):
-            if layer and self.drops:
+            if layer > 0 and self.drops:
                 x = dropout(x, layer)
-            calls = [call(x, forward[layer], resets, reverse=False)]
+            if self.dtype is not None:
+                x = x.astype(self.dtype)
+            data = arguments.UserSequences(x, next(starts), seq_lengths, resets)
+            weights = self._cast(forward[layer])
+            calls = [(data, weights, False)]  # Each ends with `reverse`.
             if self.bidirectional:
-                arguments.checked(self.cell, calls[0][0], calls[0][1], self.time_major)  # before masks are combined
+                # Bad masks must raise their own errors, before `_segment_ends` combines them.
+                arguments.checked(self.cell, data, weights, self.time_major)
                 ends = None if resets is None else _segment_ends(resets, seq_lengths, self.time_major)
-                calls.append(call(x, backward[layer], ends, reverse=True))
-            own, x = api.directions(self.cell, calls, self.time_major, self.precision, self.implementation)
-            carries += own
-        stacked = tuple(map(jnp.stack, zip(*carries, strict=True)))
-        return stacked if self.cell.states > 1 else stacked[0], x
+                data = arguments.UserSequences(x, next(starts), seq_lengths, ends)
+                calls.append((data, self._cast(backward[layer]), True))
+            layer_carries, x = api.directions(self.cell, calls, self.time_major, self.precision, self.implementation)
+            carries += layer_carries
 
-    def _starts(self, initial_carry: Any, x: jax.Array) -> Sequence[Any]:
+        states = tuple(jnp.stack(state) for state in zip(*carries, strict=True))
+        return (states[0] if self.cell.states == 1 else states), x
+
+    def _cast(self, weights: Weights) -> arrays.Weights[ArrayLike]:
+        """One direction's weights, in the layer's `dtype`."""
+        present = {name: weight for name, weight in weights.items() if weight is not None}
+        if self.dtype is not None:
+            present = {name: weight.astype(self.dtype) for name, weight in present.items()}
+        return arrays.Weights(
+            kernel=checks.float_array("kernel", present.pop("kernel", None)),
+            recurrent_kernel=checks.float_array("recurrent_kernel", present.pop("recurrent_kernel", None)),
+            bias=present.pop("bias", None),
+            recurrent_bias=present.pop("recurrent_bias", None),
+            **present,  # A misspelt name is an error, and not an absent bias.
+        )
+
+    def _starts(self, initial_carry: PyTree, x: jax.Array) -> Sequence[PyTree]:
+        """The initial carry of each layer and direction."""
         count = self.num_layers * self.directions
         if initial_carry is None:
             return [None] * count
-        shape = (count, *(x.shape[1:-1] if self.time_major else x.shape[:-2]), self.hidden_features)
-        for state in (states := arguments.states(self.cell, initial_carry)):
+        batch_shape = x.shape[1:-1] if self.time_major else x.shape[:-2]
+        shape = (count, *batch_shape, self.hidden_features)
+        states = arguments.states(self.cell, initial_carry)
+        for state in states:
             if state.shape != shape:
                 raise ValueError(
                     f"initial_carry must have shape [num_layers * directions, ..., H], which is {shape} for x of "
                     f"shape {x.shape}, but got {state.shape}."
                 )
-        return list(zip(*map(jnp.unstack, states), strict=True)) if self.cell.states > 1 else jnp.unstack(states[0])
+        if self.cell.states == 1:
+            return jnp.unstack(states[0])
+        return list(zip(*map(jnp.unstack, states), strict=True))
 
 
 def dropped(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
     """Dropout. linen's own fails under Explicit mesh axes, and Equinox's has NaN gradients at a rate of 1."""
-    if (keep := 1 - float(rate)) == 0:
+    keep = 1 - float(rate)
+    if keep == 0:
         return jnp.zeros_like(x)
     sharding = jax.typeof(x).sharding
     kept = jax.random.bernoulli(key, keep, x.shape, out_sharding=sharding if sharding.mesh.explicit_axes else None)
@@ -139,7 +168,8 @@ def _segment_ends(resets: ArrayLike, seq_lengths: ArrayLike | None, time_major: 
     time_axis = 0 if time_major else -1
     starts = jnp.moveaxis(masks.resets(resets), time_axis, -1)
     if seq_lengths is not None:  # A reset in the padding must not wipe the initial carry.
-        steps = jnp.arange(starts.shape[-1], dtype=jnp.int32).reshape((1,) * (starts.ndim - 1) + starts.shape[-1:])
-        starts &= masks.lengths(seq_lengths, starts.shape[-1])[..., None] > steps
+        *batch_shape, count = starts.shape
+        steps = jnp.expand_dims(jnp.arange(count, dtype=jnp.int32), range(len(batch_shape)))
+        starts &= steps < masks.lengths(seq_lengths, count)[..., None]
     ends = jnp.concatenate([starts[..., 1:], jnp.zeros_like(starts[..., :1])], axis=-1)
     return jnp.moveaxis(ends, -1, time_axis)
