@@ -52,6 +52,7 @@ def plug_in(monkeypatch):
     def plug(found, passes=True):
         monkeypatch.setattr(devices, "device_of", lambda arrays: found)
         monkeypatch.setattr(devices, "jax", types.SimpleNamespace(local_devices=lambda: [found]))
+        monkeypatch.setattr(devices, "ask_driver", lambda device, attribute: device.driver[attribute])
         monkeypatch.setattr(trial, "passes", lambda *_: passes)
 
     return plug

@@ -10,9 +10,11 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import primitives
 
+from pallas_ops._conv import xla
 from pallas_ops._conv.lax_api import conv_general_dilated
 from pallas_ops._conv.op import ONE_GROUP
-from pallas_ops._core import options, scopes
+from pallas_ops._conv.xla.equation import Equation
+from pallas_ops._core import checkpoint, options
 from pallas_ops._core.request import Request
 
 _WEIGHT_GRADIENT = (
@@ -49,14 +51,14 @@ def rewrite(lhs: ShapedArray, rhs: ShapedArray, **params: Unpack[_Params]) -> Ca
     if is_grouped or (is_forced and not is_weight_gradient):
         # Under `explain` each layer has its own row, so it needs its own trace.
         return functools.partial(conv_general_dilated if given.record else _traced_once, **params)
-    if is_forced or given.record:
+    if is_forced or given.record or jax.device_count() > 1:  # XLA must not partition it.
         return functools.partial(_left_to_lax, params)
     return None
 
 
 def _left_to_lax(params: _Params, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    """The equation as it was, with the reason: as a row for `explain`, or as an error under "mosaic"."""
+    """The equation on XLA, with the reason: as a row for `explain`, or as an error under "mosaic"."""
     request = Request.of("conv_general_dilated", None, [lhs, rhs])
     request = request.slower(ONE_GROUP) if params["batch_group_count"] == 1 else request.limited(_WEIGHT_GRADIENT)
-    with scopes.on_xla():
-        return request.on_xla([lhs, rhs], primitives.conv_general_dilated_p.bind(lhs, rhs, **params))
+    original = checkpoint.Original(primitives.conv_general_dilated_p, [jax.typeof(lhs), jax.typeof(rhs)], {**params})
+    return checkpoint.saved_like(original, request.on_xla([lhs, rhs], xla.convolve(Equation(**params), lhs, rhs)))

@@ -1,43 +1,53 @@
-"""The kernels' two jobs. Both functions stand in for their namesakes in `reference.py`.
+"""The global norm and the update, as the binding sees them.
 
-They take non-empty leaves that vary over the same axes of any `shard_map`. Any axis of a leaf may be sharded.
-Derivatives go through the reference.
+They have no data, only weights: non-empty leaves that vary over the same axes of any `shard_map`. Any axis of a leaf
+may be sharded. Derivatives go through the references.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_ops._adamw import plan, reference, rounding
+from pallas_ops._adamw import plan as planning
+from pallas_ops._adamw import reference, rounding
 from pallas_ops._adamw.rule import Hyper, Label, Leaf, Variant
-from pallas_ops._core import meshes
-from pallas_ops._core.binding.call import Arrays, Call, Job, Part, Slot, Types
-from pallas_ops._core.binding.primitive import bind
+from pallas_ops._core import binding, meshes
 from pallas_ops._core.card import Card
-from pallas_ops._core.request import Request
+from pallas_ops._core.trees import Arrays, PyTree
 
 
-def axis_labels(number: int, ndim: int) -> meshes.Labels:
-    return tuple(meshes.Label((number, axis)) for axis in range(ndim))
+def leaf_axes(number: int, ndim: int) -> binding.Axes:
+    """A leaf's four arrays are split alike, and apart from every other leaf's."""
+    return binding.Axes({axis: meshes.Label((number, axis)) for axis in range(ndim)})
 
 
-def _slot(number: int, x: Any) -> Slot:
-    return Slot(x.shape, x.dtype, axis_labels(number, x.ndim), batched=False)
+def _each_leaf_axes(arrays: Arrays) -> list[binding.Axes]:
+    return [leaf_axes(number, x.ndim) for number, x in enumerate(arrays)]
 
 
-def _mesh_axes(slot: Slot, split: meshes.Split) -> meshes.Names:
-    """Those along which devices hold different parts of a leaf. Along the others they are replicas."""
-    return tuple(sorted((name for label in slot.labels for name in split.get(label, ())), key=str))
+class Shards(NamedTuple):
+    """All that is planned ahead. The launches follow from it, and ask nothing of the card."""
+
+    card: Card
+    mesh_axes: list[meshes.Names]  # for each leaf, those along which devices hold different parts of it
+
+    @classmethod
+    def of(cls, planner: binding.Planner, stacks: Arrays) -> "Shards":
+        def mesh_axes(number: int, stack: jax.Array) -> meshes.Names:
+            labels = leaf_axes(number, stack.ndim - 1).labelled.values()
+            return tuple(sorted((name for label in labels for name in planner.split.get(label, ())), key=str))
+
+        return cls(planner.card, [mesh_axes(number, stack) for number, stack in enumerate(stacks)])
 
 
-def _sizes(arrays: Sequence[Any]) -> list[int]:
-    return [math.prod(x.shape[1:]) for x in arrays]
+def _sizes(stacks: Arrays) -> list[int]:
+    return [math.prod(x.shape[1:]) for x in stacks]
 
 
 def _flat(x: jax.Array) -> jax.Array:
@@ -46,112 +56,100 @@ def _flat(x: jax.Array) -> jax.Array:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Norm(Job):
-    grads: tuple[Slot, ...]
+class SumOfSquares(binding.Op[None, Arrays, Shards]):
     flag_nonfinite: bool
 
-    @property
-    def operands(self) -> tuple[Slot, ...]:
-        return self.grads
+    def reference(self, data: None, weights: Arrays) -> Arrays:
+        return [reference.sum_of_squares(weights, self.flag_nonfinite)]
 
-    @property
-    def results(self) -> tuple[Slot, ...]:
-        return (Slot((), jnp.dtype(jnp.float32), (), batched=False),)
+    def output_types(self, data: None, weights: Arrays) -> Sequence[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct((), reference.real_dtype(weights))]
 
-    def reference(self, call: Call, *operands: jax.Array) -> Arrays:
-        return call.over_loops(lambda *grads: [reference.sum_of_squares(grads, self.flag_nonfinite)], *operands)
+    def axes(self, data: None, weights: Arrays) -> PyTree:
+        return None, _each_leaf_axes(weights), binding.WHOLE
 
-    def plan(self, card: Card, operands: Types, results: Types) -> Sequence[Part]:
-        return [Part("norm", card)]  # The launches also depend on the split, and ask nothing of the card.
+    def plan(self, planner: binding.Planner, data: None, weights: Arrays) -> Shards:
+        return planner.take("norm", Shards.of(planner, weights))
 
-    def run(self, plans: Sequence[Any], split: meshes.Split, *operands: jax.Array) -> Arrays:
+    def forward(self, plan: Shards, data: None, weights: Arrays) -> Arrays:
         from pallas_ops._adamw.kernels.norm import partial_sums
 
-        kinds, partials = [(slot.dtype, _mesh_axes(slot, split)) for slot in self.grads], {}  # type: ignore[var-annotated]
-        for members in plan.launches(kinds, _sizes(operands)):
-            own, (dtype, axes) = [operands[i] for i in members], kinds[members[0]]
-            tiling = plan.plan_norm(plans[0], _sizes(own), len(own[0]), dtype)
-            table = plan.table(tiling, _sizes(own), [0] * len(own))
+        kinds = [(grad.dtype, axes) for grad, axes in zip(weights, plan.mesh_axes, strict=True)]
+        partials: dict[meshes.Names, list[jax.Array]] = {}
+        for members in planning.launches(kinds, _sizes(weights)):
+            own = [weights[i] for i in members]
+            dtype, axes = kinds[members[0]]
+            tiling = planning.plan_norm(plan.card, _sizes(own), len(own[0]), dtype)
+            table = planning.table(tiling, _sizes(own), [0] * len(own))
             sums = partial_sums(list(map(_flat, own)), table, plan=tiling, flag_nonfinite=self.flag_nonfinite)
             partials.setdefault(axes, []).append(sums)
         totals = [lax.psum(jnp.concatenate(sums, axis=1).sum(axis=1), axes) for axes, sums in partials.items()]
         return [functools.reduce(jnp.add, totals)]
 
 
-def sum_of_squares(request: Request, grads: Arrays, flag_nonfinite: bool) -> jax.Array:
-    job = _Norm(tuple(_slot(number, grad) for number, grad in enumerate(grads)), flag_nonfinite)
-    return bind(Call(job, (), request), *meshes.vary_alike(grads))[0]
+class Operands(NamedTuple):
+    """The moments come first, and so decide the split, because they may be split more finely."""
+
+    mus: list[jax.Array]
+    nus: list[jax.Array]
+    params: list[jax.Array]
+    grads: list[jax.Array]
+    hyper: Hyper
+    steps: jax.Array  # the count, with this step
+    key: jax.Array | None
+
+    @property
+    def leaves(self) -> list[Leaf]:
+        return list(map(Leaf, self.grads, self.params, self.mus, self.nus))
 
 
 @dataclasses.dataclass(frozen=True)
-class _Update(Job):
-    """Its operands are each leaf's moments, which lead because they may be split more finely, then all the rest."""
+class Update(binding.Op[None, Operands, Shards]):
+    """Its outputs are three for each leaf: the new parameter or the update, `mu` and `nu`."""
 
-    slots: tuple[Slot, ...]
-    tree: Any  # of (mus, nus, params, grads, hyper, count, key)
     labels: tuple[Label, ...]
     variant: Variant
 
-    def _unpacked(self, operands: Sequence[Any]) -> tuple[list[Leaf], Any, Any, Any]:
-        mus, nus, params, grads, *shared = self.tree.unflatten(operands)
-        return list(map(Leaf, grads, params, mus, nus)), *shared  # type: ignore[return-value]
+    def reference(self, data: None, weights: Operands) -> Arrays:
+        shared = weights.hyper, weights.steps, weights.key
+        return jax.tree.leaves(reference.update_leaves(weights.leaves, self.labels, *shared, self.variant))
 
-    @property
-    def operands(self) -> tuple[Slot, ...]:
-        return self.slots
+    def output_types(self, data: None, weights: Operands) -> Sequence[jax.ShapeDtypeStruct]:
+        return [
+            jax.ShapeDtypeStruct(leaf.param.shape, dtype)
+            for leaf in weights.leaves
+            for dtype in self.variant.result_dtypes(Leaf(*(x.dtype for x in leaf)))
+        ]
 
-    @functools.cached_property
-    def results(self) -> tuple[Slot, ...]:
-        return tuple(
-            leaf.param._replace(dtype=dtype)
-            for leaf in self._unpacked(self.slots)[0]
-            for dtype in self.variant.result_dtypes(Leaf(*(slot.dtype for slot in leaf)))
-        )
+    def axes(self, data: None, weights: Operands) -> PyTree:
+        each = _each_leaf_axes(weights.params)
+        of_operands = Operands._make([each] * 4 + [binding.WHOLE] * 3)
+        return None, of_operands, [axes for axes in each for _ in range(3)]
 
-    def reference(self, call: Call, *operands: jax.Array) -> Arrays:
-        def one_group(*operands: jax.Array) -> Arrays:
-            leaves, hyper, count, key = self._unpacked(operands)
-            return jax.tree.leaves(reference.update_leaves(leaves, self.labels, hyper, count, key, self.variant))
+    def plan(self, planner: binding.Planner, data: None, weights: Operands) -> Shards:
+        return planner.take("update", Shards.of(planner, weights.params))
 
-        return call.over_loops(one_group, *operands)
-
-    def plan(self, card: Card, operands: Types, results: Types) -> Sequence[Part]:
-        return [Part("update", card)]
-
-    def run(self, plans: Sequence[Any], split: meshes.Split, *operands: jax.Array) -> Arrays:
+    def forward(self, plan: Shards, data: None, weights: Operands) -> Arrays:
         from pallas_ops._adamw.kernels.update import tag_of, update
 
-        leaves, hyper, count, key = self._unpacked(operands)
+        leaves = weights.leaves
+        key = weights.key
         # Each shard of a leaf rounds with noise of its own, and replicas with the same.
         kinds = [
-            (Leaf(*(slot.dtype for slot in leaf)), () if key is None else _mesh_axes(leaf.param, split))
-            for leaf in self._unpacked(self.slots)[0]
+            (Leaf(*(x.dtype for x in leaf)), () if key is None else axes)
+            for leaf, axes in zip(leaves, plan.mesh_axes, strict=True)
         ]
-        sizes, hyper = _sizes([leaf.param for leaf in leaves]), jnp.stack(hyper, axis=1)  # often folded to a constant
+        sizes = _sizes(weights.params)
+        hyper = jnp.stack(weights.hyper, axis=1)  # often folded to a constant
+        count = weights.steps.astype(jnp.int32)
         results: dict[int, Arrays] = {}
-        for members in plan.launches(kinds, sizes):
-            own_sizes, (dtypes, axes) = [sizes[i] for i in members], kinds[members[0]]
-            tiling = plan.plan_update(own_sizes, len(count), [*dtypes, *self.variant.result_dtypes(dtypes)])
-            table = plan.table(tiling, own_sizes, [tag_of(self.labels[i]) for i in members])
+        for members in planning.launches(kinds, sizes):
+            own_sizes = [sizes[i] for i in members]
+            dtypes, axes = kinds[members[0]]
+            tiling = planning.plan_update(own_sizes, len(count), [*dtypes, *self.variant.result_dtypes(dtypes)])
+            table = planning.table(tiling, own_sizes, [tag_of(self.labels[i]) for i in members])
             own = jax.tree.map(_flat, [leaves[i] for i in members])
             own_key = None if key is None else rounding.for_shard(key, axes)
             new = update(own, table, hyper, count, own_key, plan=tiling, variant=self.variant)
             results.update(zip(members, new, strict=True))
         return [x for i in range(len(leaves)) for x in results[i]]
-
-
-def update_leaves(
-    request: Request,
-    leaves: Sequence[Leaf],
-    labels: Sequence[Label],
-    hyper: Hyper,
-    count: jax.Array,
-    key: jax.Array | None,
-    variant: Variant,
-) -> list[Arrays]:
-    grads, params, mus, nus = zip(*leaves, strict=True)
-    hyper = Hyper(*(x.astype(jnp.float32) for x in hyper))
-    operands, tree = jax.tree.flatten((mus, nus, params, grads, hyper, count.astype(jnp.int32), key))
-    slots = tuple(_slot(number % len(leaves), x) for number, x in enumerate(operands))
-    results = bind(Call(_Update(slots, tree, tuple(labels), variant), (), request), *meshes.vary_alike(operands))
-    return [results[i : i + 3] for i in range(0, len(results), 3)]

@@ -1,6 +1,8 @@
 """One optimizer step on flat leaves: the global norm, the counts, and then each leaf on its path."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -11,7 +13,7 @@ from jax import lax
 
 from pallas_ops._adamw import op, reference, rounding
 from pallas_ops._adamw.rule import Hyper, Label, Leaf, Variant
-from pallas_ops._core import checks, meshes
+from pallas_ops._core import binding, checks, meshes
 from pallas_ops._core.request import Request
 
 _FUSES_WITH_APPLY = "XLA fuses it with apply_updates, which a kernel cannot do; tx.step is the fused kernel"
@@ -21,7 +23,9 @@ def _for_arrays(request: Request, arrays: Sequence[jax.Array]) -> Request:
     """Some leaves may take XLA while the rest stay on the kernels."""
     for x in arrays:
         request = request.limited(checks.dtype_limit(x.dtype) or checks.shape_limit(x.shape))
-    return request.without_kernels("they are empty" if arrays[0].size == 0 else None)
+    if arrays[0].size == 0:  # which `explain` need not mention
+        return dataclasses.replace(request, site=None).without_kernels("they are empty")
+    return request
 
 
 def _manual_axes(arrays: Sequence[jax.Array], norm_axes: meshes.Names | None) -> meshes.Names:
@@ -52,16 +56,9 @@ def _squared_norm(request: Request, grads: Sequence[jax.Array], variant: Variant
     groups = _grouped(grads, lambda grad: (_manual_axes([grad], variant.norm_axes), _for_arrays(request, [grad])))
     for (axes, own_request), members in groups.items():
         own = [grads[i] for i in members]
-        if own_request.reason:
-            part = _on_xla(own_request, own, reference.sum_of_squares(own, variant.skip_nonfinite), "norm")
-        else:
-            part = op.sum_of_squares(own_request, own, variant.skip_nonfinite)
+        (part,) = binding.run(own_request, op.SumOfSquares(variant.skip_nonfinite), None, own, part="norm")
         total += lax.psum(part, axes) if axes else part
     return total
-
-
-def _on_xla[T](request: Request, arrays: Sequence[jax.Array], results: T, part: str) -> T:
-    return results if arrays[0].size == 0 else request.on_xla(arrays, results, part)
 
 
 def _clip_scale(squared_norm: jax.Array, max_norm: jax.Array) -> jax.Array:
@@ -80,25 +77,25 @@ def _update_leaves(
         key = None
         if variant.stochastic_rounding:
             key = rounding.for_shard(rounding.fold_in(jnp.uint32(0), count.astype(jnp.uint32)), axes)
-        own = [leaves[i] for i in members], [labels[i] for i in members], hyper, count, key, variant
-        if own_request.reason:
-            new = _on_xla(own_request, [leaf.param for leaf in own[0]], reference.update_leaves(*own), "update")
-        else:
-            new = op.update_leaves(own_request, *own)
-        results.update(zip(members, new, strict=True))
+        grads, params, mus, nus = map(list, zip(*(leaves[i] for i in members), strict=True))
+        real = reference.real_dtype([*grads, *params, *mus, *nus])
+        operands = op.Operands(mus, nus, params, grads, Hyper(*(x.astype(real) for x in hyper)), count, key)
+        update = op.Update(tuple(labels[i] for i in members), variant)
+        new = binding.run(own_request, update, None, operands, part="update")
+        results.update(zip(members, itertools.batched(new, 3), strict=True))
     return [results[i] for i in range(len(leaves))]
 
 
 def _aligned(leaf: Leaf) -> Leaf:
     """Shards a leaf's arrays alike under Explicit axes. The moments lead, since they may be split more finely."""
     mu, nu, param, grad = meshes.aligned(
-        [leaf.mu, leaf.nu, leaf.param, leaf.grad], [op.axis_labels(0, leaf.mu.ndim)] * 4, 3
+        [leaf.mu, leaf.nu, leaf.param, leaf.grad], [op.leaf_axes(0, leaf.mu.ndim).labels(leaf.mu.ndim)] * 4, 3
     )
     return Leaf(grad, param, mu, nu)
 
 
 def _as_they_came(results: Sequence[jax.Array], leaf: Leaf) -> list[jax.Array]:
-    mesh = meshes.mesh_of([jax.typeof(x) for x in results])
+    mesh = meshes.mesh_of(results)
     return meshes.resharded(results, [jax.typeof(x).sharding.spec for x in leaf[1:]], mesh)
 
 

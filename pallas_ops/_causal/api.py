@@ -10,6 +10,7 @@ from pallas_ops._causal.op import Causal
 from pallas_ops._causal.reference import Sequences, Weights, carry_dtype
 from pallas_ops._core import binding, checks, masks
 from pallas_ops._core.options import Implementation
+from pallas_ops._core.request import Request
 
 
 def causal_conv1d(
@@ -77,7 +78,8 @@ def causal_conv1d(
     readable_carry = None if data.initial_carry is None or taps == 1 else readable(data.initial_carry)
     data = data._replace(x=readable(x), initial_carry=readable_carry)
     op = Causal(silu=activation is not None)
-    outputs, carry = binding.run("causal_conv1d", implementation, op, data, weights, batch_ndim=x.ndim - 2)
+    request = Request.of("causal_conv1d", implementation, jax.tree.leaves((data, weights)))
+    outputs, carry = binding.run(request, op, data, weights, batch_ndim=x.ndim - 2)
     return carry.astype(result_dtype), outputs
 
 

@@ -1,19 +1,19 @@
 """`conv2d` and the checks on its arguments."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_ops._conv import shifted
-from pallas_ops._conv.op import Conv, Weights
-from pallas_ops._conv.reference import Pair, Settings, named_padding
-from pallas_ops._core import binding, checks
+from pallas_ops._conv import reference
+from pallas_ops._conv.op import Conv
+from pallas_ops._conv.reference import Pair, Settings, Weights, named_padding
+from pallas_ops._core import binding, checkpoint, checks
 from pallas_ops._core.options import Implementation
 from pallas_ops._core.precision import resolve_precision
+from pallas_ops._core.request import Request
 
 
 def conv2d(
@@ -55,20 +55,24 @@ def conv2d(
       >>> conv2d(x, kernel, strides=2, feature_group_count=16).shape
       (2, 4, 4, 16)
     """
-    x, kernel = checks.float_array("x", x), checks.float_array("kernel", kernel)
+    x = checks.float_array("x", x)
+    kernel = checks.float_array("kernel", kernel)
     bias = None if bias is None else checks.float_array("bias", bias)
     _check_shapes(x, kernel, bias, feature_group_count)
-    strides, dilation = _positive_pair("strides", strides), _positive_pair("kernel_dilation", kernel_dilation)
+    strides = _positive_pair("strides", strides)
+    dilation = _positive_pair("kernel_dilation", kernel_dilation)
     pads = _padding(padding, x.shape[-3:-1], kernel.shape[:2], strides, dilation)
-    is_shifted = shifted.is_faster(implementation, x, kernel, feature_group_count, kernel.shape)
-    conv = Conv(Settings(strides, pads, dilation, (1, 1), resolve_precision(precision), is_shifted))
-
     dtype = jnp.result_type(*jax.tree.leaves((x, kernel, bias)))
-    x, weights = jax.tree.map(lambda array: array.astype(dtype), (x, Weights(kernel, bias)))
-    return binding.run("conv2d", implementation, conv, x, weights, batch_ndim=x.ndim - 3)[0]
+    images, weights = jax.tree.map(lambda array: array.astype(dtype), (x, Weights(kernel, bias)))
+
+    request = Request.of("conv2d", implementation, jax.tree.leaves((images, weights)))
+    may_shift = request.implementation is None
+    settings = Settings(strides, pads, dilation, (1, 1), resolve_precision(precision), may_shift)
+    (y,) = binding.run(request, Conv(settings), images, weights, batch_ndim=images.ndim - 3)
+    return checkpoint.saved_like(reference.original(settings, images, weights.kernel), y)
 
 
-def _check_shapes(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, groups: Any) -> None:
+def _check_shapes(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, groups: object) -> None:
     if x.ndim < 3:
         raise ValueError(f"x must have shape [..., H, W, C], but got {x.shape}.")
     if kernel.ndim != 4 or 0 in kernel.shape[:2]:
@@ -82,7 +86,8 @@ def _check_shapes(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, group
     if channels % groups:
         raise ValueError(f"feature_group_count={groups} must divide the {channels} channels of x {x.shape}.")
     if kernel.shape[2] * groups != channels:
-        hint = " If it is a PyTorch weight, pass kernel.transpose(2, 3, 1, 0)." * (kernel.shape[1] * groups == channels)
+        is_torch = kernel.shape[1] * groups == channels
+        hint = " If it is a PyTorch weight, pass kernel.transpose(2, 3, 1, 0)." if is_torch else ""
         raise ValueError(
             f"kernel must have shape [kh, kw, {channels // groups}, C_out] for x {x.shape} and "
             f"feature_group_count={groups}, but got {kernel.shape}.{hint}"
@@ -95,7 +100,7 @@ def _check_shapes(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, group
         raise ValueError(f"bias must have shape {(features,)} for kernel {kernel.shape}, but got {bias.shape}.")
 
 
-def _two(value: Any) -> Sequence[Any] | None:
+def _two(value: object) -> Sequence[object] | None:
     """A sequence of two as it is, or an int twice."""
     if isinstance(value, np.ndarray):
         value = value.tolist()
@@ -104,19 +109,21 @@ def _two(value: Any) -> Sequence[Any] | None:
     return value if isinstance(value, list | tuple) and len(value) == 2 else None
 
 
-def _int_pair(value: Any) -> Pair | None:
-    pair = _two(value)
-    return (int(pair[0]), int(pair[1])) if pair and all(map(checks.is_integer, pair)) else None
+def _int_pair(value: object) -> Pair | None:
+    first, second = _two(value) or (None, None)
+    return (int(first), int(second)) if checks.is_integer(first) and checks.is_integer(second) else None
 
 
-def _positive_pair(name: str, value: Any) -> Pair:
+def _positive_pair(name: str, value: object) -> Pair:
     pair = _int_pair(value)
     if pair is None or min(pair) < 1:
         raise ValueError(f"{name} must be a positive int or a pair of them, but got {value!r}.")
     return pair
 
 
-def _padding(padding: Any, size: Sequence[int], window: Sequence[int], strides: Pair, dilation: Pair) -> Any:
+def _padding(
+    padding: object, size: Sequence[int], window: Sequence[int], strides: Pair, dilation: Pair
+) -> tuple[Pair, ...]:
     if isinstance(padding, str) and padding.upper() in ("SAME", "VALID"):
         return named_padding(padding.upper(), size, window, strides, dilation)
     rows, columns = map(_int_pair, _two(padding) or (None, None))

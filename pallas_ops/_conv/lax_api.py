@@ -1,8 +1,8 @@
 """`conv_general_dilated`: lax's interface in front of the kernels."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops._conv import sharded, shifted
-from pallas_ops._conv.op import Conv, Weights
-from pallas_ops._conv.reference import Settings, lax_conv, named_padding
-from pallas_ops._core import binding, checks, meshes, scopes
+from pallas_ops._conv import xla
+from pallas_ops._conv.op import Conv
+from pallas_ops._conv.reference import Settings, Weights, lax_conv
+from pallas_ops._conv.xla.equation import Equation
+from pallas_ops._core import binding, checkpoint, checks, meshes
 from pallas_ops._core.options import Implementation, check_implementation
 from pallas_ops._core.precision import resolve_precision
 from pallas_ops._core.request import Request
@@ -66,63 +67,86 @@ def conv_general_dilated(
         preferred_element_type=preferred_element_type,
         out_sharding=out_sharding,
     )
-    (result,) = jax.make_jaxpr(with_lax)(lhs, rhs).out_avals  # raises lax's errors
+    traced = jax.make_jaxpr(with_lax)(lhs, rhs)  # raises lax's errors
+    (result,) = traced.out_avals
+    original = checkpoint.Original.of_jaxpr(traced)
     lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
-    lhs_axes, rhs_axes, out_axes = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
 
     request = Request.of("conv_general_dilated", implementation, [lhs, rhs])
-    request = request.limited(limit := _limit(lhs, result, batch_group_count))
+    may_shift = request.implementation is None
+    request = request.limited(_limit(lhs, result, batch_group_count))
     request = request.limited(checks.shape_limit(lhs.shape, rhs.shape))
     request = request.without_kernels("its kernel is empty" if 0 in rhs.shape else None)
+    if not request.reason:
+        equation = Equation(**original.params)
+        layout = _Layout(equation.dimension_numbers)
+        conv = layout.conv(equation, precision, may_shift, is_widened=result.dtype != lhs.dtype)
+        x, kernel = jax.make_jaxpr(layout.to_ours)(lhs, rhs).out_avals
+        request = binding.screen(request, conv, x, Weights(kernel), batch_ndim=1)
 
-    @scopes.on_xla()
-    def on_xla() -> jax.Array:
-        y = sharded.grouped(with_lax, lhs, rhs, feature_group_count, (lhs_axes[0], out_axes[0]))
-        return request.on_xla([lhs, rhs], y)
-
-    # To `[N, *space, C]` or `[N, C, *space]`, and `[*window, I, O]`. A 1-D convolution is one row high.
-    missing, rhs_order = int(lhs.ndim == 3), (*rhs_axes[2:], rhs_axes[1], rhs_axes[0])
-    is_widened, is_spread = result.dtype != lhs.dtype, lhs_dilation is not None and any(n != 1 for n in lhs_dilation)
-    sizes = [rhs.shape[axis] for axis in rhs_order]
-    is_shifted = not (limit or is_widened or is_spread)
-    is_shifted = is_shifted and shifted.is_faster(implementation, lhs, rhs, feature_group_count, sizes)
-    if request.reason and not is_shifted:
-        return on_xla()
-
-    channels_first = lhs_axes == out_axes == tuple(range(lhs.ndim))
-    lhs_order, out_order = (a if channels_first else (a[0], *a[2:], a[1]) for a in (lhs_axes, out_axes))
-    row_axis = 1 + channels_first
-
-    def arranged(lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
-        x, kernel = lhs.transpose(lhs_order), rhs.transpose(rhs_order)
-        return (jnp.expand_dims(x, row_axis), kernel[None]) if missing else (x, kernel)
-
-    def each_axis(values: Sequence[int] | None) -> tuple[int, ...]:
-        return (1,) * missing + tuple(map(int, [1] * (lhs.ndim - 2) if values is None else values))
-
-    x, kernel = jax.make_jaxpr(arranged)(lhs, rhs).out_avals
-    strides, dilation = each_axis(window_strides), each_axis(rhs_dilation)
-    if isinstance(padding, str):
-        pads = named_padding(padding, x.shape[row_axis:][: len(strides)], kernel.shape[:-2], strides, dilation)
+    if request.reason:
+        y = request.on_xla([lhs, rhs], xla.convolving_with(with_lax, lhs, rhs, may_shift=may_shift))
     else:
-        pads = ((0, 0),) * missing + tuple((int(low), int(high)) for low, high in padding)
-    geometry = strides, pads, dilation, each_axis(lhs_dilation)
-    settings = Settings(*geometry, resolve_precision(precision), is_shifted, channels_first, is_widened)
-    conv = Conv(settings, lhs_order[-1] != lhs.ndim - 1)
-    request = binding.screen(request, conv, x, Weights(kernel, None), batch_ndim=1)
-    if request.reason and not is_shifted:
-        return on_xla()
-
-    x, kernel = arranged(lhs, rhs)
-    if is_shifted:
-        (y,) = request.on_xla([lhs, rhs], binding.apply_reference(conv, x, Weights(kernel, None), batch_ndim=1))
-    else:
-        (y,) = binding.apply(request, conv, x, Weights(kernel, None), batch_ndim=1)
-    y = (y.squeeze(row_axis) if missing else y).transpose(np.argsort(out_order).tolist())
-    return meshes.resharded([y], [result.sharding.spec], result.sharding.mesh)[0]
+        x, kernel = layout.to_ours(lhs, rhs)
+        (y,) = binding.run(request, conv, x, Weights(kernel), batch_ndim=1)
+        (y,) = meshes.resharded([layout.from_ours(y)], [result.sharding.spec], result.sharding.mesh)
+    return checkpoint.saved_like(original, y)
 
 
-def _limit(lhs: jax.Array, result: Any, batch_group_count: int) -> str | None:
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    """Between the caller's axes and ours: `[N, *space, C]` or `[N, C, *space]`, and `[*window, I, O]`.
+
+    For us, a 1-D convolution is one row high.
+    """
+
+    axes: lax.ConvDimensionNumbers  # For each array, lax lists its batch or its outputs, its features, and then space.
+
+    @property
+    def channels_first(self) -> bool:
+        return self.axes.lhs_spec == self.axes.out_spec == tuple(range(len(self.axes.lhs_spec)))
+
+    @property
+    def _is_1d(self) -> bool:
+        return len(self.axes.lhs_spec) == 3
+
+    @property
+    def _row_axis(self) -> int:
+        return 2 if self.channels_first else 1
+
+    def _order(self, axes: Sequence[int]) -> Sequence[int]:
+        return axes if self.channels_first else (axes[0], *axes[2:], axes[1])
+
+    def to_ours(self, lhs: jax.Array, rhs: jax.Array) -> tuple[jax.Array, jax.Array]:
+        outputs, inputs, *window = self.axes.rhs_spec
+        x = lhs.transpose(self._order(self.axes.lhs_spec))
+        kernel = rhs.transpose(*window, inputs, outputs)
+        return (jnp.expand_dims(x, self._row_axis), kernel[None]) if self._is_1d else (x, kernel)
+
+    def from_ours(self, y: jax.Array) -> jax.Array:
+        y = y.squeeze(self._row_axis) if self._is_1d else y
+        return y.transpose(np.argsort(self._order(self.axes.out_spec)).tolist())
+
+    def conv(self, equation: Equation, precision: lax.PrecisionLike, may_shift: bool, is_widened: bool) -> Conv:
+        def each_axis(values: Sequence[int]) -> tuple[int, ...]:
+            return tuple(map(int, (1, *values) if self._is_1d else values))
+
+        padding = tuple((int(low), int(high)) for low, high in equation.padding)
+        settings = Settings(
+            strides=each_axis(equation.window_strides),
+            padding=((0, 0), *padding) if self._is_1d else padding,
+            dilation=each_axis(equation.rhs_dilation),
+            lhs_dilation=each_axis(equation.lhs_dilation),
+            precision=resolve_precision(precision),
+            may_shift=may_shift,
+            channels_first=self.channels_first,
+            is_widened=is_widened,
+        )
+        lhs_order = self._order(self.axes.lhs_spec)
+        return Conv(settings, is_relaid=lhs_order[-1] != len(lhs_order) - 1)
+
+
+def _limit(lhs: jax.Array, result: jax.core.ShapedArray, batch_group_count: int) -> str | None:
     """What lax offers here that the kernels do not."""
     if lhs.ndim not in (3, 4, 5):
         return f"the kernels do 1-D, 2-D and 3-D convolutions, not {lhs.ndim - 2}-D"

@@ -4,18 +4,24 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.lax import conv_general_dilated as lax_conv  # by now, since users may put ours in its place
 
-from pallas_ops._conv import sharded, shifted
-from pallas_ops._core import checkpoint, checks
-from pallas_ops._core.precision import widened
+from pallas_ops._conv import xla
+from pallas_ops._core import checkpoint, checks, meshes
+from pallas_ops._core.precision import Precision, widened
+from pallas_ops._core.trees import ArrayType
 
-Pair = tuple[int, int]
+type Pair = tuple[int, int]
+
+
+class Weights(NamedTuple):
+    kernel: jax.Array  # [*window, C // groups, C_out]
+    bias: jax.Array | None = None  # [C_out]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +32,8 @@ class Settings:
     padding: tuple[Pair, ...]  # or its name, if the image's size is symbolic
     dilation: tuple[int, ...]
     lhs_dilation: tuple[int, ...]
-    precision: Any
-    is_shifted: bool = False  # whether plain JAX sums shifted slices, in place of lax's convolution
+    precision: Precision
+    may_shift: bool = False  # whether XLA may sum shifted slices, in place of lax's convolution
     channels_first: bool = False
     is_widened: bool = False  # whether 16-bit operands give a float32 result
 
@@ -38,15 +44,15 @@ class Settings:
 
 def named_padding(
     name: str, size: Sequence[int], window: Sequence[int], strides: Sequence[int], dilation: Sequence[int]
-) -> Any:
-    """The `(low, high)` pairs that "SAME" or another of lax's names stands for. lax takes no symbolic pairs."""
+) -> tuple[Pair, ...]:
+    """The `(low, high)` pairs that "SAME" or another of lax's names stands for."""
     if checks.shape_limit((*size, *window)):
-        return name
+        return name  # type: ignore[return-value]  # lax takes no symbolic pairs, and only lax will read it.
     extent = [(taps - 1) * spacing + 1 for taps, spacing in zip(window, dilation, strict=True)]
     return tuple((int(low), int(high)) for low, high in lax.padtype_to_pads(size, extent, strides, name))
 
 
-def groups_of(x: Any, kernel: Any, channel_axis: int = -1) -> int:
+def groups_of(x: jax.Array | ArrayType, kernel: jax.Array, channel_axis: int = -1) -> int:
     """From the shapes, because a device may hold only some of the groups."""
     return x.shape[channel_axis] // kernel.shape[-2] if kernel.shape[-2] != 0 else 1
 
@@ -54,16 +60,14 @@ def groups_of(x: Any, kernel: Any, channel_axis: int = -1) -> int:
 def convolve(settings: Settings, x: jax.Array, kernel: jax.Array, bias: jax.Array | None = None) -> jax.Array:
     """`x` is `[..., *space, C]` or `[..., C, *space]`, and all three arrays have one dtype."""
     x = jnp.moveaxis(x, settings.channel_axis, -1)
-    y = sharded.on_shards(functools.partial(_on_shard, settings), x, (kernel, bias))
+    y = _on_explicit_shards(functools.partial(_channels_last, settings), x, Weights(kernel, bias))
     return jnp.moveaxis(y, -1, settings.channel_axis)
 
 
 def original(settings: Settings, x: jax.Array, kernel: jax.Array) -> checkpoint.Original:
-    """lax's equation for the arguments of `convolve`, with channels last and one batch axis."""
-    shape = list(x.shape)
-    channels = shape.pop(settings.channel_axis)
-    rank = len(settings.strides)
-    images = jax.ShapeDtypeStruct((math.prod(shape[:-rank]), *shape[-rank:], channels), x.dtype)
+    """lax's equation for channels-last arguments of `convolve`, with one batch axis."""
+    batch_ndim = x.ndim - len(settings.strides) - 1
+    images = jax.ShapeDtypeStruct((math.prod(x.shape[:batch_ndim]), *x.shape[batch_ndim:]), x.dtype)
     with_lax = _with_lax(settings, groups_of(images, kernel))
     return checkpoint.Original.of(with_lax, images, jax.ShapeDtypeStruct(kernel.shape, kernel.dtype))
 
@@ -83,19 +87,27 @@ def _with_lax(settings: Settings, groups: int) -> Callable[..., jax.Array]:
     )
 
 
-def _on_shard(settings: Settings, x: jax.Array, weights: Any) -> jax.Array:
+def _on_explicit_shards(
+    convolve: Callable[[jax.Array, Weights], jax.Array], x: jax.Array, weights: Weights
+) -> jax.Array:
+    """lax's types refuse some of what Explicit mesh axes may split here, which is the batch and whole groups."""
+    mesh = meshes.mesh_of(jax.tree.leaves((x, weights)))
+    entries = meshes.entries(x)
+    if not any(entries) or (mesh.auto_axes and not entries[-1]):
+        return convolve(x, weights)
+    specs = jax.tree.map(lambda array: jax.P(*(names or None for names in meshes.entries(array))), (x, weights))
+    manual = {name for names in entries for name in names} if mesh.auto_axes else {*mesh.explicit_axes}
+    return jax.shard_map(convolve, mesh=mesh, in_specs=specs, out_specs=specs[0], axis_names=manual)(x, weights)
+
+
+def _channels_last(settings: Settings, x: jax.Array, weights: Weights) -> jax.Array:
     if x.ndim == len(settings.strides) + 1:
-        return _on_shard(settings, x[None], weights)[0]
+        return _channels_last(settings, x[None], weights)[0]
     if x.ndim > len(settings.strides) + 2:
-        return jax.vmap(lambda images: _on_shard(settings, images, weights))(x)
-    kernel, bias = weights
-    with_lax = _with_lax(settings, groups_of(x, kernel))
-    if settings.is_shifted:
-        y = shifted.convolve(x, kernel, settings.strides, settings.padding, settings.dilation)
-        y = checkpoint.saved_like(original(dataclasses.replace(settings, channels_first=False), x, kernel), y)
-    else:
-        y = sharded.grouped(with_lax, x, kernel, groups_of(x, kernel), (0, 0))
-    if bias is None:
+        return jax.vmap(lambda images: _channels_last(settings, images, weights))(x)
+    with_lax = _with_lax(settings, groups_of(x, weights.kernel))
+    y = xla.convolving_with(with_lax, x, weights.kernel, may_shift=settings.may_shift)
+    if weights.bias is None:
         return y
     wide = widened(y.dtype)  # so that the bias gradient is not summed in 16 bits
-    return (y.astype(wide) + bias.astype(wide)[None, None, None]).astype(y.dtype)
+    return (y.astype(wide) + weights.bias.astype(wide)[None, None, None]).astype(y.dtype)

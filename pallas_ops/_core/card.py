@@ -31,11 +31,13 @@ class Card:
     shared_bytes: int  # that one block may use
     resident_threads: int  # on a multiprocessor
     l2_bytes: int
+    is_shared: bool = False  # whether MPS lets other processes hold some of its multiprocessors at the same time
 
     @property
     def has_run(self) -> bool:
-        """Whether the kernels have been tested and timed on such a card."""
-        return self.capability == (9, 0) and any(model in self.name for model in ("H100", "H200"))
+        """Whether the kernels have been tested and timed on such a card. A MIG slice is a much smaller one."""
+        is_whole = "MIG" not in self.name
+        return is_whole and self.capability == (9, 0) and any(model in self.name for model in ("H100", "H200"))
 
     @property
     def largest_cluster(self) -> int:
@@ -49,8 +51,11 @@ class Card:
 
     @property
     def largest_team(self) -> int:
-        """Of blocks that wait for each other. Two programs may each have started part of one, and one must finish."""
-        return max(1, self.multiprocessors // 2)
+        """Of blocks that wait for each other. Two programs may each have started part of one, and one must finish.
+
+        Under MPS any number of programs may have, so no block may wait for one outside its cluster.
+        """
+        return 1 if self.is_shared else max(1, self.multiprocessors // 2)
 
     @property
     def size(self) -> float:
@@ -80,7 +85,7 @@ class Card:
         if needs.cluster > self.largest_cluster:
             return f"clusters of {needs.cluster} blocks, and its largest has {self.largest_cluster}"
         if needs.together > self.largest_team:
-            return f"{2 * needs.together} multiprocessors, and it has {self.multiprocessors}"
+            return f"{needs.together} blocks that run together, and only {self.largest_team} are sure to"
         return None
 
 

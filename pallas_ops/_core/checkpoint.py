@@ -15,6 +15,8 @@ from jax.experimental import jet
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from pallas_ops._core.trees import PyTree
+
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Original:
@@ -22,7 +24,7 @@ class Original:
 
     primitive: core.Primitive
     types: Sequence[AbstractValue]
-    params: dict[str, object]
+    params: dict[str, PyTree]
 
     def __repr__(self) -> str:
         return self.primitive.name
@@ -30,7 +32,11 @@ class Original:
     @classmethod
     def of(cls, function: Callable[..., jax.Array], *types: jax.ShapeDtypeStruct) -> "Original":
         """The equation that gives the result of `function`."""
-        equation = jax.make_jaxpr(function)(*types).eqns[-1]
+        return cls.of_jaxpr(jax.make_jaxpr(function)(*types))
+
+    @classmethod
+    def of_jaxpr(cls, jaxpr: core.Jaxpr) -> "Original":
+        equation = jaxpr.eqns[-1]
         return cls(equation.primitive, [x.aval for x in equation.invars], equation.params)
 
 

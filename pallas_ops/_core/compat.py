@@ -1,37 +1,49 @@
 """The differences between the JAX releases that the package supports, and the private names of JAX that it uses."""
 
 import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
-from unittest import mock
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 import jax
 from jax._src import config as _config
 from jax._src import custom_partitioning as _custom_partitioning
+from jax._src import sharding_impls as _sharding_impls
 from jax.extend.core import set_current_trace
 
-# On a mesh with several axes, XLA sums a grouped convolution's kernel gradient over replicas as well as shards.
-SUMS_REPLICATED_KERNEL_GRADIENTS = jax.__version_info__[:3] < (0, 12, 1)
+if TYPE_CHECKING:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+partition_callbacks = _custom_partitioning._sharding_callbacks  # where `custom_partitioning` finds them, by name
 
 
-def ref_type(*, write: bool) -> Any:
+def uses_shardy() -> bool:
+    """From JAX 0.12 on, the flag has no effect."""
+    return jax.__version_info__ >= (0, 12) or _config.use_shardy_partitioner.value
+
+
+def named_sharding(array: jax.ShapeDtypeStruct, mesh: jax.sharding.Mesh) -> jax.NamedSharding | None:
+    """The sharding that XLA gave `array`, in the axes of `mesh`, or None if they cannot describe it."""
+    try:
+        (spec,) = _sharding_impls.parse_flatten_op_sharding(array.sharding._to_xla_hlo_sharding(array.ndim), mesh)
+    except (ValueError, LookupError, AssertionError, NotImplementedError, StopIteration):  # each for another misfit
+        return None
+    return jax.NamedSharding(mesh, spec)
+
+
+def ref_type(*, write: bool) -> "plgpu.RefType":
     """The `inline_mgpu` type of a ref. JAX 0.12 refuses a kernel input unless it is declared read-only."""
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    fields = {field.name for field in dataclasses.fields(plgpu.RefType)}
-    access: dict[str, Any] = {"write": write} if "write" in fields else {}
-    return plgpu.RefType(**access)
+    has_access = any(field.name == "write" for field in dataclasses.fields(plgpu.RefType))
+    return plgpu.RefType(write=write) if has_access else plgpu.RefType()  # type: ignore[call-arg]
 
 
-def is_same_jit(function: Any, jitted: Any) -> bool:
+def is_same_jit(function: Callable[..., jax.Array], jitted: Callable[..., jax.Array]) -> bool:
     """Whether `function` is `jitted` or a deep copy of it, which is a new object around the same Python function."""
-    return type(function) is type(jitted) and function.__getstate__()["fun"] is jitted.__getstate__()["fun"]
-
-
-def partition_callbacks() -> Any:
-    """Where `custom_partitioning` finds its callbacks by name, or None, which costs only hits of the disk cache."""
-    return getattr(_custom_partitioning, "_sharding_callbacks", None)
+    return type(function) is type(jitted) and function.__getstate__()["fun"] is jitted.__getstate__()["fun"]  # type: ignore[index]
 
 
 # Unlike `jax.make_user_context`, this is not in the key of the tracing caches, so nothing is traced twice for it.
@@ -54,17 +66,34 @@ def at_same_level(trace: jax.core.Trace, parent: jax.core.Trace) -> Iterator[Non
         _shares_level.set_local(before)
 
 
-@contextlib.contextmanager
-def lowering_kernels(capability: tuple[int, int]) -> Iterator[None]:
-    """Leaves `jax.ensure_compile_time_eval`, and keeps Mosaic GPU to the instructions that `capability` has.
+_capability = contextvars.ContextVar[tuple[int, int] | None]("capability", default=None)
 
-    Mosaic GPU would take the default device's, or an H100's. It has no setting for that.
+
+@functools.cache
+def _let_mosaic_ask_us() -> None:
+    """Mosaic GPU takes the default device's capability, or an H100's, and has no setting for another.
+
+    What replaces its function gives the same answer, except inside `lowering_kernels` in the same thread.
     """
     from jax.experimental.mosaic.gpu import utils
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_config.eager_constant_folding(False))
-        stack.enter_context(jax.check_tracer_leaks(False))  # `plgpu.kernel` itself fails that check.
-        if capability < (9, 0) <= utils._infer_arch():
-            stack.enter_context(mock.patch.object(utils, "_infer_arch", lambda: capability))
-        yield
+    its_own = utils._infer_arch
+
+    def infer_arch() -> tuple[int, int]:
+        wanted, found = _capability.get(), its_own()
+        return wanted if wanted is not None and wanted < (9, 0) <= found else found
+
+    utils._infer_arch = infer_arch
+
+
+@contextlib.contextmanager
+def lowering_kernels(capability: tuple[int, int]) -> Iterator[None]:
+    """Leaves `jax.ensure_compile_time_eval`, and keeps Mosaic GPU to the instructions that `capability` has."""
+    _let_mosaic_ask_us()
+    outer = _capability.set(capability)
+    try:
+        # `plgpu.kernel` itself fails the check for leaks.
+        with _config.eager_constant_folding(False), jax.check_tracer_leaks(False):
+            yield
+    finally:
+        _capability.reset(outer)

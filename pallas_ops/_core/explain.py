@@ -3,12 +3,12 @@
 import collections
 import dataclasses
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 
 from pallas_ops._core import options, record
-from pallas_ops._core.trees import split_arrays
+from pallas_ops._core.trees import PyTree, split_arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Report(tuple[Row, ...]):
 
 
 def _described(decision: record.Decision) -> str:
-    names = [f"{dtype}[{','.join(map(str, shape))}]" for shape, dtype in decision.operands]
+    names = [f"{t.dtype}[{','.join(map(str, t.shape))}]" for t in decision.operands]
     if len(names) <= 3:
         return " ".join(names)
     return f"{' '.join(names[:2])} and {len(names) - 2} more"
@@ -47,11 +47,11 @@ def _rows(site: record.Site) -> Iterator[Row]:
         yield Row(site.op, decision.path, decision.reason, part, _described(decision))
 
 
-def sites_of(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> list[record.Site]:
+def sites_of(fun: Callable[..., PyTree], *args: PyTree, **kwargs: PyTree) -> list[record.Site]:
     """Lowers `fun` with zeros in place of the kernels."""
     arrays, rebuild = split_arrays((args, kwargs))
 
-    def on_arrays(*arrays: Any) -> list[Any]:
+    def on_arrays(*arrays: jax.Array) -> list[jax.Array]:
         args, kwargs = rebuild(arrays)
         return split_arrays(fun(*args, **kwargs))[0]
 
@@ -63,7 +63,7 @@ def sites_of(fun: Callable[..., Any], *args: Any, **kwargs: Any) -> list[record.
     return found.sites
 
 
-def explain(fun: Callable[..., Any]) -> Callable[..., Report]:
+def explain(fun: Callable[..., PyTree]) -> Callable[..., Report]:
     """Returns a function that takes the arguments of `fun`, and reports the path of each op that `fun` would call.
 
     It traces and lowers, and runs nothing, so arrays may be `jax.ShapeDtypeStruct`s. Under Auto mesh axes it also

@@ -1,10 +1,9 @@
 """Integer arithmetic for plans."""
 
-from typing import Any
+import numpy as np
 
 
-def ceil_div(a: Any, b: int) -> Any:
-    """`a` is an int, or a NumPy array of them."""
+def ceil_div[Number: (int, np.ndarray)](a: Number, b: int) -> Number:
     return -(-a // b)
 
 

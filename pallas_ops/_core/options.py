@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 from types import EllipsisType
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 from jax.extend.source_info_util import NameStack
 
 from pallas_ops._core.card import CARDS, CardName
+from pallas_ops._core.record import Record
+from pallas_ops._core.trees import PyTree
 
 Implementation = Literal["mosaic", "xla"] | None
 
@@ -18,14 +20,14 @@ Implementation = Literal["mosaic", "xla"] | None
 class Options:
     implementation: Implementation = None
     card: CardName | None = None
-    record: Any = None  # where `explain` collects decisions
+    record: Record | None = None  # where `explain` collects decisions
 
 
 current = jax.make_user_context(Options())
 
 
 @contextlib.contextmanager
-def changed(**changes: Any) -> Iterator[None]:
+def changed(**changes: PyTree) -> Iterator[None]:
     with current(dataclasses.replace(current.value, **changes)):
         yield
 
@@ -33,11 +35,11 @@ def changed(**changes: Any) -> Iterator[None]:
 class _ScopeName(str):
     """The name of a scope that `options` entered, with what it changed."""
 
-    changes: dict[str, Any]
+    changes: dict[str, PyTree]
 
 
 @contextlib.contextmanager
-def _changed_in_scope(changes: dict[str, Any]) -> Iterator[None]:
+def _changed_in_scope(changes: dict[str, PyTree]) -> Iterator[None]:
     """A jaxpr forgets `current`, but keeps each equation's name scopes, from which `within` restores it."""
     name = _ScopeName(".".join(["pallas_ops_options", *(f"{option}_{value}" for option, value in changes.items())]))
     name.changes = changes
@@ -54,7 +56,7 @@ def within(names: NameStack) -> Options:
     return found
 
 
-def check_implementation(implementation: Any) -> None:
+def check_implementation(implementation: object) -> None:
     if not (implementation is None or (isinstance(implementation, str) and implementation in ("mosaic", "xla"))):
         raise ValueError(f'implementation must be None, "mosaic" or "xla", but got {implementation!r}.')
 

@@ -1,16 +1,18 @@
 """What a `precision` argument asks of a kernel."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
+
+type Precision = lax.Precision | tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset
 
 _TF32_OR_LESS = ("default", "fastest", "bfloat16", "high", "tensorfloat32", "bfloat16_3x")
 _PRESETS = lax.DotAlgorithmPreset
 
 
-def resolve_precision(precision: Any) -> Any:
+def resolve_precision(precision: object) -> Precision:
     """Returns `precision` as a hashable that lax accepts, with `jax.default_matmul_precision` in place of None.
 
     Kernels and references are traced at lowering, after the caller may have left that context.
@@ -18,9 +20,9 @@ def resolve_precision(precision: Any) -> Any:
     if precision is None:
         precision = jax.config.jax_default_matmul_precision or lax.Precision.DEFAULT
     if isinstance(precision, list | tuple) and len(precision) == 2:
-        pair = tuple(map(resolve_precision, precision))
-        if all(isinstance(side, lax.Precision) for side in pair):
-            return pair
+        left, right = map(resolve_precision, precision)
+        if isinstance(left, lax.Precision) and isinstance(right, lax.Precision):
+            return left, right
     elif isinstance(precision, lax.Precision | lax.DotAlgorithm | _PRESETS):
         return precision
     elif isinstance(precision, str):
@@ -31,7 +33,7 @@ def resolve_precision(precision: Any) -> Any:
     raise ValueError(f'precision must be None, "default", "high", "highest" or a lax.Precision, but got {precision!r}.')
 
 
-def allows_tf32(precision: Any, dtype: Any) -> bool:
+def allows_tf32(precision: Precision, dtype: DTypeLike) -> bool:
     """Whether products with 11-bit mantissas meet a resolved `precision` for operands of `dtype`."""
     if jnp.dtype(dtype).itemsize == 2:
         return True
@@ -39,7 +41,7 @@ def allows_tf32(precision: Any, dtype: Any) -> bool:
     return all(side in allowed for side in (precision if isinstance(precision, tuple) else (precision,)))
 
 
-def widened(dtype: Any) -> Any:
+def widened(dtype: DTypeLike) -> np.dtype:
     """At least float32. `jnp.promote_types` would raise under strict dtype promotion."""
     return jnp.dtype(dtype if jnp.dtype(dtype).itemsize > 4 else jnp.float32)
 

@@ -2,10 +2,11 @@
 
 import dataclasses
 import uuid
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 from jax.extend.core import Primitive
+from jax.extend.mlir import ir
 from jax.interpreters import ad, batching, mlir
 
 
@@ -14,8 +15,8 @@ class Decision:
     part: str  # such as a convolution's pass; empty for the whole call
     path: Literal["mosaic", "xla"]
     reason: str
-    operands: tuple[tuple[tuple[Any, ...], Any], ...]  # shapes and dtypes
-    plan: Any
+    operands: tuple[jax.ShapeDtypeStruct, ...]
+    plan: object
 
 
 @dataclasses.dataclass(eq=False)
@@ -45,7 +46,7 @@ def mark(x: jax.Array, site: Site | None, decision: Decision) -> jax.Array:
     return _mark_p.bind(x, site=site, decision=decision)
 
 
-def _lower_mark(_ctx: Any, x: Any, *, site: Site, decision: Decision) -> list[Any]:
+def _lower_mark(_ctx: mlir.LoweringRuleContext, x: ir.Value, *, site: Site, decision: Decision) -> list[ir.Value]:
     site.decisions.append(decision)
     return [x]
 

@@ -3,12 +3,12 @@
 import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_ops._core import compat
 from pallas_ops._core.card import WARP, WARPGROUP, Card
 
 
@@ -27,7 +27,7 @@ def passes(device: jax.Device, card: Card) -> bool:
 
 def _check(device: jax.Device, card: Card) -> None:
     x = np.random.default_rng(0).integers(-4, 5, (WARPGROUP // WARP, 16, 16)).astype(jnp.bfloat16)
-    with jax.check_tracer_leaks(False):  # as in `compat.lowering_kernels`
+    with compat.lowering_kernels(card.capability):
         got = jax.jit(functools.partial(launch, card))(jax.device_put(x, device))
     exact = x.astype(np.float32)
     if not np.array_equal(jax.device_get(got), (exact @ exact[:, :8].mT).sum(2)):
@@ -38,8 +38,9 @@ def launch(card: Card, x: jax.Array) -> jax.Array:
     """Each warp copies a matrix to the far end of shared memory, multiplies it by its top half, and sums the rows."""
     from pallas_ops._core import simt
 
-    def body(thread: simt.Thread, source: simt.Pointer, sums: simt.Pointer, shared: Any) -> None:
-        stage, lane = (shared + (card.shared_bytes - 2 * x.size)).view(x.dtype), thread.lane
+    def body(thread: simt.Thread, source: simt.Pointer, sums: simt.Pointer, shared: simt.Pointer) -> None:
+        lane = thread.lane
+        stage = (shared + (card.shared_bytes - x.nbytes)).view(x.dtype)
         simt.copy_async(stage + 8 * thread.index, source + 8 * thread.index, 8)
         simt.commit_copies()
         simt.wait_copies(0)

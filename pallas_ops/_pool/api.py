@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from pallas_ops._core import binding, checks
 from pallas_ops._core.options import Implementation
+from pallas_ops._core.request import Request
 from pallas_ops._pool.op import Pool
 
 
@@ -68,4 +69,4 @@ def adaptive_avg_pool2d(
     if 0 in spatial:
         raise ValueError(f"x must be {layout} with H and W of at least 1, but has shape {x.shape}.")
     pool = Pool(_output_size(output_size, spatial), channels_first)
-    return binding.run("adaptive_avg_pool2d", implementation, pool, x, None, batch_ndim=row_axis)[0]
+    return binding.run(Request.of("adaptive_avg_pool2d", implementation, [x]), pool, x, None, batch_ndim=row_axis)[0]

@@ -189,7 +189,7 @@ def directions(
         weights = weights._replace(reverse=jnp.array([call[2] for call in calls], jnp.int32))
 
         def one(data: Sequences, weights: Weights) -> Any:
-            return binding.apply(request, op, data._replace(x=pairs[0][0].x), weights, batch_ndim=batch_ndim)
+            return binding.run(request, op, data._replace(x=pairs[0][0].x), weights, batch_ndim=batch_ndim)
 
         *carry, outputs = jax.vmap(one)(data, weights)
         # XLA transposes at twice the rate at which it stacks, which the gradient of a concatenation would need.
@@ -197,7 +197,7 @@ def directions(
 
     def in_turn() -> Any:
         results = [
-            binding.run(name, implementation, op, *pair, batch_ndim=batch_ndim)
+            binding.run(Request.of(name, implementation, jax.tree.leaves(pair)), op, *pair, batch_ndim=batch_ndim)
             for op, pair in zip(ops, pairs, strict=True)
         ]
         return [own[:-1] for own in results], jnp.concatenate([own[-1] for own in results], -1)

@@ -28,9 +28,9 @@ def general(*args, **options):
     [
         (conv2d(strides=(2, 3), kernel_dilation=(1, 2)), [(2, 7, 9, 4), (2, 3, 1, 4)], "float32", True),
         (conv2d(padding=((-1, 2), (3, -2))), [(7, 9, 4), (2, 2, 1, 4)], "bfloat16", True),
-        (conv2d(padding="VALID"), [(2, 1, 5, 4), (3, 1, 1, 4)], "float32", True),
+        (conv2d(padding="VALID"), [(2, 1, 5, 4), (3, 1, 1, 4)], "float32", False),
         (general((2,), [(3, 0)]), [(2, 4, 9), (4, 1, 4)], "float32", True),
-        (general((1,), [(3, 0)], (2,)), [(2, 4, 9), (4, 1, 4)], "float32", False),
+        (general((1,), [(3, 0)], (2,)), [(2, 4, 9), (4, 1, 4)], "float32", True),
         (conv2d(), [(2, 7, 9, 4), (7, 7, 1, 4)], "float32", False),
         (conv2d(), [(2, 7, 9, 4), (3, 3, 1, 8)], "float32", False),
     ],
@@ -44,9 +44,20 @@ def test_it_is_laxs_convolution(layer, shapes, dtype, is_shifted):
     arrays = [normal(shape, dtype, seed, 0.5) for seed, shape in enumerate(shapes)]
     with jax.default_device(jax.devices("cpu")[0]):
         default, xla = (jax.jit(functools.partial(passes, path)).trace(*arrays) for path in (None, "xla"))
-        assert ["conv_general_dilated[" in str(t.jaxpr) for t in (default, xla)] == [not is_shifted, True]
+        assert ["stablehlo.convolution" in t.lower().as_text() for t in (default, xla)] == [not is_shifted, True]
         got, want = (traced.lower().compile()(*arrays) for traced in (default, xla))
     assert_close(got, want, EXACT_FLOAT32 if dtype == "float32" else BOUNDS[dtype])
+
+
+def test_the_gradients_need_no_more_scratch_memory_than_laxs():
+    def scratch(implementation):
+        layer = functools.partial(pallas_ops.conv2d, feature_group_count=96, implementation=implementation)
+        types = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(8, 56, 56, 96), (5, 5, 1, 96)]]
+        gradients = jax.jit(jax.grad(lambda x, kernel: jnp.sum(layer(x, kernel) ** 2), (0, 1)))
+        return gradients.lower(*types).compile().memory_analysis().temp_size_in_bytes
+
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert scratch(None) < 1.25 * scratch("xla")
 
 
 @pytest.mark.parametrize(

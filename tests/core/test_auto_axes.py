@@ -111,13 +111,8 @@ def test_a_sharded_time_or_image_axis_takes_xla(name, axis):
 @pytest.mark.slow
 def test_either_path_reads_what_the_other_saved(cell, dtype, kernel, monkeypatch):
     """Each pass is decided on its own shardings, so the two may differ."""
-    plan = Rnn.plan
-
-    def one_kernel(*args, **kwargs):
-        (part,) = plan(*args, **kwargs)
-        return [part if part.name == kernel else part._replace(plan=None, slower="this test says so")]
-
-    monkeypatch.setattr(Rnn, "plan", one_kernel)
+    other = {"forward": "plan_backward", "backward": "plan"}[kernel]
+    monkeypatch.setattr(Rnn, other, lambda _, planner, *args: planner.leave("", "this test says so"))
     interpreter.launches.clear()
     case = oracle.problem(3, 5 + (kernel == "forward"), 21, dtype, lengths=True, resets=True, cell=cell)
     with jax.default_device(jax.devices("cpu")[0]):

@@ -6,16 +6,20 @@ import json
 import subprocess
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.experimental.mosaic.gpu import utils
 
 import pallas_ops
 from pallas_ops._check import cases
 from pallas_ops._core import compat, devices, trial
 from pallas_ops._core.card import CARDS, H100
+from pallas_ops._rnn import layer, plan
+from pallas_ops._rnn.lstm import Lstm
 from tests.conv.layers import Layer
 from tests.rnn import oracle
 from tests.support import offline
@@ -47,16 +51,17 @@ def lowered_kernels(hidden, **options):
         (device("NVIDIA H100 80GB HBM3", "9.0", 132, 227), 16, True),
         (device("NVIDIA H100 PCIe", "9.0", 114, 227), 8, True),
         (device("NVIDIA H20", "9.0", 78, 227), 8, False),
-        (device("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "9.0", 16, 227), 8, True),
+        (device("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "9.0", 16, 227, l2_mib=5), 8, False),
         (device("NVIDIA GeForce RTX 3060", "8.6", 28, 99), 1, False),
         (device("A later card", "13.0", 300, 99), 8, False),
     ],
     ids=lambda value: getattr(value, "device_kind", ""),
 )
 def test_a_device_is_planned_from_its_own_limits(found, cluster, has_run, plug_in):
-    card = devices.card_of(found)
-    assert (card.multiprocessors, card.largest_cluster, card.has_run) == (found.core_count, cluster, has_run)
     plug_in(found)
+    card = devices.card_of(found)
+    assert card.l2_bytes == found.driver[devices.Attribute.L2_BYTES]
+    assert (card.multiprocessors, card.largest_cluster, card.has_run) == (found.core_count, cluster, has_run)
     most = min(1024, 128 * max(cluster // 2, found.core_count // 4))
     assert lowered_kernels(most, implementation="mosaic") == 1 and lowered_kernels(128) == 1
     assert lowered_kernels(most + 1) == 0
@@ -82,6 +87,29 @@ def test_plans_that_the_gpu_cannot_run_are_an_error(plug_in):
         assert lowered_kernels(64) == 1 and gru_row(256).path == "mosaic"
         with pytest.raises(ValueError, match=r"card='H100', which NVIDIA L4 cannot run: it needs clusters of"):
             lowered_kernels(256)
+
+
+def test_under_mps_no_block_waits_for_one_outside_its_cluster(plug_in):
+    plug_in(device("NVIDIA A100", "8.0", 108, 163, mps=True))
+    assert [lowered_kernels(hidden) for hidden in (128, 130)] == [1, 0]
+
+    card = devices.card_of(device("NVIDIA H100 80GB HBM3", "9.0", 132, 227, mps=True))
+    for hidden in (256, 768, 1024):
+        wide = layer.Layer(Lstm(), 1, 8, 50, hidden, jnp.dtype("bfloat16"))
+        assert plan.make_plan(card, wide, backward=True).needs.together == 1
+
+
+@pytest.mark.lowering
+def test_exporting_for_a_card_with_more_shared_memory_says_how(plug_in):
+    def export(hidden):
+        types = (jax.ShapeDtypeStruct(shape, "bfloat16") for shape in [(64, 50, 3 * hidden), (hidden, 3 * hidden)])
+        return jax.export.export(jax.jit(lambda *a: pallas_ops.gru_scan(*a)), platforms=["cuda"])(*types)
+
+    plug_in(device("NVIDIA L4", "8.9", 58, 99))
+    with pallas_ops.options(card="H100"):
+        assert "mosaic_gpu" in export(256).mlir_module()  # A cluster is no obstacle.
+        with pytest.raises(ValueError, match="JAX_PLATFORMS=cpu"):
+            export(1024)
 
 
 def test_a_narrow_win_is_taken_only_on_a_card_that_has_been_timed():
@@ -115,6 +143,31 @@ def test_the_trial_passes_under_checks_that_hold_in_every_thread(flag, value, re
 def test_the_trial_passes_on_this_gpu():
     gpu = jax.local_devices()[0]
     assert trial.passes(gpu, devices.card_of(gpu))
+
+
+@pytest.mark.gpu
+def test_the_driver_tells_the_cache_and_the_threads():
+    card = devices.card_of(jax.local_devices()[0])
+    assert 2**20 <= card.l2_bytes <= 2**28 and card.resident_threads in (1024, 1536, 2048)
+    if card.name == "NVIDIA H100 80GB HBM3":
+        assert dataclasses.replace(card, name="H100") == H100
+
+
+@pytest.mark.lowering
+def test_the_trial_keeps_to_its_cards_instructions_when_the_default_device_is_a_cpu(monkeypatch):
+    """Mosaic GPU takes a CPU for an H100, and the compiler aborts on an instruction that the card lacks."""
+    found = []
+    monkeypatch.setattr(trial, "launch", lambda card, x: found.append(utils._infer_arch()) or 1 / 0)
+    with pytest.warns(RuntimeWarning), jax.default_device(jax.devices("cpu")[0]):
+        trial.passes(jax.devices("cpu")[0], dataclasses.replace(CARDS["L4"], name="beside a CPU"))
+    assert found == [(8, 9)]
+
+
+def test_lowering_for_a_card_leaves_other_threads_alone():
+    with compat.lowering_kernels((8, 0)), ThreadPoolExecutor(1) as other:
+        assert utils._infer_arch() == (8, 0)
+        elsewhere = other.submit(utils._infer_arch).result()
+    assert elsewhere == utils._infer_arch()
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import jet
 
 import pallas_ops
 from tests.support import interpreter, offline
@@ -31,6 +32,10 @@ def _at_compile_time(function):
         return function(x, weight) + np.asarray(constant)
 
     return run
+
+
+def _jet(function):
+    return lambda x, weight: jet.jet(lambda x: function(x**2, weight), (x,), ((DX, jnp.cos(x)),))
 
 
 def _transposed(function):
@@ -59,7 +64,7 @@ TRANSFORMS = {
     "jvp of checkpoint": lambda f: _jvp(jax.checkpoint(f)),
     "compile-time evaluation": _at_compile_time,
 }
-OF_LINEAR_OPS = {"linear_transpose": _transposed, "gmres": _solved}
+OF_LINEAR_OPS = {"linear_transpose": _transposed, "gmres": _solved, "jet": _jet}
 KERNEL_OPS = "gru", "lstm", "depthwise", "general", "causal", "pool", "adamw"
 
 

@@ -79,6 +79,20 @@ def test_replicas_are_counted_once_under_vmap(name, inner, types, spec):
     check(name, None, transform, mesh(types), (spec, P()), x=X.reshape(2, 2, 4, 4, 4))
 
 
+@pytest.mark.parametrize(
+    ("sizes", "specs", "batch"),
+    [((2, 2), (P(), P("a")), 4), ((2, 2), (P("a"), P()), 4), ((4,), (P(), P(None, None, None, "a")), 8)],
+    ids=["kernel split", "batch split", "shards cut the groups"],
+)
+def test_where_lax_doubles_the_kernel_gradient_or_aborts(sizes, specs, batch, implementation):
+    on = jax.make_mesh(sizes, ("a", "b")[: len(sizes)], (AUTO,) * len(sizes), devices=jax.devices("cpu"))
+    arrays = normal((batch, 5, 5, 8)), normal((4, 3, 4, 8), seed=1, scale=0.2)
+    layer = functools.partial(pallas_ops.conv2d, feature_group_count=2)
+    shardings = [jax.NamedSharding(on, spec) for spec in specs]
+    got = jax.jit(gradients(functools.partial(layer, implementation=implementation)), in_shardings=shardings)(*arrays)
+    assert_close(got, gradients(functools.partial(layer, implementation="xla"))(*arrays), BOUNDS["float32"])
+
+
 def test_replicas_are_counted_once_with_an_out_sharding():
     def convolve(x, kernel, out_sharding):
         return pallas_ops.conv_general_dilated(

@@ -18,7 +18,6 @@ ROOT = Path(__file__).parents[2]
 COMPILE = """
 import json, os, sys
 import jax, pallas_ops, tests.conftest
-from pallas_ops._core import compat
 from tests.support import offline
 
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -35,8 +34,6 @@ def compile(card="H100", **settings):
     assert offline.kernel_count(compiled) == 1
     return int(os.listdir("cache") == before)
 
-if "no private name" in sys.argv:
-    compat.partition_callbacks = lambda: None
 variants = [{}, {"padding": ((2, 0), (0, 2))}, {"precision": "highest"}, {"card": "B200"}]
 print(json.dumps([compile(**variant) for variant in variants[: int(sys.argv[1])]]))
 """
@@ -94,7 +91,6 @@ def test_the_cache_hits_only_for_the_same_kernel(tmp_path):
 
     assert hits(1) == [0]
     assert hits(4) == [1, 0, 0, 0]
-    assert hits(1, "no private name") == [0]
     with (tmp_path / "pallas_ops/_conv/grouped/convolve.py").open("a") as source:
         source.write("# A change.\n")
     assert hits(1) == [0]

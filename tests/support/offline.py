@@ -13,6 +13,7 @@ from jax.experimental import topologies
 
 import pallas_ops
 from pallas_ops._core.card import CARDS, RESERVED_BYTES
+from pallas_ops._core.devices import Attribute
 
 _COLLECTIVES = "all-gather|all-to-all|all-reduce|reduce-scatter|collective-permute"
 
@@ -94,7 +95,8 @@ def as_on_h100():
     return pallas_ops.options(card="H100")
 
 
-def device(kind, capability, multiprocessors, kib):
-    """What JAX tells of a GPU."""
-    limits = {"core_count": multiprocessors, "shared_memory_per_block_optin": kib * 1024}
+def device(kind, capability, multiprocessors, kib, l2_mib=40, mps=False):
+    """What JAX tells of a GPU, and in `driver` what the driver does."""
+    driver = {Attribute.L2_BYTES: l2_mib * 2**20, Attribute.RESIDENT_THREADS: 2048, Attribute.MPS_ENABLED: mps}
+    limits = {"core_count": multiprocessors, "shared_memory_per_block_optin": kib * 1024, "driver": driver}
     return type("Device", (), {"platform": "gpu", "device_kind": kind, "compute_capability": capability, **limits})()

@@ -8,46 +8,80 @@ Data has every loop axis, and other operands have the group axes alone.
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
+import numpy as np
 
-from pallas_ops._core.card import Card
-from pallas_ops._core.meshes import Label, Labels, Split
+from pallas_ops._core.binding.op import Arguments, Axes, Op, SavingOp
+from pallas_ops._core.binding.planner import Planner
+from pallas_ops._core.meshes import Label, Labels
 from pallas_ops._core.request import Request
+from pallas_ops._core.trees import Arrays, ArrayType, PyTree, Shape
 
-Arrays = Sequence[jax.Array]
-Types = Sequence[jax.ShapeDtypeStruct]
+type Launch = Callable[..., Arrays]  # from a job's operands to its results, on one device
 
 
 class Slot(NamedTuple):
     """An operand or a result, without its loop axes."""
 
-    shape: tuple[Any, ...]
-    dtype: Any
+    shape: Shape
+    dtype: np.dtype
     labels: Labels
-    batched: bool  # whether it is data. A result that is not is a sum over the batch.
+    is_data: bool  # whether it has the batch axes
 
     @property
     def type(self) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(self.shape, self.dtype)
 
 
-class Part(NamedTuple):
-    """Work that takes one path as a whole, such as a convolution's input gradient."""
+@dataclasses.dataclass(frozen=True)
+class Signature[Kind: Op]:
+    """An op, with the types of one example."""
 
-    name: str
-    plan: Any  # with `needs`, if it asks anything of the card
-    slower: str | None = None  # why XLA is expected to be faster, if it is
+    op: Kind
+    tree: jax.tree_util.PyTreeDef  # of (data, weights)
+    arguments: tuple[Slot, ...]
+    outputs: tuple[Slot, ...]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def of(op: Op, tree: jax.tree_util.PyTreeDef, example: tuple[jax.ShapeDtypeStruct, ...]) -> "Signature[Op]":
+        data, weights = tree.unflatten(example)
+        outputs = list(op.output_types(data, weights))
+        has_data = bool(jax.tree.leaves(data))  # With none, there is no batch for the outputs to have.
+        types = data, weights, outputs
+        slots = jax.tree.map(
+            lambda t, axes, is_data: Slot(t.shape, t.dtype, axes.labels(t.ndim), is_data),
+            types,
+            jax.tree.broadcast(op.axes(data, weights), types, is_leaf=lambda node: isinstance(node, Axes)),
+            jax.tree.broadcast((True, False, has_data), types),
+        )
+        flat = jax.tree.leaves(slots, is_leaf=lambda node: isinstance(node, Slot))
+        return Signature(op, tree, tuple(flat[: len(example)]), tuple(flat[len(example) :]))
+
+    @functools.cached_property
+    def residuals(self) -> tuple[Slot, ...]:
+        if not isinstance(self.op, SavingOp):
+            return ()
+        types = self.op.residual_types(*self.unflatten([slot.type for slot in self.arguments]))
+        axes = [self.op.residual_axes(number, t.ndim) for number, t in enumerate(types)]
+        return tuple(Slot(t.shape, t.dtype, own.labels(t.ndim), True) for t, own in zip(types, axes, strict=True))
+
+    def unflatten(self, leaves: Sequence[jax.Array | ArrayType | None]) -> Arguments[PyTree, PyTree]:
+        return Arguments(*self.tree.unflatten(leaves))
+
+    def some(self, leaves: Mapping[int, jax.Array | ArrayType]) -> Arguments[PyTree, PyTree]:
+        """The arguments with these numbers, and None for the others."""
+        return self.unflatten([leaves.get(number) for number in range(len(self.arguments))])
 
 
-class Job(abc.ABC):
-    """What a call computes. Subclasses are frozen dataclasses whose `repr` has everything that decides the kernels.
+@dataclasses.dataclass(frozen=True)
+class Job[Kind: Op](abc.ABC):
+    """What a call computes: an op, or one of its derivatives."""
 
-    `limit`, `slower`, `plan` and `run` see one device's shard, with data shaped `[group, batch, ...]` and the rest
-    `[group, ...]`.
-    """
+    signature: Signature[Kind]
 
     @property
     @abc.abstractmethod
@@ -57,6 +91,16 @@ class Job(abc.ABC):
     @abc.abstractmethod
     def results(self) -> tuple[Slot, ...]: ...
 
+    @property
+    def is_committed(self) -> bool:
+        """Whether it is too late to find that XLA is faster, because XLA would then run the forward pass twice."""
+        return bool(self.signature.residuals)
+
+    @property
+    def sums_shards(self) -> bool:
+        """Whether each result is a sum over every label that it lacks, as a gradient is."""
+        return False
+
     @abc.abstractmethod
     def reference(self, call: "Call", *operands: jax.Array) -> Arrays:
         """The results in plain JAX, on the loop axes as they are."""
@@ -65,29 +109,12 @@ class Job(abc.ABC):
         """The same at lowering, where no derivative of it can be taken any more."""
         return self.reference(call, *operands)
 
-    def limit(self, card: Card, operands: Types) -> str | None:
-        """Why the kernels cannot take these shapes, if they cannot."""
-        return None
-
-    def slower(self, card: Card, operands: Types) -> str | None:
-        """Why XLA is faster at the whole job, if it is."""
-        return None
-
-    @property
-    def slower_unmapped(self) -> str | None:
-        """Why XLA is faster unless a `vmap` maps both data and weights, if it is."""
-        return None
-
     @abc.abstractmethod
-    def plan(self, card: Card, operands: Types, results: Types) -> Sequence[Part]:
-        """A part with no plan has no kernel, even under "mosaic"."""
-
-    @abc.abstractmethod
-    def run(self, plans: Sequence[Any], split: Split, *operands: jax.Array) -> Arrays:
-        """Launches the kernels. A part that is left to XLA has None for a plan."""
+    def plan(self, planner: Planner, arguments: Sequence[jax.ShapeDtypeStruct]) -> Launch:
+        """From the types of the op's arguments on one device, with their loop axes merged."""
 
     def jvp(self, call: "Call", operands: Arrays, tangents: dict[int, jax.Array]) -> tuple[Arrays, Arrays] | None:
-        """The results and their tangents, or None to take the reference's."""
+        """The results and the tangents of the first few, or None to take the reference's."""
         return None
 
     def transpose(self, call: "Call", cotangents: Arrays, operands: Arrays, linear: tuple[int, ...]) -> Arrays | None:
@@ -109,7 +136,7 @@ class Call:
 
     def loop_axes(self, slot: Slot) -> list[int]:
         """The loop axes that an array starts with."""
-        return [axis for axis, is_group in enumerate(self.is_group) if is_group or slot.batched]
+        return [axis for axis, is_group in enumerate(self.is_group) if is_group or slot.is_data]
 
     def labels(self, slot: Slot) -> Labels:
         return *(Label(axis) for axis in self.loop_axes(slot)), *slot.labels
@@ -118,16 +145,8 @@ class Call:
     def slots(self) -> tuple[Slot, ...]:
         return *self.job.operands, *self.job.results
 
-    def result_shapes(self, operands: Sequence[Any]) -> list[tuple[Any, ...]]:
-        sizes = {
-            axis: size
-            for slot, x in zip(self.job.operands, operands, strict=True)
-            for axis, size in zip(self.loop_axes(slot), x.shape, strict=False)
-        }
-        return [(*(sizes[axis] for axis in self.loop_axes(slot)), *slot.shape) for slot in self.job.results]
-
     def over_loops(self, function: Callable[..., Arrays], *operands: jax.Array) -> Arrays:
         """Maps `function`, which takes one example of each operand, over the loop axes."""
         for is_group in reversed(self.is_group):
-            function = jax.vmap(function, [0 if is_group or slot.batched else None for slot in self.job.operands])
+            function = jax.vmap(function, [0 if is_group or slot.is_data else None for slot in self.job.operands])
         return list(function(*operands))

@@ -1,93 +1,75 @@
 """Decides between the kernels and XLA.
 
-`screen` is asked whenever a call's shapes change: at the call, under each `vmap`, and on the final shard. Once it says
-XLA, the call becomes plain JAX, so that is final. The other screens add what only a `vmap` or the lowering knows.
-Kernels are final only after `decide`, at lowering.
+`screen` is asked whenever a call's shapes change: at the call, under each `vmap`, and at lowering. Once it says XLA,
+the call becomes plain JAX, so that is final. Kernels are final only after `decide`, on one device's shard.
 """
 
-from collections.abc import Sequence
-from typing import Any
+import enum
 
 import jax
 
-from pallas_ops._core import checks, devices, meshes
-from pallas_ops._core.binding.call import Call
+from pallas_ops._core import checks, meshes, partitioner
+from pallas_ops._core.binding.call import Launch
+from pallas_ops._core.binding.planner import Planner
 from pallas_ops._core.binding.shard import Shard
-from pallas_ops._core.card import Needs
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.request import Request
 
-PARTLY_MANUAL = "XLA cannot partition a kernel over the Auto axes that a shard_map leaves; make those Manual too"
+
+class Known(enum.IntEnum):
+    """How much is known about the shapes that the kernels will see."""
+
+    SO_FAR = 0  # A `vmap` may still give the call more groups.
+    LOOP_AXES = 1  # None will, but Auto mesh axes may still split the batch.
+    SHARD = 2
 
 
-def screen(shard: Shard, *, is_final: bool = False) -> Request:
+def screen(shard: Shard, known: Known) -> Request:
     """The call's request, with the reason that it takes XLA if there is one."""
-    request, job = shard.call.request, shard.call.job
-    request = request.limited(checks.shape_limit(*(t.shape for t in shard.operands)))
+    job = shard.call.job
+    request = shard.call.request.limited(checks.shape_limit(*(t.shape for t in shard.operands)))
     if request.reason:
         return request
-    operands, results = shard.merged()
-    if any(0 in t.shape for t in (*operands[:1], *results[:1])):
+    if any(0 in shard.whole_shape(slots[0]) for slots in (job.operands, job.results)):
         return request.without_kernels("its input or its output is empty")
 
     mesh = jax.sharding.get_abstract_mesh() if shard.mesh.empty else shard.mesh
-    undecided = 1 if is_final else meshes.size_of(mesh, mesh.auto_axes)
-    request = request.limited(PARTLY_MANUAL if mesh.manual_axes and undecided > 1 else None)
-    request = request.limited(job.limit(request.card, operands))
-    request = request.slower("the kernels would have to gather a sharded axis" if shard.gathers else None)
-    # XLA wins at large sizes, and Auto axes may yet make this one small.
-    for number, (slot, t) in enumerate(zip(job.operands, operands, strict=True)):
-        if slot.batched:
-            operands[number] = t.update(shape=(t.shape[0], ceil_div(t.shape[1], undecided), *t.shape[2:]))  # type: ignore[index]
-    return request if request.reason else request.slower(job.slower(request.card, operands))
+    undecided = 1 if known is Known.SHARD else meshes.size_of(mesh, mesh.auto_axes)
+    if mesh.manual_axes and undecided > 1:
+        return request.limited(partitioner.PARTLY_MANUAL)
+    signature = job.signature
+    types = list(map(shard.merged, signature.arguments))
+    request = request.limited(signature.op.limit(request.card, *signature.unflatten(types)))
+    if shard.gathers:
+        request = request.slower("the kernels would have to gather a sharded axis")
+    if request.reason or job.is_committed:
+        return request
+
+    def slower(copies: int) -> str | None:
+        """XLA wins at large sizes, so this takes the batch to be as small as Auto axes can make it."""
+        resized = []
+        for slot, t in zip(signature.arguments, types, strict=True):
+            groups, *shape = t.shape
+            if slot.is_data:
+                shape[0] = ceil_div(shape[0], undecided)
+            resized.append(t.update(shape=(copies * groups, *shape)))
+        return signature.op.slower(request.card, *signature.unflatten(resized))
+
+    reason = slower(copies=1)
+    if reason and known is Known.SO_FAR and not slower(copies=2):
+        return request  # A `vmap` over the weights would turn the scales, so it is too early to say.
+    return request.slower(reason)
 
 
-def screen_vmap(call: Call, *, maps_data: bool) -> Request:
-    """Before a `vmap` adds its axis. If it maps weights alone, XLA can still work on one copy of the data."""
-    return call.request if maps_data else _unless_mapped(call, call.request)
-
-
-def screen_lowering(shard: Shard, platforms: Sequence[str], *, on_gpu: bool, exports: bool) -> Request:
-    """`screen`, once no `vmap` can follow and it is known where the program will run."""
-    request = _unless_mapped(shard.call, screen(shard))
-    if not (on_gpu or (request.site and request.is_named)):
-        request = request.limited(f"{devices.NEED}, and this is compiled for {'/'.join(platforms)}")
-    if exports and not request.is_named:
-        request = request.slower("an exported program should run anywhere; to keep them, name a card in options")
-    return request
-
-
-def screen_partitioning(request: Request, mesh: Any, count: int, *, exports: bool) -> Request:
-    """For a call that XLA will split over `count` devices. `mesh` is None if their layout is unknown."""
-    request = request.limited("a kernel cannot be exported under Auto mesh axes" if exports else None)
-    return request.limited(None if mesh else f"only in_shardings tells how the {count} devices are laid out")
-
-
-def _unless_mapped(call: Call, request: Request) -> Request:
-    return request if request.reason or any(call.is_group) else request.slower(call.job.slower_unmapped)
-
-
-def decide(shard: Shard, request: Request) -> Sequence[Any] | None:
-    """Given what `screen` said of the final shard, returns a plan or None for each part, or None if all take XLA."""
-    decisions = []
+def decide(shard: Shard, request: Request) -> Launch | None:
+    """Given what `screen` said of the final shard, plans the job. None means that all of it takes XLA."""
+    job = shard.call.job
+    planner = Planner(request, shard.split, shard.operands)
+    launch = None
     if request.reason:
-        decisions.append(request.decision("", shard.operands))
+        planner.leave("", request.reason)
     else:
-        for name, plan, slower in shard.call.job.plan(request.card, *shard.merged()):
-            own = request.slower(slower) if plan else request.without_kernels(slower)
-            if not own.reason:
-                _check_fit(own, getattr(plan, "needs", Needs()))
-            decisions.append(own.decision(name, shard.operands, None if own.reason else plan))
+        launch = job.plan(planner, list(map(shard.merged, job.signature.arguments)))
     if request.site:
-        request.site.decisions.extend(decisions)
-    plans = [decision.plan for decision in decisions]
-    return plans if any(plans) else None
-
-
-def _check_fit(request: Request, needs: Needs) -> None:
-    assert not request.card.lacks(needs), request.card.lacks(needs)
-    if request.at_hand and (lacking := request.at_hand.lacks(needs)):
-        raise ValueError(
-            f"{request.op} was planned for card={request.card.name!r}, which {request.at_hand.name} cannot run: "
-            f"it needs {lacking}."
-        )
+        request.site.decisions.extend(planner.decisions)
+    return launch if planner.has_kernels else None

@@ -1,158 +1,144 @@
-"""What an op gives the binding, and how its public function calls that."""
+"""What an op gives the binding.
+
+An op is a frozen dataclass that holds every static setting, and whose `repr` has all that decides its kernels. Its
+arguments are two pytrees, such as named tuples with None for what is absent. `Data` has a row for each example of a
+batch, and `Weights` are shared by the batch.
+
+Methods in plain JAX see one example. Methods that plan or launch see one device's shard, with data, outputs, residuals
+and cotangents shaped `[group, batch, ...]` and weights shaped `[group, ...]`. Each group has its own weights, as under
+a `vmap` over them. Only methods that compute get values: the others may read shapes and dtypes alone.
+"""
 
 import abc
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 
-from pallas_ops._core import checkpoint, checks, meshes, scopes
-from pallas_ops._core.binding import dispatch
-from pallas_ops._core.binding.call import Arrays, Call, Part, Slot
-from pallas_ops._core.binding.derivatives import Forward
-from pallas_ops._core.binding.primitive import bind
-from pallas_ops._core.binding.shard import Shard, resharded
+from pallas_ops._core.binding.planner import Planner
 from pallas_ops._core.card import Card
-from pallas_ops._core.options import Implementation
-from pallas_ops._core.request import Request
+from pallas_ops._core.meshes import Label, Labels
+from pallas_ops._core.trees import Arrays, PyTree
 
 
-class Channels(NamedTuple):
-    """An axis of an array along which the op works on `units` pieces apart, so that devices may share them out.
+@dataclasses.dataclass(frozen=True)
+class Axes:
+    """The axes of an array along which the op works on pieces apart, so that devices may share them out."""
 
-    With one piece it is an axis that XLA has to gather as well, so that splitting it is no reason against the kernels.
-    """
+    labelled: Mapping[int, Label]
 
-    axis: int | None
-    units: Any = None
-
-
-WHOLE = Channels(None)
+    def labels(self, ndim: int) -> Labels:
+        by_axis = {axis % ndim: label for axis, label in self.labelled.items()}
+        return tuple(map(by_axis.get, range(ndim)))
 
 
-class Op(abc.ABC):
-    """A differentiable op. Subclasses are frozen dataclasses that hold every static setting.
+WHOLE = Axes({})
 
-    `data` and `weights` are pytrees, such as named tuples with None for absent arguments. `reference` and `channels`
-    see one example. The rest see one device's data, outputs, residuals and cotangents shaped `[group, batch, ...]`
-    and its weights shaped `[group, ...]`. Those that launch kernels import them when called.
-    """
 
-    multilinear: ClassVar[bool] = False  # If so, it has `tangent`, saves nothing, and can be transposed.
-    keeps_arguments: ClassVar[bool] = True  # If not, `plan` gets their types, and `backward` gets None for each.
+def channels(axis: int, units: int) -> Axes:
+    """One axis of `units` pieces. XLA has to gather an axis of one piece too, so that is no reason for XLA."""
+    return Axes({axis: Label("channels", units)})
+
+
+class Arguments[Data, Weights](NamedTuple):
+    """Something for some of an op's arguments, such as their tangents, with None in the place of the others."""
+
+    data: Data
+    weights: Weights
+
+
+class Op[Data, Weights, Plan](abc.ABC):
+    """An op with a forward kernel. Its derivatives are those of its reference."""
 
     @abc.abstractmethod
-    def reference(self, data: Any, weights: Any, *, save: bool = False) -> Arrays:
-        """The outputs in plain JAX and, if `save`, after them the residuals that `forward` saves."""
+    def reference(self, data: Data, weights: Weights) -> Arrays:
+        """The outputs in plain JAX. If the caller gives `run` any batch axes, it must take those too."""
 
-    def channels(self, data: Any, weights: Any) -> Any:
-        """A prefix of `(data, weights, outputs)` with `Channels` for leaves. Residuals are whole."""
+    def output_types(self, data: Data, weights: Weights) -> Sequence[jax.ShapeDtypeStruct]:
+        """Those of `reference`, for an op that can say so without tracing it."""
+        return jax.eval_shape(self.reference, data, weights)
+
+    def axes(self, data: Data, weights: Weights) -> PyTree:
+        """A prefix of `(data, weights, outputs)` with `Axes` for leaves."""
         return WHOLE
 
-    def original(self, data: Any, weights: Any) -> checkpoint.Original | None:
-        """The one equation of lax's that the whole call stands for, if any, to ask `jax.checkpoint`'s policy about."""
-        return None
-
-    def limit(self, card: Card, data: Any, weights: Any) -> str | None:
+    def limit(self, card: Card, data: Data, weights: Weights) -> str | None:
         """Why the kernels cannot take these types, if they cannot."""
         return None
 
-    def slower(self, card: Card, data: Any, weights: Any) -> str | None:
+    def slower(self, card: Card, data: Data, weights: Weights) -> str | None:
         """Why XLA is faster at the whole op, if it is."""
         return None
 
-    def slower_unmapped(self, data: Any, weights: Any) -> str | None:
-        """The same for one example, unless a `vmap` maps both data and weights. That is known only at lowering."""
-        return None
+    @abc.abstractmethod
+    def plan(self, planner: Planner, data: Data, weights: Weights) -> Plan:
+        """Tells `planner` the path of each part of `forward`, which runs only if some part takes a kernel."""
 
     @abc.abstractmethod
-    def plan(self, card: Card, data: Any, weights: Any, wanted: Any) -> Sequence[Part]:
-        """The parts of `forward` if `wanted` is None, else of `backward`. Their plans are those methods' `plans`."""
+    def forward(self, plan: Plan, data: Data, weights: Weights) -> Arrays:
+        """What `reference` gives. It imports the kernels when it is called, so that XLA's path never loads Pallas."""
+
+
+class DifferentiableOp[Data, Weights, Plan, BackwardPlan](Op[Data, Weights, Plan]):
+    """An op that also has a backward kernel. Forward mode takes its tangents from the reference."""
 
     @abc.abstractmethod
-    def forward(self, plans: Sequence[Any], data: Any, weights: Any, *, save: bool) -> Arrays:
-        """What `reference` gives."""
+    def plan_backward(
+        self, planner: Planner, data: Data, weights: Weights, wanted: Arguments[Data, Weights]
+    ) -> BackwardPlan:
+        """As `plan`. `wanted` has the arguments whose gradients are asked for."""
 
     @abc.abstractmethod
-    def backward(self, plans: Any, data: Any, weights: Any, residuals: Arrays, cotangents: Arrays, wanted: Any) -> Any:
-        """The gradients, as a pair of pytrees like `(data, weights)`; `wanted` is such a pair of bools.
-
-        A weight's gradient is summed over the batch. A gradient that is not wanted may be None.
-        """
-
-    def tangent(self, plans: Sequence[Any], data: Any, weights: Any, moved: Any) -> Arrays:
-        """The outputs' tangents, on the plans of `forward`. `moved` is like `(data, weights)`, with None for zeros."""
-        raise NotImplementedError
-
-    def linearized(self, data: Any, weights: Any, residuals: Arrays, moved: Any) -> Arrays:
-        """The same in plain JAX for one example, if the op has residuals. It is transposed for XLA's backward pass."""
-        raise NotImplementedError
+    def backward(
+        self,
+        plan: BackwardPlan,
+        data: Data,
+        weights: Weights,
+        residuals: Arrays,
+        cotangents: Arrays,
+        wanted: Arguments[Data, Weights],
+    ) -> PyTree:
+        """The gradients, like `(data, weights)`, with a weight's summed over the batch. Unwanted ones may be None."""
 
 
-def _slots(types: Sequence[Any], channels: Sequence[Channels], batched: Sequence[bool]) -> tuple[Slot, ...]:
-    def slot(t: Any, own: Channels, is_data: bool) -> Slot:
-        place = None if own.axis is None else own.axis % t.ndim
-        labels = tuple(meshes.Label("channels", own.units) if axis == place else None for axis in range(t.ndim))
-        return Slot(t.shape, t.dtype, labels, is_data)
+class LinearOp[Data, Weights, Plan, BackwardPlan](DifferentiableOp[Data, Weights, Plan, BackwardPlan]):
+    """An op that is linear in each argument. Its kernels also serve forward mode and `jax.linear_transpose`.
 
-    return tuple(map(slot, types, channels, batched))
+    If it has only one argument, its derivatives do not keep that, and get its type in its place.
+    """
 
-
-@functools.lru_cache(maxsize=1024)
-def _forward(op: Op, tree: Any, example: tuple[jax.ShapeDtypeStruct, ...]) -> Forward:
-    data, weights = tree.unflatten(example)
-    outputs = jax.eval_shape(op.reference, data, weights)
-    spread = jax.tree.map(
-        lambda own, subtree: [own] * len(jax.tree.leaves(subtree)),
-        op.channels(data, weights),
-        (data, weights, list(outputs)),
-        is_leaf=lambda node: isinstance(node, Channels),
-    )
-    channels = jax.tree.leaves(spread, is_leaf=lambda node: isinstance(node, Channels))
-    batched = [number < len(jax.tree.leaves(data)) for number in range(len(example))] + [True] * len(outputs)
-    slots = _slots([*example, *outputs], channels, batched)
-    return Forward(op, tree, slots[: len(example)], slots[len(example) :])
+    @abc.abstractmethod
+    def tangent(self, plan: Plan, data: Data, weights: Weights, moved: Arguments[Data, Weights]) -> Arrays:
+        """The outputs' tangents, on the plan of `forward`. `moved` has the tangents that are not zero."""
 
 
-def _call(request: Request, op: Op, data: Any, weights: Any, batch_ndim: int) -> tuple[Call, list[Any]]:
-    leaves, tree = jax.tree.flatten((data, weights))
-    skipped = [batch_ndim] * len(jax.tree.leaves(data)) + [0] * len(jax.tree.leaves(weights))
-    example = tuple(jax.ShapeDtypeStruct(x.shape[n:], x.dtype) for x, n in zip(leaves, skipped, strict=True))
-    return Call(_forward(op, tree, example), (False,) * batch_ndim, request), leaves
+class SavingOp[Data, Weights, Plan, BackwardPlan](DifferentiableOp[Data, Weights, Plan, BackwardPlan]):
+    """An op whose forward pass saves *residuals* for the backward pass, when it is differentiated."""
 
+    @abc.abstractmethod
+    def reference_saving(self, data: Data, weights: Weights) -> Arrays:
+        """The outputs and then the residuals, in plain JAX. Under Auto mesh axes, the kernels may read these."""
 
-def screen(request: Request, op: Op, data: Any, weights: Any, *, batch_ndim: int) -> Request:
-    """Whether the call takes XLA at the shapes that it has now. `data` and `weights` may be JAX's types."""
-    types = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in jax.tree.leaves((data, weights))]
-    request = request.limited(checks.dtype_limit(types[0].dtype) or checks.shape_limit(*(t.shape for t in types)))
-    if request.reason:
-        return request
-    return dispatch.screen(Shard.of(_call(request, op, data, weights, batch_ndim)[0], types))
+    @abc.abstractmethod
+    def forward_saving(self, plan: Plan, data: Data, weights: Weights) -> Arrays:
+        """What `reference_saving` gives."""
 
+    def residual_types(self, data: Data, weights: Weights) -> Sequence[jax.ShapeDtypeStruct]:
+        outputs = len(self.output_types(data, weights))
+        return jax.eval_shape(self.reference_saving, data, weights)[outputs:]
 
-@functools.partial(jax.jit, static_argnames=("request", "op", "batch_ndim"))
-def apply(request: Request, op: Op, data: Any, weights: Any, *, batch_ndim: int) -> Arrays:
-    """Runs `op` after `screen` has found no reason against its kernels."""
-    call, operands = _call(request, op, data, weights, batch_ndim)
-    results = bind(call, *meshes.vary_alike(operands))
-    original = op.original(data, weights)
-    return [checkpoint.saved_like(original, y) for y in results] if original else results
+    def residual_axes(self, number: int, ndim: int) -> Axes:
+        """By default a residual stays whole, and XLA learns nothing about one from how it splits another."""
+        return Axes({axis: Label(("saved", number, axis), units=1) for axis in range(ndim)})
 
+    def linearized(self, data: Data, weights: Weights, residuals: Arrays, moved: Arguments[Data, Weights]) -> Arrays:
+        """The outputs' tangents in plain JAX. An op may take them from its residuals, and save a forward pass."""
+        each = functools.partial(jax.tree.map, is_leaf=lambda node: node is None)
 
-@functools.partial(jax.jit, static_argnames=("op", "batch_ndim"))
-def apply_reference(op: Op, data: Any, weights: Any, *, batch_ndim: int) -> Arrays:
-    """Runs a reference that takes batch axes itself, with the operands sharded as they would be for the kernels."""
-    call, operands = _call(None, op, data, weights, batch_ndim)  # type: ignore[arg-type]
-    with meshes.entered(operands), scopes.on_xla():
-        alike = resharded(call, meshes.vary_alike(operands))
-        return op.reference(*jax.tree.unflatten(jax.tree.structure((data, weights)), alike))
+        def of_moving(moving: PyTree) -> Arrays:
+            return self.reference(*each(lambda new, old: old if new is None else new, moving, (data, weights)))
 
-
-def run(name: str, implementation: Implementation, op: Op, data: Any, weights: Any, *, batch_ndim: int) -> Arrays:
-    """Runs `op` on its path. Every array in `data` starts with the same `batch_ndim` batch axes."""
-    operands = jax.tree.leaves((data, weights))
-    request = screen(Request.of(name, implementation, operands), op, data, weights, batch_ndim=batch_ndim)
-    if request.reason:
-        return request.on_xla(operands, apply_reference(op, data, weights, batch_ndim=batch_ndim))
-    return apply(request, op, data, weights, batch_ndim=batch_ndim)
+        moving = each(lambda tangent, x: None if tangent is None else x, tuple(moved), (data, weights))
+        return jax.jvp(of_moving, [moving], [tuple(moved)])[1]

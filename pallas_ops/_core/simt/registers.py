@@ -7,7 +7,7 @@ from typing import Self
 import jax
 import numpy as np
 
-type Shape = tuple[int, ...]
+from pallas_ops._core.trees import Shape
 
 
 @jax.tree_util.register_pytree_node_class

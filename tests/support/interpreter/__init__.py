@@ -14,7 +14,7 @@ from jax._src.pallas.mpmd import mpmd_map_p
 from jax.interpreters import mlir
 
 import pallas_ops
-from pallas_ops._core.binding import primitive
+from pallas_ops._core.binding import lowering
 from tests.support.interpreter import (
     adamw_instructions,  # noqa: F401
     messages,  # noqa: F401
@@ -54,16 +54,17 @@ def _lower_launch(ctx, *operands, meshes, jaxprs, out_avals, input_output_aliase
     )
 
 
-def _lower_call(ctx, *operands, call):
-    if on_gpu := ("mosaic" if call.request.strict else None) in _serves.value:
-        _callback_index(ctx)
-    return primitive.lower(ctx, *operands, call=call, on_gpu=on_gpu)
-
-
 def install():
     """From now on, `implementation="mosaic"` on a CPU takes the GPU's lowering, and its launches are interpreted."""
-    mlir.register_lowering(primitive.call_p, _lower_call, platform="cpu")
     mlir.register_lowering(mpmd_map_p, _lower_launch, platform="cpu")
+    lowering.stand_ins.append(_stands_in)
+
+
+def _stands_in(ctx, request):
+    if request.implementation not in _serves.value or list(ctx.platforms or ctx.module_context.platforms) != ["cpu"]:
+        return False
+    _callback_index(ctx)
+    return True
 
 
 @contextlib.contextmanager
