@@ -7,6 +7,7 @@ from pallas_ops import convert
 from pallas_ops._accelerate.api import accelerate
 from pallas_ops._adamw.api import adam, adamw
 from pallas_ops._adamw.chain import chain
+from pallas_ops._adamw.partition import partition
 from pallas_ops._causal.api import causal_conv1d
 from pallas_ops._conv.api import conv2d
 from pallas_ops._conv.lax_api import conv_general_dilated
@@ -33,6 +34,7 @@ __all__ = [
     "lstm",
     "lstm_scan",
     "options",
+    "partition",
 ]
 
 

@@ -161,7 +161,7 @@ class RNN(nn.RNN, kw_only=True):
 class TrainState(train_state.TrainState):
     """`flax.training.train_state.TrainState`, calling `tx.step` where `tx` has one. Its fields are the same."""
 
-    def apply_gradients(self, *, grads: PyTree, **kwargs: Any) -> Self:
+    def apply_gradients(self, *, grads: PyTree, **kwargs: PyTree) -> Self:
         """Returns the state after one step, with `kwargs` replacing further fields."""
         step = stepping.fused_step("TrainState.apply_gradients", self.tx)
         if step is None:

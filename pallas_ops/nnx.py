@@ -218,12 +218,13 @@ class RNN(nnx.RNN):
 class Optimizer(nnx.Optimizer):
     """`flax.nnx.Optimizer`, calling `tx.step` where `tx` has one. Its state is the same."""
 
-    def update(self, model: PyTree, grads: PyTree, /, **kwargs: Any) -> PyTree:
+    def update(self, model: PyTree, grads: PyTree, /, **kwargs: PyTree) -> PyTree:
         """Updates `model` and the state. Returns None after `tx.step`, which makes no updates; otherwise Flax's."""
         step = stepping.fused_step("Optimizer.update", self.tx)
         if step is None:
             return super().update(model, grads, **kwargs)
-        params, grads = (nnx.as_pure(nnx.state(tree, self.wrt, graph=self.graph)) for tree in (model, grads))
+        params = nnx.as_pure(nnx.state(model, self.wrt, graph=self.graph))
+        grads = nnx.as_pure(nnx.state(grads, self.wrt, graph=self.graph))
         params, state = step(grads, nnx.as_pure(self.opt_state), params, **nnx.as_pure(kwargs))
         nnx.update(model, params)
         nnx.update(self.opt_state, nnx.state(state, graph=self.graph))

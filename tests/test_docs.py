@@ -54,6 +54,7 @@ def test_links(page):
         "conv_general_dilated",
         "explain",
         "options",
+        "partition",
     ],
 )
 def test_docstring_examples(name):

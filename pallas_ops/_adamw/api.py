@@ -26,7 +26,7 @@ def adamw(
     *,
     nesterov: bool = False,
     nu_dtype: DTypeLike | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool | None = None,
     max_grad_norm: ArrayLike | None = None,
     skip_nonfinite: bool = False,
     norm_axes: Hashable | Sequence[Hashable] | None = None,
@@ -43,16 +43,17 @@ def adamw(
       b2: The decay of the second moment, `nu`.
       eps: Added to the square root of the bias-corrected `nu`.
       eps_root: Added under that square root.
-      mu_dtype: The dtype of `mu`. By default, each parameter's.
+      mu_dtype: The dtype of `mu`. By default it is each parameter's, or float32 for a float16 parameter.
       weight_decay: A scalar or a schedule. It is multiplied by the learning rate and the old parameter.
       mask: Which leaves decay: a pytree of bools that is a prefix of the parameters, or a function that returns one.
       nesterov: Whether to use Nesterov momentum.
-      nu_dtype: The dtype of `nu`. By default, each parameter's.
-      stochastic_rounding: Whether to round bfloat16 moments, and in `step` bfloat16 parameters, without bias.
+      nu_dtype: The dtype of `nu`, with the same default.
+      stochastic_rounding: None or True rounds 16-bit parameters and moments without bias, so that small steps add
+        up. `update` then returns what takes `optax.apply_updates` to the rounded parameter. False rounds to nearest.
       max_grad_norm: If given, gradients are first scaled down so that their global norm is at most this.
       skip_nonfinite: Whether a NaN or infinite gradient leaves the parameters and the whole state as they were.
       norm_axes: The `shard_map` or `pmap` axes over which those two reduce. `()` keeps each device to itself, as for
-        gathered gradients or one seed a device. By default, the axes that each gradient is known to vary on.
+        one seed a device. By default they are the axes on which both a gradient and its parameter or moments vary.
       implementation: None for the fastest path, "mosaic" to insist on the kernels, or "xla" for plain JAX.
 
     Returns:
@@ -68,24 +69,25 @@ def adamw(
       [0.5, 1.5]
     """
     check_implementation(implementation)
-    hyperparameters.require_full_precision("b2", b2)
-    hyperparameters.require_full_precision("eps", eps)
-    scalar, switch = hyperparameters.scalar, checks.flag
+    b2 = hyperparameters.undo_half_precision("b2", b2, degenerate=1, default=0.999)
+    eps = hyperparameters.undo_half_precision("eps", eps, degenerate=0, default=1e-8)
+    if max_grad_norm is not None:
+        max_grad_norm = hyperparameters.scalar("max_grad_norm", max_grad_norm, least=0)
     optimizer = Optimizer(
         name="adamw",
-        learning_rate=learning_rate if callable(learning_rate) else scalar("learning_rate", learning_rate),
-        b1=scalar("b1", b1, 0, below=1),
-        b2=scalar("b2", b2, 0, below=1),
-        eps=scalar("eps", eps, 0),
-        eps_root=scalar("eps_root", eps_root, 0),
+        learning_rate=hyperparameters.scalar_or_schedule("learning_rate", learning_rate),
+        b1=hyperparameters.scalar("b1", b1, least=0, below=1),
+        b2=hyperparameters.scalar("b2", b2, least=0, below=1),
+        eps=hyperparameters.scalar("eps", eps, least=0),
+        eps_root=hyperparameters.scalar("eps_root", eps_root, least=0),
         mu_dtype=hyperparameters.moment_dtype("mu_dtype", mu_dtype),
-        weight_decay=weight_decay if callable(weight_decay) else scalar("weight_decay", weight_decay),
+        weight_decay=hyperparameters.scalar_or_schedule("weight_decay", weight_decay),
         mask=mask,
-        nesterov=switch("nesterov", nesterov),
+        nesterov=checks.flag("nesterov", nesterov),
         nu_dtype=hyperparameters.moment_dtype("nu_dtype", nu_dtype),
-        stochastic_rounding=switch("stochastic_rounding", stochastic_rounding),
-        max_grad_norm=None if max_grad_norm is None else scalar("max_grad_norm", max_grad_norm, 0),
-        skip_nonfinite=switch("skip_nonfinite", skip_nonfinite),
+        stochastic_rounding=stochastic_rounding is None or checks.flag("stochastic_rounding", stochastic_rounding),
+        max_grad_norm=max_grad_norm,
+        skip_nonfinite=checks.flag("skip_nonfinite", skip_nonfinite),
         norm_axes=hyperparameters.axis_names("norm_axes", norm_axes),
         implementation=implementation,
     )
@@ -102,7 +104,7 @@ def adam(
     *,
     nesterov: bool = False,
     nu_dtype: DTypeLike | None = None,
-    stochastic_rounding: bool = False,
+    stochastic_rounding: bool | None = None,
     max_grad_norm: ArrayLike | None = None,
     skip_nonfinite: bool = False,
     norm_axes: Hashable | Sequence[Hashable] | None = None,
@@ -111,7 +113,7 @@ def adam(
     """`optax.adam`, with a `step` method that updates all parameters and moments in one kernel.
 
     It has optax's values and state tree. It is `adamw` with no weight decay, and its arguments mean the same.
-    As in optax, `update` needs no `params`.
+    As in optax, `update` runs without `params`, but it needs them to round 16-bit parameters without bias.
 
     Example:
       >>> import jax.numpy as jnp, pallas_ops

@@ -16,7 +16,7 @@ from jax import lax
 
 from pallas_ops._adamw import plan as planning
 from pallas_ops._adamw import reference, rounding
-from pallas_ops._adamw.rule import Hyper, Label, Leaf, Variant
+from pallas_ops._adamw.rule import Hyper, Leaf, LeafInfo, Variant, dtypes_of
 from pallas_ops._core import binding, meshes
 from pallas_ops._core.card import Card
 from pallas_ops._core.trees import Arrays, PyTree
@@ -94,12 +94,12 @@ class Operands(NamedTuple):
     nus: list[jax.Array]
     params: list[jax.Array]
     grads: list[jax.Array]
-    hyper: Hyper
+    hyper: Hyper[jax.Array]
     steps: jax.Array  # the count, with this step
     key: jax.Array | None
 
     @property
-    def leaves(self) -> list[Leaf]:
+    def leaves(self) -> list[Leaf[jax.Array]]:
         return list(map(Leaf, self.grads, self.params, self.mus, self.nus))
 
 
@@ -107,18 +107,18 @@ class Operands(NamedTuple):
 class Update(binding.Op[None, Operands, Shards]):
     """Its outputs are three for each leaf: the new parameter or the update, `mu` and `nu`."""
 
-    labels: tuple[Label, ...]
+    infos: tuple[LeafInfo, ...]
     variant: Variant
 
     def reference(self, data: None, weights: Operands) -> Arrays:
         shared = weights.hyper, weights.steps, weights.key
-        return jax.tree.leaves(reference.update_leaves(weights.leaves, self.labels, *shared, self.variant))
+        return jax.tree.leaves(reference.update_leaves(weights.leaves, self.infos, *shared, self.variant))
 
     def output_types(self, data: None, weights: Operands) -> Sequence[jax.ShapeDtypeStruct]:
         return [
             jax.ShapeDtypeStruct(leaf.param.shape, dtype)
             for leaf in weights.leaves
-            for dtype in self.variant.result_dtypes(Leaf(*(x.dtype for x in leaf)))
+            for dtype in self.variant.result_dtypes(dtypes_of(leaf))
         ]
 
     def axes(self, data: None, weights: Operands) -> PyTree:
@@ -136,8 +136,7 @@ class Update(binding.Op[None, Operands, Shards]):
         key = weights.key
         # Each shard of a leaf rounds with noise of its own, and replicas with the same.
         kinds = [
-            (Leaf(*(x.dtype for x in leaf)), () if key is None else axes)
-            for leaf, axes in zip(leaves, plan.mesh_axes, strict=True)
+            (dtypes_of(leaf), () if key is None else axes) for leaf, axes in zip(leaves, plan.mesh_axes, strict=True)
         ]
         sizes = _sizes(weights.params)
         hyper = jnp.stack(weights.hyper, axis=1)  # often folded to a constant
@@ -147,7 +146,7 @@ class Update(binding.Op[None, Operands, Shards]):
             own_sizes = [sizes[i] for i in members]
             dtypes, axes = kinds[members[0]]
             tiling = planning.plan_update(own_sizes, len(count), [*dtypes, *self.variant.result_dtypes(dtypes)])
-            table = planning.table(tiling, own_sizes, [tag_of(self.labels[i]) for i in members])
+            table = planning.table(tiling, own_sizes, [tag_of(self.infos[i]) for i in members])
             own = jax.tree.map(_flat, [leaves[i] for i in members])
             own_key = None if key is None else rounding.for_shard(key, axes)
             new = update(own, table, hyper, count, own_key, plan=tiling, variant=self.variant)

@@ -6,11 +6,11 @@ blocks of its last row may be idle.
 """
 
 import dataclasses
-import math
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from pallas_ops._core.card import VECTOR_BYTES, Card
 from pallas_ops._core.integers import ceil_div
@@ -20,7 +20,6 @@ from pallas_ops._core.integers import ceil_div
 MAX_LEAVES = 64
 # Keeps the table, a constant of the program, near 128 KiB.
 MAX_ROWS = 8192
-ROW_WORDS = 4  # the leaf's first block; its whole chunks; its remaining elements and its slot; its tag
 SLOT_BITS = 16
 
 # Both kernels run at the copy rate with 128 or 256 threads. Smaller blocks waste less on small leaves.
@@ -29,7 +28,16 @@ THREADS = 128
 UPDATE_ELEMENTS = 8
 NORM_VECTORS = 8  # The norm reads one array, not four, so it needs more of it in flight.
 NORM_MIN_BLOCKS = 32  # for each multiprocessor: at least two waves, so that the last one is a small part
-NORM_MAX_CHUNK = 2**15  # The remaining elements share a word with the slot.
+NORM_MAX_CHUNK = 2**15  # The last chunk's length shares a word with the slot.
+
+
+class Row[T](NamedTuple):
+    """What the table tells a block about its leaf: four words, which is one load."""
+
+    first_block: T
+    whole_chunks: T
+    last_length_and_slot: T  # the elements after the whole chunks, and in the low bits the leaf's place in the launch
+    tag: T  # whatever else a kernel needs to know
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +63,7 @@ def launches(kinds: Sequence[Hashable], sizes: Sequence[int]) -> list[list[int]]
     by_kind: dict[Hashable, list[int]] = {}
     for i in sorted(range(len(sizes)), key=lambda i: -sizes[i]):
         by_kind.setdefault(kinds[i], []).append(i)
-    return [part.tolist() for own in by_kind.values() for part in np.array_split(own, math.ceil(len(own) / MAX_LEAVES))]
+    return [part.tolist() for own in by_kind.values() for part in np.array_split(own, ceil_div(len(own), MAX_LEAVES))]
 
 
 def _rows(sizes: Sequence[int], chunk: int, row_shift: int) -> list[int]:
@@ -66,25 +74,27 @@ def _plan(sizes: Sequence[int], groups: int, vector: int, vectors: int, passes: 
     chunk = THREADS * vector * vectors * passes
     row_shift = (sum(sizes) // (chunk * MAX_ROWS)).bit_length()
     blocks = sum(_rows(sizes, chunk, row_shift)) << row_shift
-    return Plan(THREADS, vector, vectors, passes, groups, blocks, row_shift, any(size % vector for size in sizes))
+    ragged = any(size % vector != 0 for size in sizes)
+    return Plan(THREADS, vector, vectors, passes, groups, blocks, row_shift, ragged)
 
 
-def _vector(dtypes: Sequence[Any]) -> int:
+def _vector(dtypes: Sequence[DTypeLike]) -> int:
     """16 bytes of the widest array. With more, a warp's accesses to that array would not be contiguous."""
     return VECTOR_BYTES // max(np.dtype(dtype).itemsize for dtype in dtypes)
 
 
-def plan_update(sizes: Sequence[int], groups: int, dtypes: Sequence[Any]) -> Plan:
+def plan_update(sizes: Sequence[int], groups: int, dtypes: Sequence[DTypeLike]) -> Plan:
     vector = _vector(dtypes)
-    return _plan(sizes, groups, vector, UPDATE_ELEMENTS // vector, 1)
+    return _plan(sizes, groups, vector, vectors=UPDATE_ELEMENTS // vector, passes=1)
 
 
-def plan_norm(card: Card, sizes: Sequence[int], groups: int, dtype: Any) -> Plan:
+def plan_norm(card: Card, sizes: Sequence[int], groups: int, dtype: DTypeLike) -> Plan:
     """Chunks grow, to leave fewer partial sums, for as long as enough blocks remain."""
     vector = _vector([dtype])
     one_pass = THREADS * vector * NORM_VECTORS
     affordable = groups * sum(sizes) // (one_pass * NORM_MIN_BLOCKS * card.multiprocessors)
-    passes = min(1 << max(affordable.bit_length() - 1, 0), NORM_MAX_CHUNK // one_pass)
+    power_of_two = 1 << max(affordable.bit_length() - 1, 0)
+    passes = min(power_of_two, NORM_MAX_CHUNK // one_pass)
     return _plan(sizes, groups, vector, NORM_VECTORS, passes)
 
 
@@ -95,9 +105,13 @@ def slower(card: Card, sizes: Sequence[int], *, with_norm: bool) -> str | None:
 
 
 def table(plan: Plan, sizes: Sequence[int], tags: Sequence[int]) -> np.ndarray:
-    """The rows that blocks look themselves up in. A tag is whatever else a kernel needs to know about a leaf."""
-    rows = _rows(sizes, plan.chunk, plan.row_shift)
-    first_blocks = (np.cumsum(rows) - rows) << plan.row_shift
-    whole, remaining = np.divmod(np.array(sizes, np.int64), plan.chunk)
-    entries = np.stack([first_blocks, whole, remaining << SLOT_BITS | np.arange(len(sizes)), np.array(tags)], axis=1)
-    return np.repeat(entries.astype(np.int32), rows, axis=0)
+    """The rows that blocks look themselves up in."""
+    row_counts = _rows(sizes, plan.chunk, plan.row_shift)
+    whole_chunks, last_lengths = np.divmod(np.array(sizes, np.int64), plan.chunk)
+    of_each_leaf = Row(
+        first_block=(np.cumsum(row_counts) - row_counts) << plan.row_shift,
+        whole_chunks=whole_chunks,
+        last_length_and_slot=last_lengths << SLOT_BITS | np.arange(len(sizes)),
+        tag=np.array(tags),
+    )
+    return np.repeat(np.stack(of_each_leaf, axis=1).astype(np.int32), row_counts, axis=0)

@@ -2,114 +2,165 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
-
-class Leaf(NamedTuple):
-    """One tensor's gradient, parameter and moments."""
-
-    grad: Any
-    param: Any
-    mu: Any
-    nu: Any
+_LEAST_FLOAT16 = 2.0**-24
 
 
-class Label(NamedTuple):
+class Leaf[T](NamedTuple):
+    """One tensor's gradient, parameter and moments, or something for each, such as its dtype or a pointer."""
+
+    grad: T
+    param: T
+    mu: T
+    nu: T
+
+
+class Results[T](NamedTuple):
+    """What a step makes of a leaf."""
+
+    output: T  # the new parameter, or the update
+    mu: T
+    nu: T
+
+
+class LeafInfo(NamedTuple):
     """What is static about a leaf, apart from its arrays' types."""
 
     number: int  # its position in the tree, which seeds its rounding noise
     decays: bool
 
 
-class Hyper(NamedTuple):
+class Hyper[T](NamedTuple):
     """The scalars that all leaves share in one step.
 
     `1 - b` and `log(b)` come with each `b`, because float32 loses four digits in deriving them from 0.999.
     """
 
-    learning_rate: Any
-    weight_decay: Any
-    eps: Any
-    eps_root: Any
-    b1: Any
-    one_minus_b1: Any
-    log_b1: Any
-    b2: Any
-    one_minus_b2: Any
-    log_b2: Any
-    grad_scale: Any = 1.0  # from clipping
-    skip: Any = 0.0  # 1 if the step must change nothing
+    learning_rate: T
+    weight_decay: T
+    eps: T
+    eps_root: T
+    b1: T
+    one_minus_b1: T
+    log_b1: T
+    b2: T
+    one_minus_b2: T
+    log_b2: T
+    grad_scale: T  # from clipping
+    skip: T  # 1 if the step must change nothing, and else 0
+
+
+def is_half(dtype: np.dtype) -> bool:
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
+def dtypes_of(leaf: Leaf[jax.Array]) -> Leaf[np.dtype]:
+    return Leaf(*(array.dtype for array in leaf))
 
 
 @dataclasses.dataclass(frozen=True)
 class Variant:
     """The switches that change the compiled code."""
 
-    applies: bool  # whether the first result is the new parameter, or the update
+    applies: bool  # whether the output is the new parameter, or the update
     nesterov: bool
-    stochastic_rounding: bool
-    skip_nonfinite: bool
-    norm_axes: tuple[Any, ...] | None
+    rounds_params: bool  # stochastically, if they have 16 bits
+    rounds_moments: bool
+    may_skip: bool
 
-    def result_dtypes(self, dtypes: Leaf) -> tuple[np.dtype, np.dtype, np.dtype]:
-        return dtypes.param if self.applies else jnp.promote_types(dtypes.param, dtypes.grad), dtypes.mu, dtypes.nu
+    def result_dtypes(self, dtypes: Leaf[np.dtype]) -> Results[np.dtype]:
+        """An update has optax's dtype. A wider one would widen the parameter in `equinox.apply_updates`."""
+        output = dtypes.param if self.applies else np.dtype(jnp.promote_types(dtypes.param, dtypes.grad))
+        return Results(output, dtypes.mu, dtypes.nu)
 
-    def noisy(self, dtypes: Leaf) -> tuple[bool, bool, bool]:
-        """Which results are rounded stochastically."""
-        param, mu, nu = (self.stochastic_rounding and dtype == jnp.bfloat16 for dtype in dtypes[1:])
-        return param and self.applies, mu, nu
+    def is_stochastic(self, dtypes: Leaf[np.dtype]) -> Results[bool]:
+        return Results(
+            output=self.rounds_params and is_half(dtypes.param),
+            mu=self.rounds_moments and is_half(dtypes.mu),
+            nu=self.rounds_moments and is_half(dtypes.nu),
+        )
+
+
+class Arithmetic(NamedTuple):
+    """The operations that the reference and the kernel each do in their own way."""
+
+    square: Callable[[jax.Array], jax.Array]
+    sqrt: Callable[[jax.Array], jax.Array]
+    divide: Callable[[jax.Array | float, jax.Array], jax.Array]
+    inverse_of_one_minus_exp: Callable[[jax.Array], jax.Array]
 
 
 class Corrections(NamedTuple):
     """The bias corrections, as factors."""
 
-    mu: Any
-    nu: Any
-    grad: Any  # the gradient's own share of Nesterov momentum, or None
+    mu: jax.Array
+    nu: jax.Array
+    grad: jax.Array | None  # the gradient's own share of Nesterov momentum
 
 
-def corrections(hyper: Hyper, count: Any, nesterov: bool, invert: Callable[[Any], Any]) -> Corrections:
-    """`count` is a float that includes this step, and `invert(x)` is `1 / (1 - exp(x))`."""
-    first, second = invert(count * hyper.log_b1), invert(count * hyper.log_b2)
+def corrections(hyper: Hyper[jax.Array], count: jax.Array, nesterov: bool, math: Arithmetic) -> Corrections:
+    """`count` is a float that includes this step. Each factor is `1 / (1 - b ** count)`."""
+    for_mu = math.inverse_of_one_minus_exp(count * hyper.log_b1)
+    for_nu = math.inverse_of_one_minus_exp(count * hyper.log_b2)
     if not nesterov:
-        return Corrections(first, second, None)
-    return Corrections(hyper.b1 * invert((count + 1) * hyper.log_b1), second, hyper.one_minus_b1 * first)
+        return Corrections(mu=for_mu, nu=for_nu, grad=None)
+    for_next_mu = math.inverse_of_one_minus_exp((count + 1) * hyper.log_b1)
+    return Corrections(mu=hyper.b1 * for_next_mu, nu=for_nu, grad=hyper.one_minus_b1 * for_mu)
 
 
-def _lost_variance(squared_momentum: Any, hyper: Hyper, divide: Callable[[Any, Any], Any]) -> Any:
-    """A floor for a `nu` that float16 has rounded away while `mu` lives on, which would make steps huge.
+def advance(
+    leaf: Leaf[jax.Array],
+    dtypes: Leaf[np.dtype],
+    hyper: Hyper[jax.Array],
+    correct: Corrections,
+    math: Arithmetic,
+    *,
+    decays: bool,
+    applies: bool,
+) -> Results[jax.Array]:
+    """One step, unrounded. `leaf` has been widened from `dtypes`."""
+    grad = leaf.grad * hyper.grad_scale
+    mu = hyper.b1 * leaf.mu + hyper.one_minus_b1 * grad
+    nu = hyper.b2 * leaf.nu + hyper.one_minus_b2 * math.square(grad)
+    momentum = mu * correct.mu
+    if correct.grad is not None:
+        momentum += grad * correct.grad
+    variance = nu * correct.nu
+
+    # The float32 `nu` of a float16 parameter may come from a checkpoint that held it in float16.
+    if jnp.float16 in (dtypes.param, dtypes.nu):
+        is_lost = _is_lost_to_float16(leaf, math)
+        estimate = jnp.maximum(math.square(momentum), math.square(grad))  # exact if the gradient is steady
+        variance = jnp.where(is_lost, estimate, variance)
+        nu = jnp.where(is_lost, math.divide(estimate, correct.nu), nu)
+    if dtypes.nu == jnp.float16:
+        old_momentum = hyper.b1 * leaf.mu * correct.mu
+        variance = jnp.maximum(variance, _float16_floor(old_momentum, hyper, math))
+
+    direction = math.divide(momentum, math.sqrt(variance + hyper.eps_root) + hyper.eps)
+    if decays:
+        direction += hyper.weight_decay * leaf.param
+    change = hyper.learning_rate * direction
+    return Results(leaf.param - change if applies else -change, mu, nu)
+
+
+def _is_lost_to_float16(leaf: Leaf[jax.Array], math: Arithmetic) -> jax.Array:
+    """Whether `nu` has overflowed, which would freeze the parameter, or is 0 while `mu` is not, which would hurl it."""
+    has_vanished = (leaf.nu == 0.0) & (math.square(leaf.mu) >= _LEAST_FLOAT16**2)
+    return has_vanished | (leaf.nu == np.inf)
+
+
+def _float16_floor(old_momentum: jax.Array, hyper: Hyper[jax.Array], math: Arithmetic) -> jax.Array:
+    """A floor for the variance while `nu` stays in float16, which drops the squares of gradients under about 0.005.
 
     It keeps the old momentum's step to the learning rate, and to far less once that is too small for float16 to decay.
     It never exceeds what rounding can have taken: half the least float16 in each step that `nu` remembers.
     """
-    floor = jnp.where(squared_momentum > 0.0, squared_momentum + 2.0**-28, 0.0)
-    return jnp.minimum(floor, divide(2.0**-25, hyper.one_minus_b2))
-
-
-def advance(
-    leaf: Leaf,
-    hyper: Hyper,
-    correct: Corrections,
-    *,
-    applies: bool,
-    nu_dtype: np.dtype,
-    square: Callable[[Any], Any],
-    sqrt: Callable[[Any], Any],
-    divide: Callable[[Any, Any], Any],
-) -> tuple[Any, Any, Any]:
-    """The new parameter (or the update) and the new moments, unrounded. A `weight_decay` of None means no decay."""
-    grad = leaf.grad * hyper.grad_scale
-    mu = hyper.b1 * leaf.mu + hyper.one_minus_b1 * grad
-    nu = hyper.b2 * leaf.nu + hyper.one_minus_b2 * square(grad)
-    momentum = mu * correct.mu if correct.grad is None else mu * correct.mu + grad * correct.grad
-    variance = nu * correct.nu
-    if nu_dtype == jnp.float16:
-        variance = jnp.maximum(variance, _lost_variance(square(hyper.b1 * leaf.mu * correct.mu), hyper, divide))
-    direction = divide(momentum, sqrt(variance + hyper.eps_root) + hyper.eps)
-    if hyper.weight_decay is not None:
-        direction += hyper.weight_decay * leaf.param
-    change = hyper.learning_rate * direction
-    return leaf.param - change if applies else -change, mu, nu
+    squared = math.square(old_momentum)
+    floor = jnp.where(squared > 0.0, squared + _LEAST_FLOAT16 / 16, 0.0)
+    return jnp.minimum(floor, math.divide(_LEAST_FLOAT16 / 2, hyper.one_minus_b2))

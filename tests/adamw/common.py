@@ -69,10 +69,26 @@ def assert_accurate(got, want):
         assert_close(a, b, BOUNDS[a.dtype.name] if a.dtype.itemsize == 2 else EXACT_FLOAT32)
 
 
+def applied_if_rounded(params, updates, rounds):
+    """An update that leads to a rounded parameter is only as fine as that parameter, so it is judged by the sum."""
+    return jax.tree.map(lambda p, u: optax.apply_updates(p, u) if rounds and p.itemsize == 2 else u, params, updates)
+
+
+def expected_output(method, params, updates, rounds):
+    """The oracle's parameters after `step`, or what `applied_if_rounded` should make of `update`."""
+
+    def one(param, update):
+        is_applied = method == "step" or (rounds and param.itemsize == 2)
+        return _wide(param) + update if is_applied else update
+
+    return jax.tree.map(one, params, updates)
+
+
 def assert_matches_oracle(result, method, grads, state, params, **options):
     updates, adam = oracle(grads, state[0], params, **options)
-    first = jax.tree.map(np.add, _wide(params), updates) if method == "step" else updates
-    assert_accurate((result[0], result[1][0]), (first, adam))
+    rounds = options.get("stochastic_rounding") is not False
+    got = result[0] if method == "step" else applied_if_rounded(params, result[0], rounds)
+    assert_accurate((got, result[1][0]), (expected_output(method, params, updates, rounds), adam))
     assert jax.tree.map(lambda x: x.dtype, result[1]) == jax.tree.map(lambda x: x.dtype, state)
 
 

@@ -84,8 +84,6 @@ def test_adam_goes_by_its_own_name():
         adam(SCHEDULE).update(PARAMS, state)
     with pytest.raises(ValueError, match=r"must have the shape of grads\['w'\]"):
         tx.update({"w": PARAMS["w"].T}, state)
-    with pytest.warns(UserWarning, match="^adam is storing nu in float16"):
-        tx.init(np.ones(2, "float16"))
 
 
 def test_a_chain_has_step_if_its_last_member_does():
@@ -93,6 +91,15 @@ def test_a_chain_has_step_if_its_last_member_does():
     assert hasattr(jax.tree.map(lambda f: f, tx), "step")
     assert not hasattr(tx._replace(update=lambda *_: None), "step")
     assert not hasattr(chain(adam(0.1), optax.scale(2.0)), "step")
+
+
+def test_a_chain_keeps_a_step_that_is_not_ours():
+    class Halving(optax.GradientTransformation):
+        def step(self, grads, state, params):
+            return optax.tree.scale(0.5, params), state
+
+    tx = chain(optax.clip(1.0), Halving(*optax.identity()))
+    assert_close(tx.step(PARAMS, tx.init(PARAMS), PARAMS)[0], [PARAMS["w"] / 2], EXACT_FLOAT32)
 
 
 def test_chain_errors():

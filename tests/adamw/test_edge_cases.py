@@ -78,12 +78,21 @@ def test_state_dtypes_stay_fixed_in_a_scan(implementation, method):
     assert_close(params, np.full(4, 0.625), 2e-2)
 
 
-def test_injected_hyperparameters_over_bfloat16(implementation):
-    params = jnp.ones(4, jnp.bfloat16)
-    with pytest.raises(ValueError, match=r"b2 .* bfloat16.*hyperparam_dtype=jnp\.float32"):
-        optax.inject_hyperparams(pallas_ops.adamw)(0.125, implementation=implementation).init(params)
-    tx = optax.inject_hyperparams(pallas_ops.adamw, hyperparam_dtype=jnp.float32)(0.125, implementation=implementation)
-    assert_close(advance(tx, "update", params, tx.init(params), params)[0], np.full(4, 0.875), 1e-6)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_injected_hyperparameters_over_16_bits(implementation, dtype, recwarn):
+    """Their dtype rounds the default b2 to 1, or the default eps to 0."""
+    grads, params = jnp.array([1, 0], dtype), jnp.ones(2, dtype)
+
+    def check(hyperparam_dtype):
+        make = optax.inject_hyperparams(pallas_ops.adam, hyperparam_dtype=hyperparam_dtype)
+        tx = make(0.125, implementation=implementation)
+        new, state = advance(tx, "update", grads, tx.init(params), params)
+        assert_close((new, state.inner_state[0].nu), (np.array([0.875, 1]), np.array([1e-3, 0])), 0.03)
+
+    check(jnp.float32)
+    assert not recwarn
+    with pytest.warns(UserWarning, match=rf"arrived in {dtype}.*hyperparam_dtype=jnp\.float32"):
+        check(None)
 
 
 def test_nnx_optimizer_shows_init_and_update_different_trees(implementation):
@@ -112,14 +121,3 @@ def test_arguments_are_not_modified_and_may_be_one_array(implementation):
     result = jax.jit(lambda x: tx.step(x, jax.tree.map(lambda leaf: x if leaf.ndim else leaf, state), x))(x)
     assert_matches_oracle(result, "step", np.ones(4), state, np.ones(4), learning_rate=0.1)
     assert_same_bits(x, np.ones(4, np.float32))
-
-
-@both_methods
-def test_float16_moments_take_steps_near_the_learning_rate(implementation, method):
-    """The square of a gradient of 1e-3 is below float16's range."""
-    tx, params = pallas_ops.adamw(1e-3, implementation=implementation), jnp.ones(4, jnp.float16)
-    with pytest.warns(UserWarning, match="nu_dtype") as caught:
-        state = tx.init(params)
-        for grad in (1e-3, 0, 0):
-            params, state = advance(tx, method, jnp.full(4, grad, jnp.float16), state, params)
-    assert len(caught) == 1 and (params >= 1 - 4e-3).all() and (params < 1).all()

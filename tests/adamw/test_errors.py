@@ -32,6 +32,9 @@ PARAMS = {"layer": {"w": np.ones((2, 3), np.float32)}}
         ({"max_grad_norm": True}, TypeError, "max_grad_norm must be a real number"),
         ({"mu_dtype": jnp.int8}, TypeError, "mu_dtype must be None or a floating-point dtype"),
         ({"nu_dtype": "half precision"}, TypeError, "nu_dtype must be None or a floating-point dtype"),
+        ({"nu_dtype": jnp.float8_e4m3fn}, TypeError, "nu_dtype must be .* of at least 16 bits"),
+        ({"mu_dtype": "float8_e5m2"}, TypeError, "mu_dtype must be .* of at least 16 bits"),
+        ({"stochastic_rounding": "auto"}, TypeError, "stochastic_rounding must be True or False"),
         ({"nesterov": "yes"}, TypeError, "nesterov must be True or False"),
         ({"implementation": "triton"}, ValueError, "implementation must be"),
     ],
@@ -69,6 +72,14 @@ def test_bad_trees(implementation, method):
         run(PARAMS, optax.adamw(lambda count: 0.1).init(PARAMS), PARAMS)
     with pytest.raises(ValueError, match=r"scalar step counts, but has one of shape \(3,\)"):
         run(PARAMS, (state[0]._replace(count=np.arange(3)), *state[1:]), PARAMS)
+
+
+def test_moments_of_8_bits_are_refused_wherever_they_come_from():
+    tx = pallas_ops.adamw(0.1)
+    with pytest.raises(TypeError, match=r"params\['layer'\]\['w'\] is float8_e4m3fn, but its moments need"):
+        tx.init(optax.tree.cast(PARAMS, jnp.float8_e4m3fn))
+    with pytest.raises(TypeError, match=r"the state's mu\['layer'\]\['w'\] must have at least 16 bits"):
+        tx.step(PARAMS, optax.adamw(0.1, mu_dtype=jnp.float8_e5m2).init(PARAMS), PARAMS)
 
 
 def test_init_takes_types_as_optax_does():

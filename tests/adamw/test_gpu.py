@@ -8,7 +8,15 @@ import pytest
 
 import pallas_ops
 from pallas_ops._adamw import plan
-from tests.adamw.common import SLICED_USES, assert_matches_oracle, both_methods, oracle, random_tree, warm_state
+from tests.adamw.common import (
+    SLICED_USES,
+    advance,
+    assert_matches_oracle,
+    both_methods,
+    oracle,
+    random_tree,
+    warm_state,
+)
 from tests.support.accuracy import DTYPES, assert_close, assert_same_bits
 
 pytestmark = pytest.mark.gpu
@@ -28,10 +36,26 @@ def check(shapes, dtype="float32", method="step", **options):
 
 @both_methods
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_values_are_right_and_the_same_every_time(method, dtype):
-    run, args, result = check(SHAPES, dtype, method, **OPTIONS, skip_nonfinite=True, stochastic_rounding=True)
+@pytest.mark.parametrize("rounding", [None, False])
+def test_values_are_right_and_the_same_every_time(method, dtype, rounding):
+    run, args, result = check(SHAPES, dtype, method, **OPTIONS, skip_nonfinite=True, stochastic_rounding=rounding)
     for _ in range(10):
         assert_same_bits(run(*args), result)
+
+
+@both_methods
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_both_paths_round_alike(method, dtype):
+    """Their float32 results differ in the last bits, so now and then the same noise falls on different sides."""
+    grads, params = (random_tree(seed, {"w": (1031, 1031)}, dtype, scale=0.02) for seed in (0, 1))
+
+    def run(implementation):
+        tx = pallas_ops.adamw(2e-5, implementation=implementation)
+        new, (adam, *_) = jax.jit(advance, static_argnums=(0, 1))(tx, method, grads, tx.init(params), params)
+        return [np.asarray(x) for x in jax.tree.leaves((new, adam)) if x.dtype == dtype]
+
+    for got, want in zip(run("mosaic"), run("xla"), strict=True):
+        assert np.mean(got != want) < 0.01
 
 
 @both_methods
@@ -69,7 +93,7 @@ def test_more_than_2_to_the_31_elements():
     size, last = 2**31 + 4099, 8200
     tail_grads, tail_params = (random_tree(seed, {"w": (last,)}, "bfloat16")["w"] for seed in (0, 1))
     options = {"learning_rate": 0.25, "weight_decay": 1.0, "max_grad_norm": 1.0}
-    tx = pallas_ops.adamw(**options, implementation="mosaic")
+    tx = pallas_ops.adamw(**options, stochastic_rounding=False, implementation="mosaic")
 
     @jax.jit
     def run(tail_grads, tail_params):

@@ -69,6 +69,14 @@ def test_the_most_demanding_kernel_does_not_spill():
     assert len(found) == 2 and all(registers <= 128 and not spilled for registers, spilled in found)
 
 
+@pytest.mark.parametrize(("dtype", "loaded_bytes"), [("bfloat16", 8 * 8), ("float16", 8 * 12)])
+def test_rounding_leaves_room_for_enough_loads_in_flight(dtype, loaded_bytes):
+    """With a register for each byte that a thread loads, a multiprocessor's threads have about 64 KiB in flight."""
+    tx, params = pallas_ops.adamw(0.1, implementation="mosaic"), types((2**24,), dtype=dtype)
+    ((registers, spilled),) = resources.kernel_resources(*in_donation_order(tx, params))
+    assert registers <= loaded_bytes and not spilled
+
+
 @both_methods
 def test_arguments_are_passed_in_the_order_that_kernels_index_them(method, tmp_path, monkeypatch):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
@@ -88,8 +96,9 @@ def test_arguments_are_passed_in_the_order_that_kernels_index_them(method, tmp_p
 
 
 @pytest.mark.parametrize("style", ["explicit", "shard_map"])
-@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 1.0, "stochastic_rounding": True}], ids=["plain", "clipped"])
-def test_four_gpus_update_their_own_shards(style, options):
+@pytest.mark.parametrize("clips", [False, True], ids=["plain", "clipped and rounded"])
+def test_four_gpus_update_their_own_shards(style, clips):
+    options = {"max_grad_norm": 1.0} if clips else {"stochastic_rounding": False}
     tx = pallas_ops.adamw(0.1, mu_dtype="bfloat16", **options, implementation="mosaic")
     step, *args = in_donation_order(tx, types((4096, 512), (512, 4096), (512,)))
     own = [P("d"), P(None, "d"), P()]
@@ -97,7 +106,7 @@ def test_four_gpus_update_their_own_shards(style, options):
     if style == "shard_map":
         step = jax.shard_map(step, in_specs=specs, out_specs=specs[1:])
     compiled = offline.compile_for(step, *args, specs=specs, donate_argnums=(1, 2))
-    assert offline.collectives(compiled) == ["all-reduce"] * bool(options)
+    assert offline.collectives(compiled) == (["all-reduce"] if clips else [])
     # Sharded leaves and the replicated one are apart where a norm, noise or shard_map tells them apart.
-    assert offline.kernel_count(compiled) == (4 if options else 2 if style == "shard_map" else 1)
+    assert offline.kernel_count(compiled) == (4 if clips else 2 if style == "shard_map" else 1)
     assert compiled.memory_analysis().temp_size_in_bytes < 2**16 and "[4096,512]" not in compiled.as_text()

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import pallas_ops
-from tests.adamw.common import assert_matches_oracle, both_methods, both_paths, random_tree, train, warm_state
+from tests.adamw.common import advance, assert_matches_oracle, both_methods, both_paths, random_tree, train, warm_state
 from tests.support.accuracy import assert_same_bits
 
 SIZE = 8192
@@ -71,6 +71,44 @@ def test_nan_and_infinity_survive(implementation):
     assert np.isposinf(nudged(implementation, 0.5, grad=np.inf)[2:]).all()
 
 
+def moved(implementation, method, params, change):
+    """`params - change`, as one step rounds it. A first step is the learning rate times `grad / (|grad| + eps)`."""
+    tx = pallas_ops.adam(2.0**40, b1=0, b2=0, eps=2.0**40, implementation=implementation)
+    grads = np.float32(change)
+    return np.float64(advance(tx, method, grads, tx.init(grads), params)[0])
+
+
+@both_paths
+@both_methods
+def test_float16_has_no_bias_at_any_magnitude(implementation, method):
+    least, least_normal = 2.0**-24, 2.0**-14
+    pairs = [(0, least), (-3 * least, -2 * least), (least_normal - least, least_normal), (1 - 2.0**-11, 1)]
+    pairs += [(-least_normal, -least_normal - least), (least, 0), (-least, 0)]
+    start, end = np.array(pairs).T[..., None] * np.ones(2048)
+    new = moved(implementation, method, np.float16(start), 0.3 * (start - end))
+    assert ((new == start) | (new == end)).all()
+    np.testing.assert_allclose((new == end).mean(axis=1), 0.3, atol=SIGMAS * np.sqrt(0.3 * 0.7 / 2048))
+
+
+@both_paths
+@both_methods
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_value_that_needs_no_rounding_stays_as_it_is(implementation, method, dtype):
+    """Every value of the dtype, but for bfloat16's subnormals, which a CPU flushes to zero."""
+    every = np.arange(2**16, dtype=np.uint16).view(jnp.dtype(dtype))
+    with np.errstate(invalid="ignore"):
+        values = every[~(abs(np.float32(every)) < np.finfo(np.float32).tiny)]
+        np.testing.assert_array_equal(moved(implementation, method, values, np.zeros(len(values))), np.float64(values))
+
+
+@both_paths
+@both_methods
+def test_float16_overflows_only_where_rounding_to_nearest_does(implementation, method):
+    params = np.float16([65504, -65504, 65504, -65504, 1, 1]).repeat(64)
+    new = moved(implementation, method, params, np.repeat([-15, 15, -17, 17, np.nan, np.inf], 64))
+    np.testing.assert_array_equal(new, np.repeat([65504, -65504, np.inf, -np.inf, np.nan, np.nan], 64))
+
+
 @both_paths
 @both_methods
 def test_values_are_as_accurate_and_other_dtypes_are_left_alone(implementation, method):
@@ -94,7 +132,7 @@ def test_small_steps_add_up_over_3000(implementation):
 
 def test_small_steps_add_up_on_the_kernel():
     """The run above, cut to what the interpreter does in two seconds. Each step is under half an ulp."""
-    tx = pallas_ops.adamw(1e-3, weight_decay=0, stochastic_rounding=True, implementation="mosaic")
+    tx = pallas_ops.adamw(1e-3, weight_decay=0, implementation="mosaic")
     params, _ = train(tx, ones := jnp.ones(1024, jnp.bfloat16), ones, steps=50)
     np.testing.assert_allclose(np.asarray(params, np.float32).mean(), 0.95, atol=2e-3)
 

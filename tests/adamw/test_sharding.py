@@ -70,9 +70,8 @@ def test_moments_may_be_sharded_where_parameters_are_not(implementation):
 
 
 @both_paths
-@both_styles
-def test_shards_round_independently_and_replicas_agree(implementation, style):
-    tx = pallas_ops.adamw(2.0**-9, weight_decay=1, stochastic_rounding=True, implementation=implementation)
+def test_shards_round_independently_and_replicas_agree(implementation):
+    tx = pallas_ops.adamw(2.0**-9, weight_decay=1, implementation=implementation)
     params = {"split": jnp.ones((2, 1024), jnp.bfloat16), "whole": jnp.ones(1024, jnp.bfloat16)}
     specs = {"split": P("x"), "whole": P()}
 
@@ -80,11 +79,32 @@ def test_shards_round_independently_and_replicas_agree(implementation, style):
         return tx.step(jax.tree.map(jnp.zeros_like, params), tx.init(params), params)[0]
 
     with mesh():
-        new = spread(step, style, (specs,), specs)(params)
+        new = spread(step, "explicit", (specs,), specs)(params)
     for x in new.values():
         for a, b in itertools.combinations(x.addressable_shards, 2):
             agreement = np.mean(np.asarray(a.data) == np.asarray(b.data))
             assert agreement == 1 if a.index == b.index else abs(agreement - 0.5) < 0.07
+
+
+@both_paths
+@pytest.mark.parametrize("style", ["gathered", "unchecked", "pmap"])
+def test_replicas_agree_where_types_cannot_tell_them_from_shards(implementation, style):
+    norm_axes = None if style == "gathered" else "d"
+    tx = pallas_ops.adamw(2.0**-9, weight_decay=1, norm_axes=norm_axes, implementation=implementation)
+
+    def step(part):
+        params = jax.lax.all_gather(part, "d", tiled=True)
+        return tx.step(jnp.zeros_like(params), tx.init(params), params)[0]
+
+    parts = np.ones((4, 256), jnp.bfloat16)
+    if style == "pmap":
+        new = jax.pmap(step, "d")(parts)
+    else:
+        with jax.set_mesh(jax.make_mesh((4,), ("d",))):
+            step = jax.shard_map(step, in_specs=P("d"), out_specs=P("d"), check_vma=style == "gathered")
+            new = jax.jit(step)(jax.device_put(parts, P("d")))
+    copies = np.float32(new).reshape(4, 1024)
+    assert (copies == copies[0]).all() and abs(np.mean(copies < 1) - 0.5) < 0.07
 
 
 @both_paths
@@ -114,7 +134,7 @@ def test_derivatives_on_a_mesh(style):
 
 @both_paths
 @pytest.mark.parametrize(("norm_axes", "norm"), [((), 0.8), ("x", 0.8 * 2**0.5), (("x", "y"), 1.6), (None, 1.6)])
-def test_norm_axes_with_a_gathered_gradient(implementation, norm_axes, norm):
+def test_norm_axes_with_gathered_parameters(implementation, norm_axes, norm):
     tx = pallas_ops.adamw(0.1, b1=0, max_grad_norm=1, norm_axes=norm_axes, implementation=implementation)
 
     @jax.shard_map(in_specs=P(("x", "y")), out_specs=P(("x", "y")))
@@ -128,6 +148,24 @@ def test_norm_axes_with_a_gathered_gradient(implementation, norm_axes, norm):
             np.full(16, 0.4 / max(norm, 1)),
             2e-5,
         )
+
+
+@both_paths
+@pytest.mark.parametrize("case", ["step", "update with no params", "invarying"])
+def test_a_gathered_gradient_counts_once_by_default(implementation, case):
+    tx, axes = pallas_ops.adam(0.1, b1=0, max_grad_norm=1, implementation=implementation), ("x", "y")
+
+    @jax.shard_map(in_specs=(P(axes), P()), out_specs=P(axes))
+    def clipped(part, params):
+        grad = jax.lax.all_gather(part, axes, tiled=True, to="invarying" if case == "invarying" else "varying")
+        if case == "update with no params":
+            return tx.update(grad, tx.init(params))[1][0].mu
+        params = grad if case == "invarying" else params
+        return tx.step(grad, tx.init(params), params)[1][0].mu
+
+    with mesh():
+        got = jax.jit(clipped)(jax.device_put(np.full(4, 3, "f4"), P(axes)), jnp.ones(4))
+    assert_close(got, np.full(16, 0.5), 2e-5)
 
 
 @both_paths

@@ -8,7 +8,7 @@ import optax
 import pytest
 
 import pallas_ops
-from tests.adamw.common import advance, assert_matches_oracle, both_paths, random_tree, warm_state
+from tests.adamw.common import advance, assert_matches_oracle, both_methods, both_paths, random_tree, warm_state
 from tests.support.accuracy import assert_close, assert_same_bits
 
 SHAPES = {"bias": (7,), "kernel": (3, 701), "scale": ()}  # Stacked, these start at every alignment.
@@ -91,7 +91,8 @@ def test_second_derivatives(implementation):
 
 
 @both_paths
-def test_stochastic_rounding_passes_derivatives_through(implementation):
+@both_methods
+def test_stochastic_rounding_passes_derivatives_through(implementation, method):
     tx = pallas_ops.adamw(0.5, weight_decay=0.5, stochastic_rounding=True, implementation=implementation)
     ones = jnp.ones(8, jnp.bfloat16)
-    assert_same_bits(jax.grad(lambda p: tx.step(ones, tx.init(ones), p)[0].sum())(ones), 0.75 * ones)
+    assert_same_bits(jax.grad(lambda p: advance(tx, method, ones, tx.init(ones), p)[0].sum())(ones), 0.75 * ones)

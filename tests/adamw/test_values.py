@@ -77,10 +77,11 @@ def test_a_norm_under_the_limit_clips_nothing(implementation):
 
 @both_paths
 @both_methods
-def test_mixed_dtypes(implementation, method):
+@pytest.mark.parametrize("stochastic_rounding", [None, False])
+def test_mixed_dtypes(implementation, method, stochastic_rounding):
     pairs = [("bfloat16", "float32"), ("float16", "float16"), ("float32", "bfloat16"), ("float16", "bfloat16")]
     params, grads = ([random_tree(i, {"w": (43,)}, pair[i])["w"] for pair in pairs] for i in (0, 1))
-    first, _ = check(implementation, method, grads, params)
+    first, _ = check(implementation, method, grads, params, stochastic_rounding=stochastic_rounding)
     promoted = ["float32", "float16", "float32", "float32"]
     assert [x.dtype.name for x in first] == ([param for param, _ in pairs] if method == "step" else promoted)
 

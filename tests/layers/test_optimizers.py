@@ -18,11 +18,18 @@ OURS = {
     "step": lambda: pallas_ops.adamw(0.1, weight_decay=0.1, implementation="mosaic"),
     "chain": lambda: optax.chain(pallas_ops.adamw(0.1, weight_decay=0.1)),
     "our chain": lambda: pallas_ops.chain(pallas_ops.adamw(0.1, weight_decay=0.1)),
+    "partition": lambda: by_rank(pallas_ops, OURS["step"]()),
 }
+
+
+def by_rank(library, tx):
+    return library.partition({2: tx, 1: optax.sgd(0.1, 0.9)}, lambda params: jax.tree.map(jnp.ndim, params))
 
 
 def optax_like(kind):
     tx = optax.adamw(0.1, weight_decay=0.1)
+    if kind == "partition":
+        return by_rank(optax, tx)
     return optax.chain(tx) if "chain" in kind else tx
 
 
@@ -41,7 +48,7 @@ def trained_nnx(cls, tx, wrt):
 
 @pytest.mark.parametrize(
     ("kind", "wrt"),
-    [("step", nnx.Param), ("step", nnx.PathContains("bias")), ("chain", nnx.Param), ("our chain", nnx.Param)],
+    [*((kind, nnx.Param) for kind in OURS), ("step", nnx.PathContains("bias"))],
 )
 def test_nnx_optimizer(kind, wrt, caplog):
     with caplog.at_level("INFO", "pallas_ops"):
@@ -52,7 +59,7 @@ def test_nnx_optimizer(kind, wrt, caplog):
     assert (updates is None) == ("adamw.step" in caplog.text) == ("has no step" not in caplog.text) == (kind != "chain")
 
 
-@pytest.mark.parametrize(("kind", "fp8"), [("step", False), ("step", True), ("chain", False), ("our chain", False)])
+@pytest.mark.parametrize(("kind", "fp8"), [*((kind, False) for kind in OURS), ("step", True)])
 def test_linen_train_state(kind, fp8, caplog):
     params = {"params": {"w": X}, OVERWRITE_WITH_GRADIENT: {"scale": X[0]}} if fp8 else {"w": X}
 

@@ -1,6 +1,6 @@
 """Opens the files of one stored format, each with its library's usual tool.
 
-Each case has a checkpoint, and an .npz of what the commit that wrote it computed from it. Optimizers were saved after
+A case has a checkpoint, and an .npz of what the commit that wrote it computed from it. Optimizers were saved after
 some steps. The files must never be regenerated: if a test fails, fix the package. A new format gets a new folder.
 """
 

@@ -12,9 +12,11 @@ import jax.numpy as jnp
 
 from pallas_ops._core import simt
 
+_ADDRESS_BYTES = 8
+
 
 def choose(
-    kernel: str, arguments: Sequence[simt.Pointer], columns: Sequence[Sequence[simt.Pointer]], slot: simt.Scalar
+    kernel: str, arguments: Sequence[simt.Pointer], columns: Sequence[Sequence[simt.Pointer]], slot: simt.Int
 ) -> list[simt.Pointer]:
     """`column[slot]` for each column.
 
@@ -27,19 +29,25 @@ def choose(
     positions = {id(pointer): position for position, pointer in enumerate(arguments)}
     starts = tuple(positions[id(column[0])] for column in columns)
     words = [word for pointer in arguments for word in pointer.words]
-    slot_operand = 2 * len(columns)
-    operands = [f"${slot_operand + 1 + i}" for i in range(len(words))]
-    code = (
-        f"/* arguments: {' '.join(operands)} */ .reg .b64 base, entry, address; .reg .b32 low, high; .reg .pred moved; "
-        f"mov.u64 base, {kernel}_mosaic_gpu_kernel_param_0; "
-        f"ld.param.u64 address, [base + {8 * (len(arguments) - 1)}]; mov.b64 {{low, high}}, address; "
-        f"setp.ne.b32 moved, low, {operands[-2]}; @moved trap; mad.wide.s32 entry, ${slot_operand}, 8, base; "
-    ) + " ".join(
-        f"ld.param.u64 address, [entry + {8 * start}]; mov.b64 {{${2 * i}, ${2 * i + 1}}}, address;"
-        for i, start in enumerate(starts)
-    )
+    # The code's operands are the two words of each chosen address, then `slot`, and then every argument's words.
+    result_count = 2 * len(columns)
+    slot_operand = f"${result_count}"
+    word_operands = [f"${result_count + 1 + i}" for i in range(len(words))]
+    last_low_word = word_operands[-2]
+    lines = [
+        f"/* arguments: {' '.join(word_operands)} */",  # for the tests
+        ".reg .b64 base, entry, address; .reg .b32 low, high; .reg .pred moved;",
+        f"mov.u64 base, {kernel}_mosaic_gpu_kernel_param_0;",
+        # Traps unless the last argument is where it should be.
+        f"ld.param.u64 address, [base + {_ADDRESS_BYTES * (len(arguments) - 1)}]; mov.b64 {{low, high}}, address;",
+        f"setp.ne.b32 moved, low, {last_low_word}; @moved trap;",
+        f"mad.wide.s32 entry, {slot_operand}, {_ADDRESS_BYTES}, base;",
+    ]
+    for i, start in enumerate(starts):
+        lines.append(f"ld.param.u64 address, [entry + {_ADDRESS_BYTES * start}];")
+        lines.append(f"mov.b64 {{${2 * i}, ${2 * i + 1}}}, address;")
     # Having every address as an operand is what keeps the compiler from dropping it from the arguments.
-    chosen = simt.emit("choose_arguments", code, [jnp.int32] * (2 * len(columns)), slot, *words, starts=starts)
+    chosen = simt.emit("choose_arguments", " ".join(lines), [jnp.int32] * result_count, slot, *words, starts=starts)
     return [
         simt.Pointer((chosen[2 * i], chosen[2 * i + 1]), column[0].dtype, column[0].space)
         for i, column in enumerate(columns)

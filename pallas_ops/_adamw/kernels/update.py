@@ -7,8 +7,9 @@ bias corrections from the count: that hides behind the loads, and a kernel of it
 """
 
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,93 +18,127 @@ from jax.experimental import pallas as pl
 
 from pallas_ops._adamw import rounding, rule
 from pallas_ops._adamw.kernels import arguments
-from pallas_ops._adamw.kernels.chunk import locate
+from pallas_ops._adamw.kernels.chunk import Access, locate
 from pallas_ops._adamw.plan import Plan
-from pallas_ops._adamw.rule import Hyper, Label, Leaf, Variant
+from pallas_ops._adamw.rule import Hyper, Leaf, LeafInfo, Results, Variant
 from pallas_ops._core import simt
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Bool, Float, Int, Pointer
 
 
-def tag_of(label: Label) -> int:
-    return 2 * label.number + label.decays
+class _Inputs[T](NamedTuple):
+    table: T
+    hyper: T  # `[groups, the fields of Hyper]`
+    step_count: T  # `[groups]`
+    key: T | None  # `[groups]`
+    grads: Sequence[T]
+    params: Sequence[T]  # Empty if they are updated in place, since they are outputs then.
 
 
-def _inverse_of_one_minus_exp(x: Scalar) -> Scalar:
+def tag_of(info: LeafInfo) -> int:
+    """A leaf's word in the plan's table."""
+    return 2 * info.number + (1 if info.decays else 0)
+
+
+def _inverse_of_one_minus_exp(x: jax.Array) -> jax.Array:
     """Near zero the difference cancels, and six terms of its series are within 1e-7."""
-    series: Scalar = 1.0
+    series: Float = 1.0
     for n in range(6, 1, -1):
         series = 1.0 + series * (x * (1 / n))
-    return simt.reciprocal(jnp.where(x > -0.25, (0.0 - x) * series, 1.0 - simt.exp2(x * float(np.log2(np.e)))))
+    return simt.reciprocal(jnp.where(x > -0.25, (0.0 - x) * series, 1.0 - simt.exp2(x * math.log2(math.e))))
 
 
-def _body(name: str, plan: Plan, variant: Variant, thread: simt.Thread, inputs: Any, outputs: Any, _: Pointer) -> None:
-    table, hypers, counts, keys, grads, params = inputs
-    chunk = locate(thread, table, plan)
-    hyper = Hyper(*simt.load(hypers + chunk.group * len(Hyper._fields), len(Hyper._fields)))
-    (count,) = simt.load(counts + chunk.group)
-    number, decays = simt.divide(chunk.tag, 2)
+_MATH = rule.Arithmetic(
+    square=lambda x: x * x,
+    sqrt=simt.sqrt,
+    divide=lambda x, y: x * simt.reciprocal(y),
+    inverse_of_one_minus_exp=_inverse_of_one_minus_exp,
+)
+
+
+def _name(variant: Variant) -> str:
+    return "adamw_step" if variant.applies else "adamw_update"
+
+
+def _body(
+    plan: Plan,
+    variant: Variant,
+    thread: simt.Thread,
+    inputs: _Inputs[Pointer],
+    outputs: Results[Sequence[Pointer]],
+    _shared: Pointer,
+) -> None:
+    chunk = locate(thread, inputs.table, plan)
+    hyper = Hyper(*simt.load(inputs.hyper + chunk.group * len(Hyper._fields), len(Hyper._fields)))
+    (count,) = simt.load(inputs.step_count + chunk.group)
+    leaf_number, decays = simt.divide(chunk.tag, 2)
     hyper = hyper._replace(weight_decay=jnp.where(decays == 1, hyper.weight_decay, 0.0))
-    proceed = hyper.skip == 0.0 if variant.skip_nonfinite else True
+    proceeds: Bool = hyper.skip == 0.0 if variant.may_skip else True
 
-    every = jax.tree.leaves((inputs, outputs), is_leaf=lambda x: isinstance(x, Pointer))
-    columns = [grads, *outputs] if variant.applies else [grads, params, *outputs]
-    starts = [chunk.start(array) for array in arguments.choose(name, every, columns, chunk.slot)]
-    sources, targets = Leaf(*starts[:2], *starts[-2:]), starts[-3:]
-    noisy = variant.noisy(Leaf(*(source.dtype for source in sources)))
-    if any(noisy):
-        key = rounding.fold_in(simt.load(keys + chunk.group)[0], number.astype(jnp.uint32))
+    every = jax.tree.leaves((inputs, outputs), is_leaf=lambda node: isinstance(node, Pointer))
+    read_only = [inputs.grads] if variant.applies else [inputs.grads, inputs.params]
+    arrays = arguments.choose(_name(variant), every, [*read_only, *outputs], chunk.slot)
+    starts = [chunk.start(array) for array in arrays]
+    targets = Results(*starts[len(read_only) :])
+    sources = Leaf(grad=starts[0], param=targets.output if variant.applies else starts[1], mu=targets.mu, nu=targets.nu)
+    dtypes = Leaf(*(source.dtype for source in sources))
 
-    def advance(element: Leaf, position: Scalar, correct: rule.Corrections) -> Sequence[Scalar]:
-        results: Sequence[Scalar] = rule.advance(
-            element,
-            hyper,
-            correct,
-            applies=variant.applies,
-            nu_dtype=sources.nu.dtype,
-            square=lambda x: x * x,
-            sqrt=simt.sqrt,
-            divide=lambda x, y: x * simt.reciprocal(y),
-        )
-        if any(noisy):
-            in_tensor = (chunk.number * plan.chunk + position).astype(jnp.uint32)
-            results = rounding.round_results(results, noisy, key, in_tensor)
-        if variant.skip_nonfinite and not variant.applies:
-            results = [jnp.where(proceed, results[0], 0.0), *results[1:]]
+    leaf_key = None
+    if inputs.key is not None and any(variant.is_stochastic(dtypes)):
+        (key,) = simt.load(inputs.key + chunk.group)
+        leaf_key = rounding.fold_in(key, jnp.asarray(leaf_number).astype(jnp.uint32))
+
+    def advance(element: Leaf[jax.Array], position: Int, correct: rule.Corrections) -> Results[jax.Array]:
+        results = rule.advance(element, dtypes, hyper, correct, _MATH, decays=True, applies=variant.applies)
+        if leaf_key is not None:
+            in_tensor = jnp.asarray(chunk.number * plan.chunk + position).astype(jnp.uint32)
+            noise = rounding.noise_of(leaf_key, in_tensor)
+            results = rounding.round_results(results, element.param, dtypes, variant, noise)
+        if variant.may_skip and not variant.applies:
+            results = results._replace(output=jnp.where(proceeds, results.output, 0.0))
         return results
 
-    def process(places: Sequence[tuple[Scalar, Scalar]], width: int) -> None:
-        @pl.when(places[0][1] & (proceed if variant.applies else True))
+    def process(accesses: Sequence[Access], width: int) -> None:
+        # A skipped step in place has nothing to write. A skipped update still writes its zeros.
+        @pl.when(accesses[0].exists & (proceeds if variant.applies else True))
         def _() -> None:
-            loaded = [[simt.load(source + start, width, exists) for source in sources] for start, exists in places]
-            correct = rule.corrections(hyper, count.astype(jnp.float32), variant.nesterov, _inverse_of_one_minus_exp)
-            for (start, exists), vectors in zip(places, loaded, strict=True):
-                elements = map(Leaf._make, zip(*vectors, strict=True))
-                first, mu, nu = zip(*(advance(x, start + i, correct) for i, x in enumerate(elements)), strict=True)
-                simt.store(targets[0] + start, first, exists)
-                simt.store(targets[1] + start, mu, exists & proceed)
-                simt.store(targets[2] + start, nu, exists & proceed)
+            # All the loads come first, so that they are in flight together.
+            loaded = [[simt.load(source + start, width, exists) for source in sources] for start, exists in accesses]
+            correct = rule.corrections(hyper, count.astype(jnp.float32), variant.nesterov, _MATH)
+            for (start, exists), vectors in zip(accesses, loaded, strict=True):
+                elements = [Leaf(*values) for values in zip(*vectors, strict=True)]
+                results = [advance(element, start + i, correct) for i, element in enumerate(elements)]
+                simt.store(targets.output + start, [new.output for new in results], exists)
+                simt.store(targets.mu + start, [new.mu for new in results], exists & proceeds)
+                simt.store(targets.nu + start, [new.nu for new in results], exists & proceeds)
 
     process(chunk.vectors(thread), plan.vector)
     if plan.ragged:
-        process([chunk.fringe(thread)], 1)
+        process([chunk.remainder(thread)], 1)
 
 
 @functools.partial(jax.jit, static_argnames=("plan", "variant"))  # so that launches of the same types are traced once
 def update(
-    leaves: Sequence[Leaf], table: Any, hyper: jax.Array, count: jax.Array, key: Any, *, plan: Plan, variant: Variant
-) -> list[Sequence[jax.Array]]:
-    """Each leaf's new parameter (or update) and moments. All arrays but the table start with the group axis."""
+    leaves: Sequence[Leaf[jax.Array]],
+    table: np.ndarray,
+    hyper: jax.Array,
+    count: jax.Array,
+    key: jax.Array | None,
+    *,
+    plan: Plan,
+    variant: Variant,
+) -> list[Results[jax.Array]]:
+    """Each leaf's results. All arrays but the table start with the group axis."""
     grads, params, mus, nus = zip(*leaves, strict=True)
-    name, first = "adamw_step", params
+    outputs = Results(output=params, mu=mus, nu=nus)
     if not variant.applies:
-        dtype = variant.result_dtypes(Leaf(*(x.dtype for x in leaves[0])))[0]
-        name, first = "adamw_update", tuple(jax.ShapeDtypeStruct(param.shape, dtype) for param in params)
+        dtype = variant.result_dtypes(rule.dtypes_of(leaves[0])).output
+        outputs = outputs._replace(output=tuple(jax.ShapeDtypeStruct(param.shape, dtype) for param in params))
     results = simt.launch(
-        functools.partial(_body, name, plan, variant),
-        name=name,
+        functools.partial(_body, plan, variant),
+        name=_name(variant),
         blocks=plan.groups * plan.blocks,
         threads=plan.threads,
-        inputs=(table, hyper, count, key, grads, None if variant.applies else params),
-        outputs=(first, mus, nus),
+        inputs=_Inputs(table, hyper, count, key, grads, params=() if variant.applies else params),
+        outputs=outputs,
     )
-    return list(zip(*results, strict=True))
+    return [Results(*arrays) for arrays in zip(*results, strict=True)]
