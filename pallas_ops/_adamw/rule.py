@@ -120,7 +120,7 @@ def advance(
     correct: Corrections,
     math: Arithmetic,
     *,
-    decays: bool,
+    decays: bool | jax.Array,
     applies: bool,
 ) -> Results[jax.Array]:
     """One step, unrounded. `leaf` has been widened from `dtypes`."""
@@ -143,8 +143,10 @@ def advance(
         variance = jnp.maximum(variance, _float16_floor(old_momentum, hyper, math))
 
     direction = math.divide(momentum, math.sqrt(variance + hyper.eps_root) + hyper.eps)
-    if decays:
-        direction += hyper.weight_decay * leaf.param
+    if decays is not False:
+        decayed = direction + hyper.weight_decay * leaf.param
+        # A decay of zero would not do for the other leaves: it would turn an infinite parameter into NaN.
+        direction = decayed if decays is True else jnp.where(decays, decayed, direction)
     change = hyper.learning_rate * direction
     return Results(leaf.param - change if applies else -change, mu, nu)
 

@@ -29,6 +29,11 @@ def test_decay_is_decoupled_and_uses_the_old_parameter(implementation):
     np.testing.assert_allclose(state[0].mu, 0.1, rtol=1e-6)
 
 
+def test_an_infinite_parameter_that_does_not_decay_stays_as_it_is(implementation):
+    params, _ = first_step(implementation, jnp.zeros(4), jnp.full(4, -jnp.inf), mask=False)
+    assert jnp.isneginf(params).all()
+
+
 @both_methods
 def test_empty_scalar_and_none_leaves(implementation, method):
     shapes = {"a": (1,), "b": (1,), "c": (0,), "d": (1,), "e": (3, 0), "scalar": ()}

@@ -70,8 +70,8 @@ def _body(
     chunk = locate(thread, inputs.table, plan)
     hyper = Hyper(*simt.load(inputs.hyper + chunk.group * len(Hyper._fields), len(Hyper._fields)))
     (count,) = simt.load(inputs.step_count + chunk.group)
-    leaf_number, decays = simt.divide(chunk.tag, 2)
-    hyper = hyper._replace(weight_decay=jnp.where(decays == 1, hyper.weight_decay, 0.0))
+    leaf_number, decay_bit = simt.divide(chunk.tag, 2)
+    decays = decay_bit == 1
     proceeds: Bool = hyper.skip == 0.0 if variant.may_skip else True
 
     every = jax.tree.leaves((inputs, outputs), is_leaf=lambda node: isinstance(node, Pointer))
@@ -88,7 +88,7 @@ def _body(
         leaf_key = rounding.fold_in(key, jnp.asarray(leaf_number).astype(jnp.uint32))
 
     def advance(element: Leaf[jax.Array], position: Int, correct: rule.Corrections) -> Results[jax.Array]:
-        results = rule.advance(element, dtypes, hyper, correct, _MATH, decays=True, applies=variant.applies)
+        results = rule.advance(element, dtypes, hyper, correct, _MATH, decays=decays, applies=variant.applies)
         if leaf_key is not None:
             in_tensor = jnp.asarray(chunk.number * plan.chunk + position).astype(jnp.uint32)
             noise = rounding.noise_of(leaf_key, in_tensor)
