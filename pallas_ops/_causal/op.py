@@ -26,13 +26,22 @@ class Causal(binding.DifferentiableOp[Sequences, Weights, Plan, Plan]):
 
     def axes(self, data: Sequences, weights: Weights) -> PyTree:
         last = binding.channels(-1, data.x.shape[-1])
-        return Sequences(last, last, binding.WHOLE, binding.WHOLE, binding.WHOLE), last, last
+        of_data = Sequences(last, last, segment_ids=binding.WHOLE, resets=binding.WHOLE, lengths=binding.WHOLE)
+        return of_data, last, last
 
     def _problem(self, data: Sequences, weights: Weights) -> Problem:
-        (groups, batch, steps, channels), taps = data.x.shape, weights.kernel.shape[1]
-        dtypes = data.x.dtype, weights.kernel.dtype
-        has_segments = data.segment_ids is not None or data.resets is not None
-        return Problem(groups, batch, steps, channels, taps, *dtypes, self.silu, has_segments)
+        groups, batch, steps, channels = data.x.shape
+        return Problem(
+            groups,
+            batch,
+            steps,
+            channels,
+            taps=weights.kernel.shape[1],
+            x_dtype=data.x.dtype,
+            dtype=weights.kernel.dtype,
+            silu=self.silu,
+            has_segments=data.segment_ids is not None or data.resets is not None,
+        )
 
     def limit(self, card: Card, data: Sequences, weights: Weights) -> str | None:
         return limit(self._problem(data, weights))
