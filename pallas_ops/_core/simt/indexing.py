@@ -1,4 +1,8 @@
-"""Index arithmetic and conditions, in forms that cost no instruction where the answer is known at trace time."""
+"""Index arithmetic and conditions, in forms that cost no instruction where the answer is known at trace time.
+
+A kernel calls these thousands of times, so they use lax's primitives. An operator such as `+` goes through a `jit` of
+`jax.numpy`, which takes five times as long to trace.
+"""
 
 from collections.abc import Sequence
 
@@ -11,14 +15,18 @@ from pallas_ops._core.simt.ptx import emit
 from pallas_ops._core.simt.scalars import Bool, Int
 
 
+def _unsigned(x: Int) -> jax.Array | np.uint32:
+    return np.uint32(x % 2**32) if isinstance(x, int) else lax.convert_element_type(x, jnp.uint32)
+
+
 def divide(x: Int, divisor: int) -> tuple[Int, Int]:
     """`divmod` of a non-negative int32, without the sign corrections of `//` and `%`."""
     if divisor == 1:
         return x, 0
     if isinstance(x, int):
         return divmod(x, divisor)
-    quotient = lax.div(x.astype(jnp.uint32), np.uint32(divisor)).astype(jnp.int32)
-    return quotient, x - quotient * divisor
+    quotient = lax.convert_element_type(lax.div(_unsigned(x), _unsigned(divisor)), jnp.int32)
+    return quotient, lax.sub(x, lax.mul(quotient, divisor))
 
 
 def digits(number: Int, sizes: Sequence[int]) -> list[Int]:
@@ -50,7 +58,7 @@ def both(*conditions: Bool) -> Bool:
     result: Bool = True
     for condition in conditions:
         if condition is not True:
-            result = condition if result is True else result & condition
+            result = condition if result is True else lax.bitwise_and(result, condition)
     return result
 
 
@@ -61,4 +69,4 @@ def unknown(index: Int) -> jax.Array:
 
 def within(index: Int, size: Int) -> jax.Array:
     """`0 <= index < size` in one comparison."""
-    return lax.lt(jnp.asarray(index).astype(jnp.uint32), jnp.asarray(size).astype(jnp.uint32))
+    return lax.lt(_unsigned(index), _unsigned(size))

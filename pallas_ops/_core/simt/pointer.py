@@ -7,6 +7,7 @@ from typing import Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -45,7 +46,8 @@ class Pointer:
         """Moves by `index * stride` elements. `index` is an int32; the product may be larger."""
         size = stride * self.dtype.itemsize
         if self.space == "shared":
-            return dataclasses.replace(self, words=(self.words[0] + index * size,))
+            distance = index * size if isinstance(index, int) else lax.mul(index, size)
+            return dataclasses.replace(self, words=(lax.add(self.words[0], distance),))
         if abs(size) < 2**31:
             move = f"mad.wide.s32 a, $4, {size}, a;"
         else:
