@@ -12,7 +12,7 @@ from jax.extend.core import primitives
 
 from pallas_ops._conv import xla
 from pallas_ops._conv.lax_api import conv_general_dilated
-from pallas_ops._conv.op import ONE_GROUP
+from pallas_ops._conv.plan import ONE_GROUP
 from pallas_ops._conv.xla.equation import Equation
 from pallas_ops._core import checkpoint, options
 from pallas_ops._core.request import Request

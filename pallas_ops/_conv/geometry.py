@@ -1,14 +1,14 @@
 """Which source pixel meets which target pixel through which tap.
 
 The output and the input gradient are one kind of *pass*, from a source array to a target array: the gradient's pass
-is the transpose, with the cotangent as source and the taps reversed. The kernel gradient pairs the source of either
-pass with a *partner* array shaped like its target.
+is the transpose, which reads the output's cotangent with the taps reversed. The kernel gradient can be taken from
+either pass. It pairs that pass's source with the cotangent of its target, which for the transpose is the layer's input.
 """
 
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ _SMALL_SCRATCH_BYTES = 4 * 2**20  # Small layers may exceed their input's size, 
 
 
 class Term(NamedTuple):
-    """One product along an axis, in a tile's own numbering."""
+    """One product along an axis. Its target and its source are counted from the start of their tile."""
 
     target: int
     tap: int
@@ -35,64 +35,80 @@ class Axis:
     targets: int
     taps: int
     dilation: int
-    pad: int
+    pad: int  # before the first source
     down: int  # a forward pass's stride, or a transposed pass's `lhs_dilation`
     up: int = 1  # the other of the two
 
+    @classmethod
+    def pointwise(cls, size: int) -> "Axis":
+        """An axis on which each target reads its own source and no other."""
+        return cls(sources=size, targets=size, taps=1, dilation=1, pad=0, down=1)
+
     def transposed(self) -> "Axis":
-        pad = self.dilation * (self.taps - 1) - self.pad
-        return Axis(self.targets, self.sources, self.taps, self.dilation, pad, self.up, self.down)
+        pad = self.extent - 1 - self.pad
+        return Axis(self.targets, self.sources, self.taps, self.dilation, pad, down=self.up, up=self.down)
 
     @property
     def is_trivial(self) -> bool:
         return self.sources == self.targets == self.taps == 1 and self.pad == 0
 
     @property
+    def extent(self) -> int:
+        """The length of the window, with its dilation."""
+        return self.dilation * (self.taps - 1) + 1
+
+    @property
     def period_targets(self) -> int:
-        """The targets after which the pattern of taps repeats."""
+        """The targets in a *period*, after which the same taps land on sources again. Without an `up` it is one."""
         return self.up // math.gcd(self.up, self.down)
 
     @property
     def period_sources(self) -> int:
+        """How far the window moves in a period."""
         return self.down // math.gcd(self.up, self.down)
 
     @property
-    def pitch(self) -> int:
-        """The spacing of a tile's pixels. Those one dilation apart share sources as if there were no dilation."""
+    def spacing(self) -> int:
+        """Between a tile's pixels. Those one dilation apart share sources as neighbours would with no dilation."""
         return self.dilation if self.up == 1 else 1
 
     @property
     def phases(self) -> int:
-        """The interleaved sets of targets that the pitch makes."""
-        return min(self.pitch, self.targets)
+        """The number of interleaved sets of targets that the spacing makes."""
+        return min(self.spacing, self.targets)
 
     @property
     def periods(self) -> int:
         """In a phase."""
-        return ceil_div(self.targets, self.pitch * self.period_targets)
+        return ceil_div(self.targets, self.spacing * self.period_targets)
 
     def terms(self, targets: range) -> list[Term]:
-        """Those of some targets, in order. A tap lands on a source for one target of a period, or for none."""
-        found, period, shared = [], self.period_targets, math.gcd(self.up, self.down)
-        inverse = pow(self.period_sources, -1, period)
+        """The terms of some targets of a tile, in order."""
+        common = math.gcd(self.up, self.down)
+        inverse = pow(self.period_sources, -1, self.period_targets)
+        found = []
         for tap in range(self.taps):
+            # The tap lands on a source if `up` divides `offset + down * target`. That holds for one target of each
+            # period, or for none. Solving for it takes no longer with a huge `up`, as a search would.
             offset = -self.pad % self.up + self.dilation * tap
-            first = -(offset // shared * inverse + targets.start) % period
-            for target in () if offset % shared else targets[first::period]:
-                found.append(Term(target, tap, (offset + self.pitch * self.down * target) // (self.up * self.pitch)))
+            if offset % common:
+                continue
+            first = -(offset // common * inverse + targets.start) % self.period_targets
+            for target in targets[first :: self.period_targets]:
+                source = (offset + self.spacing * self.down * target) // (self.up * self.spacing)
+                found.append(Term(target, tap, source))
         return sorted(found)
 
 
-def _pointwise(size: int) -> Axis:
-    return Axis(size, size, 1, 1, 0, 1)
+TRIVIAL = Axis.pointwise(1)
 
 
-TRIVIAL = _pointwise(1)
+class Starts(NamedTuple):
+    """Where an axis's tiles start in an array. A start in the padding before it is negative."""
 
-
-def _step(distance: int) -> int:
-    """Between two tiles, as an int32. No axis is so long that it has a second tile further away."""
-    return min(distance, 2**31 - 1)
+    first: int
+    last: int
+    step: int  # from a tile to the next one of its phase
 
 
 @dataclasses.dataclass(frozen=True)
@@ -107,25 +123,26 @@ class Tiling:
         """The fewest tiles of at most `most` periods, as small as that number allows."""
         return cls(axis, even_share(axis.periods, most))
 
-    @property
+    @functools.cached_property
     def per_phase(self) -> int:
+        """The number of tiles in a phase."""
         return ceil_div(self.axis.periods, self.periods)
 
-    @property
+    @functools.cached_property
     def count(self) -> int:
         return self.per_phase * self.axis.phases
 
-    @property
+    @functools.cached_property
     def targets(self) -> int:
         """In a tile."""
         return self.periods * self.axis.period_targets
 
-    @property
+    @functools.cached_property
     def sources(self) -> int:
         """In a tile, halo included."""
         axis = self.axis
-        last = -axis.pad % axis.up + axis.pitch * axis.down * (self.targets - 1) + axis.dilation * (axis.taps - 1)
-        return last // (axis.up * axis.pitch) + 1
+        last_window = -axis.pad % axis.up + axis.spacing * axis.down * (self.targets - 1)
+        return (last_window + axis.extent - 1) // (axis.up * axis.spacing) + 1
 
     @property
     def own_sources(self) -> range:
@@ -134,25 +151,31 @@ class Tiling:
         first = max(0, self.sources - count) // 2
         return range(first, first + count)
 
-    def first_target(self, number: Any, phase: Any) -> Any:
-        """Where the tile with this number in its phase starts."""
-        return number * _step(self.targets * self.axis.pitch) + phase
-
-    def first_source(self, number: Any, phase: Any) -> Any:
+    @functools.cached_property
+    def source_starts(self) -> Starts:
         axis = self.axis
-        step = _step(self.periods * axis.period_sources * axis.pitch)
-        return number * step + phase * axis.down + -axis.pad // axis.up
+        return self._starts(-axis.pad // axis.up, self.periods * axis.period_sources, phase_step=axis.down)
+
+    @functools.cached_property
+    def target_starts(self) -> Starts:
+        return self._starts(0, self.targets, phase_step=1)
+
+    def _starts(self, first: int, pixels: int, *, phase_step: int) -> Starts:
+        # The step must fit in an int32. No axis is so long that it has a second tile further away than that.
+        step = min(pixels * self.axis.spacing, 2**31 - 1)
+        last = first + (self.per_phase - 1) * step + (self.axis.phases - 1) * phase_step
+        return Starts(first, last, step)
 
     @functools.cached_property
     def terms(self) -> tuple[Term, ...]:
         """A tile's terms, less those that fall outside the arrays in every tile."""
-        axis = self.axis
-        first, last = self.first_source(0, 0), self.first_source(self.per_phase - 1, axis.phases - 1)
-        terms = axis.terms(range(min(self.targets, ceil_div(axis.targets, axis.pitch))))
-        return tuple(t for t in terms if -last <= t.source * axis.pitch < axis.sources - first)
+        axis, starts = self.axis, self.source_starts
+        targets = range(min(self.targets, ceil_div(axis.targets, axis.spacing)))
+        inside = range(-starts.last, axis.sources - starts.first)
+        return tuple(term for term in axis.terms(targets) if term.source * axis.spacing in inside)
 
     @functools.cached_property
-    def read(self) -> list[int]:
+    def used_sources(self) -> list[int]:
         """The sources of those terms."""
         return sorted({term.source for term in self.terms})
 
@@ -161,7 +184,8 @@ class Tiling:
 class Pass:
     """Sources and targets are `[copies, batch, *space, channels]`, or `[copies, batch, channels, *space]`.
 
-    Each copy has its own weights. They are always the forward pass's, `[copies, *window, inputs in a group, outputs]`.
+    A `vmap` over the weights makes *copies* of a layer, each with its own. The weights are always the forward pass's,
+    `[copies, *window, inputs in a group, outputs]`.
     """
 
     copies: int
@@ -206,31 +230,32 @@ class Pass:
         return self._swapped() if self.rows.is_trivial else self
 
     def as_row(self) -> "Pass":
+        """A 1-D pass as one row. Others stay as they are."""
         return self._swapped() if self.columns.is_trivial else self
-
-    def flattened(self) -> "Pass":
-        """A pass that takes each pixel alone, with its pixels in one row. Others stay as they are."""
-        images = 1 if self.channels_first else self.batch
-        pixels = images * math.prod(axis.sources for axis in self.axes)
-        if pixels > MOST_POSITIONS or any(axis != _pointwise(axis.sources) for axis in self.axes):
-            return self
-        return dataclasses.replace(self, batch=self.batch // images, axes=(TRIVIAL, _pointwise(pixels)))
 
     def _swapped(self) -> "Pass":
         return dataclasses.replace(self, axes=(*self.axes[:-2], self.columns, self.rows))
+
+    def flattened(self) -> "Pass":
+        """A pass that takes each pixel alone, with its pixels in one row. Others stay as they are."""
+        images = 1 if self.channels_first else self.batch  # whose pixels follow each other in memory
+        pixels = images * math.prod(axis.sources for axis in self.axes)
+        if pixels > MOST_POSITIONS or any(axis != Axis.pointwise(axis.sources) for axis in self.axes):
+            return self
+        return dataclasses.replace(self, batch=self.batch // images, axes=(TRIVIAL, Axis.pointwise(pixels)))
 
     @property
     def is_depthwise(self) -> bool:
         return self.source_width == self.target_width == 1
 
     @property
-    def is_spread(self) -> bool:
-        """Whether the layer has an `lhs_dilation`."""
+    def has_lhs_dilation(self) -> bool:
+        """Whether the layer has one, whichever of its passes this is."""
         return any((axis.down if self.is_transposed else axis.up) > 1 for axis in self.axes)
 
-    @property
-    def kinds(self) -> int:
-        """The sets of targets that share their taps. Only an `up` makes more than one."""
+    @functools.cached_property
+    def tap_sets(self) -> int:
+        """The number of sets of taps that the targets use: one for each target of a period along all the axes."""
         return math.prod(axis.period_targets for axis in self.axes)
 
     @property
@@ -239,6 +264,7 @@ class Pass:
 
     @property
     def longest_sum(self) -> int:
+        """How many terms a thread may add in turn and stay accurate."""
         return longest_sum(exact=self.is_exact)
 
     @property
@@ -249,45 +275,36 @@ class Pass:
     def target_channels(self) -> int:
         return self.groups * self.target_width
 
-    @property
+    @functools.cached_property
     def source_shape(self) -> tuple[int, ...]:
         return self._shape([axis.sources for axis in self.axes], self.source_channels)
 
-    @property
+    @functools.cached_property
     def target_shape(self) -> tuple[int, ...]:
         return self._shape([axis.targets for axis in self.axes], self.target_channels)
 
     def _shape(self, space: list[int], channels: int) -> tuple[int, ...]:
-        return self.copies, self.batch, *((channels, *space) if self.channels_first else (*space, channels))
+        if self.channels_first:
+            return self.copies, self.batch, channels, *space
+        return self.copies, self.batch, *space, channels
 
-    @property
+    @functools.cached_property
     def taps(self) -> int:
         return math.prod(axis.taps for axis in self.axes)
 
     @property
+    def tap_rows(self) -> int:
+        """The rows of the window, which are numbered through all of its planes."""
+        return self.planes.taps * self.rows.taps
+
+    @functools.cached_property
     def weights(self) -> int:
         """In one copy."""
         return self.taps * self.source_width * self.target_channels
 
-    @property
-    def most_parts(self) -> int:
+    @functools.cached_property
+    def most_partials(self) -> int:
         """How many float32 partial kernel gradients fit in the scratch memory that a pass may take."""
         inputs = math.prod(self.target_shape if self.is_transposed else self.source_shape)
         allowed = max(_SMALL_SCRATCH_BYTES, inputs * self.dtype.itemsize * 3 // 4)
         return max(1, allowed // (4 * self.copies * self.weights))
-
-    def weight_index(self, row_tap: Any, column_tap: Any, source: Any = 0, target: Any = 0) -> Any:
-        """Where a weight is, from its group's `first_weight`. `source` and `target` are channels of the group.
-
-        The window's rows are numbered through all of its planes.
-        """
-        tap = row_tap * self.columns.taps + column_tap
-        if self.is_transposed:
-            return target * self.source_channels + source - tap * (self.weights // self.taps)
-        return source * self.target_channels + target + tap * (self.weights // self.taps)
-
-    def first_weight(self, group: Any) -> Any:
-        """Where a group's first tap is in a copy's weights."""
-        if self.is_transposed:
-            return group * self.source_width + (self.weights - self.weights // self.taps)
-        return group * self.target_width

@@ -1,59 +1,72 @@
-"""Finds a thread's work: its tile, and which of the tile's pixels exist."""
+"""Finds a block's or a thread's tiles inside a kernel, and which of their pixels exist."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-import jax.numpy as jnp
+from jax import lax
 
-from pallas_ops._conv.geometry import Tiling
+from pallas_ops._conv.geometry import Starts, Tiling
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Bool, Int
 
 
-class Tile:
-    """One tile of an axis. `source` and `target` are where it starts, which for the source may be in the padding."""
+class TileScheduler:
+    """Deals a grid of tiles to `workers` persistent blocks. One takes tile `worker`, `worker + workers` and so on."""
 
-    def __init__(self, tiling: Tiling, index: Scalar):
-        self.tiling, self.axis = tiling, tiling.axis
-        self._number, phase = simt.divide(index, self.axis.phases)
-        self.source, self.target = tiling.first_source(self._number, phase), tiling.first_target(self._number, phase)
+    def __init__(self, grid: Sequence[int], worker: Int, workers: int) -> None:
+        self._grid = grid
+        self._worker = worker
+        self._workers = workers
+        self.iterations, _ = simt.divide(math.prod(grid) + (workers - 1) - worker, workers)  # one for each of its tiles
 
-    def has_source(self, i: int) -> Scalar:
-        return self._exists(self.source, self.tiling.first_source, i, self.axis.sources)
-
-    def has_target(self, i: int) -> Scalar:
-        return self._exists(self.target, self.tiling.first_target, i, self.axis.targets)
-
-    def _exists(self, start: Scalar, start_of: Callable[[int, int], int], i: int, size: int) -> Scalar:
-        """Tests only the edges that some tile crosses, in a form that neighbouring pixels can share."""
-        offset = i * self.axis.pitch
-        first, last = start_of(0, 0) + offset, start_of(self.tiling.per_phase - 1, self.axis.phases - 1) + offset
-        if self.axis.phases > 1:
-            return simt.both(first >= 0 or start >= -offset, last < size or start < size - offset)
-        step = start_of(1, 0) - start_of(0, 0)
-        return simt.both(
-            first >= 0 or self._number >= ceil_div(-first, step),
-            last < size or self._number < ceil_div(size - first, step),
-        )
-
-    def source_range(self) -> tuple[Scalar, Scalar]:
-        """The tile's sources that exist, as `start <= i < stop`."""
-        return self._steps_to(-self.source), jnp.minimum(
-            self._steps_to(self.axis.sources - self.source), self.tiling.sources
-        )
-
-    def target_count(self) -> Scalar:
-        return jnp.minimum(self._steps_to(self.axis.targets - self.target), self.tiling.targets)
-
-    def _steps_to(self, distance: Scalar) -> Scalar:
-        return simt.divide(jnp.maximum(distance, 0) + (self.axis.pitch - 1), self.axis.pitch)[0]
+    def tile(self, iteration: Int) -> list[Int]:
+        """The tile's index in the grid, fastest axis first. After the last iteration, it is past the slowest's end."""
+        return simt.digits(self._worker + iteration * self._workers, self._grid)
 
 
-def pixel(array: Pointer, shape: Sequence[int], copy: Scalar, image: Scalar, *position: Scalar) -> Pointer:
-    """The first channel of a pixel of a `[copies, batch, *space, channels]` array."""
-    for axis, index in enumerate((copy, image, *position)):
-        stride = math.prod(shape[axis + 1 :])
-        if axis > 1 or shape[axis] > 1:
-            array = array + index * stride if isinstance(index, int) else array.at(index, stride)
-    return array
+class Span:
+    """What one tile covers of one axis. Its pixels are counted from 0, and lie `axis.spacing` apart in the arrays."""
+
+    def __init__(self, tiling: Tiling, index: Int) -> None:
+        self.tiling = tiling
+        self.axis = tiling.axis
+        self._number, phase = simt.divide(index, self.axis.phases)  # the tile's number in its phase
+        sources = tiling.source_starts
+        self.first_source = self._number * sources.step + phase * self.axis.down + sources.first  # maybe in the padding
+        self.first_target = self._number * tiling.target_starts.step + phase
+
+    def has_source(self, pixel: int) -> Bool:
+        return self._exists(pixel, self.first_source, self.tiling.source_starts, self.axis.sources)
+
+    def has_target(self, pixel: int) -> Bool:
+        return self._exists(pixel, self.first_target, self.tiling.target_starts, self.axis.targets)
+
+    def _exists(self, pixel: int, start: Int, starts: Starts, size: int) -> Bool:
+        """Tests only the edges of the array that this pixel crosses in some tile."""
+        offset = pixel * self.axis.spacing
+        earliest = starts.first + offset
+        latest = starts.last + offset
+        # With one phase the tile's number decides. Neighbouring pixels then make the same test, and share a predicate.
+        by_number = self.axis.phases == 1
+        tests: list[Bool] = []
+        if earliest < 0:
+            tests.append(self._number >= ceil_div(-earliest, starts.step) if by_number else start >= -offset)
+        if latest >= size:
+            tests.append(self._number < ceil_div(size - earliest, starts.step) if by_number else start < size - offset)
+        return simt.both(*tests)
+
+    def source_range(self) -> tuple[Int, Int]:
+        """The tile's sources that exist, as `start <= pixel < stop`."""
+        start = self._pixels_within(-self.first_source)
+        stop = self._pixels_within(self.axis.sources - self.first_source)
+        return start, lax.min(stop, self.tiling.sources)
+
+    def target_count(self) -> Int:
+        """How many of the tile's targets exist."""
+        return lax.min(self._pixels_within(self.axis.targets - self.first_target), self.tiling.targets)
+
+    def _pixels_within(self, distance: Int) -> Int:
+        """How many of the tile's pixels are less than `distance` from its start."""
+        spacing = self.axis.spacing
+        return simt.divide(lax.max(distance, 0) + (spacing - 1), spacing)[0]

@@ -1,46 +1,101 @@
-"""Chooses the kernel for each pass of a convolution."""
+"""Decides which layers suit the kernels, the kernel for each pass, and whether one launch gives both gradients."""
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+from jax.typing import DTypeLike
 
 from pallas_ops._conv import banded, direct, grouped, rolling
 from pallas_ops._conv.banded.plan import BandedPlan
-from pallas_ops._conv.family import Plan
+from pallas_ops._conv.direct.plan import DirectPlan
+from pallas_ops._conv.family import BOTH, FULL_WIDTH, GRADIENT, TARGET, Goal
 from pallas_ops._conv.geometry import MOST_POSITIONS, Axis, Pass
+from pallas_ops._conv.grouped.plan import GroupedPlan
 from pallas_ops._conv.reference import Settings
-from pallas_ops._conv.relaid import Relaid
 from pallas_ops._conv.rolling.plan import RollingPlan
-from pallas_ops._core.card import Card
+from pallas_ops._core.card import Card, Needs
 from pallas_ops._core.precision import allows_tf32
 
-_NARROW_ROLLING = 1.25  # The rolling kernel's estimates are about this much too low for large 16-bit windows.
-_BRIEF_CYCLES = 20_000  # The banded kernel gains nothing in a shorter pass.
-_LAUNCH_CYCLES = 3_500
+ONE_GROUP = "cuDNN is faster at convolutions with one group"
+
 _MOST_WEIGHTS = 2**31 - 1  # Their indices, and so the channels', are int32.
 _MOST_TAPS = {1: 256, 2: 63, 3: 7}  # on a side, by the number of axes
+_BRIEF_CYCLES = 20_000  # The banded kernel gains nothing in a shorter pass.
+_LAUNCH_CYCLES = 3_500
+_ROOMY_TAPS = 49  # With more, the taps and their sums may leave the rolling kernel registers for too small a tile.
+_FEW_TAPS = 9  # With so few, transposing the arrays takes most of what a kernel gains.
+
+type DepthwisePlan = RollingPlan | BandedPlan
+type Plan = DepthwisePlan | GroupedPlan | DirectPlan | Relaid
 
 
-def _axis(sources: int, taps: int, dilation: int, pads: tuple[int, int], stride: int, up: int) -> Axis:
-    spread = (sources - 1) * up + 1 if sources else 0
-    targets = max(0, (spread + sum(pads) - (taps - 1) * dilation - 1) // stride + 1)
+@dataclasses.dataclass(frozen=True)
+class Relaid:
+    """Channels first on a kernel that has channels last alone: XLA transposes the arrays on the way in and out."""
+
+    conv: Pass
+    inner: Plan  # for channels last
+
+    @property
+    def needs(self) -> Needs:
+        return self.inner.needs
+
+    def slower(self, card: Card) -> str | None:
+        return self.inner.slower(card) or _slower_relaid(card, self.conv)
+
+
+class BackwardPlans(NamedTuple):
+    """One launch for both gradients, or one for each that is wanted."""
+
+    both_gradients: Plan | None = None  # of the transposed pass
+    input_gradient: Plan | None = None  # of the transposed pass
+    kernel_gradient: Plan | None = None  # of the `gradient_pass`
+
+
+def _axis(sources: int, taps: int, dilation: int, pads: tuple[int, int], stride: int, lhs_dilation: int) -> Axis:
+    padded = sum(pads) + ((sources - 1) * lhs_dilation + 1 if sources else 0)
+    targets = max(0, (padded - (taps - 1) * dilation - 1) // stride + 1)
     # Settings that make no difference are made plain, so that plans need not consider them.
-    stride, up = stride if targets > 1 else 1, up if sources > 1 else 1
-    return Axis(sources, targets, taps, dilation if taps > 1 else 1, pads[0], stride, up)
+    return Axis(
+        sources,
+        targets,
+        taps,
+        dilation=dilation if taps > 1 else 1,
+        pad=pads[0],
+        down=stride if targets > 1 else 1,
+        up=lhs_dilation if sources > 1 else 1,
+    )
 
 
-def forward_pass(settings: Settings, x_shape: Sequence[int], kernel_shape: Sequence[int], dtype: Any) -> Pass:
+def forward_pass(settings: Settings, x_shape: Sequence[int], kernel_shape: Sequence[int], dtype: DTypeLike) -> Pass:
     """`x_shape` starts with `[copies, batch]`, and `kernel_shape` is `[copies, *window, C // groups, C_out]`."""
     copies, batch, *size = x_shape
     _, *window, source_width, features = kernel_shape
     groups = size.pop(settings.channel_axis) // source_width
-    axes = tuple(map(_axis, size, window, settings.dilation, settings.padding, settings.strides, settings.lhs_dilation))
-    widths, is_exact = (source_width, features // groups), not allows_tf32(settings.precision, dtype)
-    layout = {"channels_first": settings.channels_first, "is_widened": settings.is_widened}
-    return Pass(copies, batch, axes, groups, *widths, np.dtype(dtype), is_exact, **layout)
+    axes = map(_axis, size, window, settings.dilation, settings.padding, settings.strides, settings.lhs_dilation)
+    return Pass(
+        copies,
+        batch,
+        tuple(axes),
+        groups,
+        source_width,
+        target_width=features // groups,
+        dtype=np.dtype(dtype),
+        is_exact=not allows_tf32(settings.precision, dtype),
+        channels_first=settings.channels_first,
+        is_widened=settings.is_widened,
+    )
+
+
+def gradient_pass(conv: Pass) -> Pass:
+    """Of a forward pass and its transpose, the one whose kernel gradient to take: if it can be, one with no `up`."""
+    if conv.has_lhs_dilation and all(axis.down == 1 for axis in conv.axes):
+        return conv.transposed()
+    return conv
 
 
 def limit(settings: Settings, conv: Pass) -> str | None:
@@ -61,50 +116,96 @@ def limit(settings: Settings, conv: Pass) -> str | None:
     return None
 
 
-def gradient_pass(conv: Pass) -> Pass:
-    """Of a forward pass and its transpose, the one whose kernel gradient to take: if it can be, one with no `up`."""
-    return conv.transposed() if conv.is_spread and all(axis.down == 1 for axis in conv.axes) else conv
+def slower(card: Card, conv: Pass, *, is_relaid: bool) -> str | None:
+    """Why XLA is expected to be faster at a whole layer, if it is. Each plan's own `slower` speaks for one pass.
+
+    With `is_relaid`, the layer came in a layout that no kernel has, and XLA transposes it to channels last.
+    """
+    # XLA makes one grouped convolution of a dense layer's copies, and is slow at that if they are narrow.
+    if conv.groups == 1 and (conv.copies == 1 or conv.width >= FULL_WIDTH):
+        return ONE_GROUP
+    is_plain = len(conv.axes) == 2 and not (conv.has_lhs_dilation or conv.is_widened)
+    if conv.is_depthwise and conv.groups > 1 and conv.taps == 1 and is_plain:
+        return "a depthwise window of one tap is a product, which XLA fuses"
+    return _slower_relaid(card, conv) if is_relaid else None
 
 
-def _cycles(card: Card, plan: RollingPlan | BandedPlan) -> float:
-    if isinstance(plan, BandedPlan):
-        return banded.cost.cycles(card, plan)
-    return rolling.cost.cycles(card, plan) * (_NARROW_ROLLING if plan.work.conv.dtype.itemsize == 2 else 1)
+def _slower_relaid(card: Card, conv: Pass) -> str | None:
+    """Why XLA is expected to beat a kernel whose arrays it has to transpose, if it is."""
+    return card.too_close("a small window in another layout") if conv.taps <= _FEW_TAPS else None
 
 
 @functools.lru_cache(maxsize=1024)
-def _depthwise(card: Card, conv: Pass, is_gradient: bool, *, fused: bool = False) -> RollingPlan | BandedPlan | None:
-    """Two families have depthwise passes, and their costs are on one scale."""
-    rolled = rolling.best(card, conv, is_gradient, fused=fused)
-    if rolled and _cycles(card, rolled) < _BRIEF_CYCLES:
-        return rolled
-    plans: list[RollingPlan | BandedPlan | None] = [rolled, banded.best(card, conv, is_gradient, fused=fused)]
-    return min(filter(None, plans), key=functools.partial(_cycles, card), default=None)
-
-
-@functools.lru_cache(maxsize=1024)
-def choose(card: Card, conv: Pass, *, is_gradient: bool = False) -> Plan:
-    """The best kernel for a pass's target or, with `is_gradient`, for the kernel gradient of a `gradient_pass`."""
-    for best in (_depthwise, grouped.best, direct.best):  # The first that has a plan is the fastest.
-        if plan := best(card, conv, is_gradient):
-            return plan
+def choose(card: Card, conv: Pass, goal: Goal) -> Plan:
+    """The best kernel for the `TARGET` of a pass, or for the `GRADIENT` of a `gradient_pass`."""
+    # The first family that has a plan is the fastest.
+    plan = _depthwise(card, conv, goal) or grouped.best(card, conv, goal) or direct.best(card, conv, goal)
+    if plan is not None:
+        return plan
     assert conv.channels_first, "the direct kernels take every pass with channels last"
-    return Relaid(conv, choose(card, dataclasses.replace(conv, channels_first=False), is_gradient=is_gradient))
+    return Relaid(conv, choose(card, _channels_last(conv), goal))
+
+
+def backward(card: Card, conv: Pass, *, wants_input: bool, wants_kernel: bool) -> BackwardPlans:
+    """The launches for the wanted gradients of a forward pass."""
+    if wants_input and wants_kernel:
+        fused = _fused(card, conv)
+        if fused is not None and fused.slower(card) is None:
+            return BackwardPlans(both_gradients=fused)
+    return BackwardPlans(
+        input_gradient=choose(card, conv.transposed(), TARGET) if wants_input else None,
+        kernel_gradient=choose(card, gradient_pass(conv), GRADIENT) if wants_kernel else None,
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def fused_backward(card: Card, conv: Pass) -> RollingPlan | BandedPlan | Relaid | None:
-    """One kernel for both gradients of a forward pass, where that beats two."""
-    if fused := _depthwise(card, conv.transposed(), True, fused=True):
-        apart = _depthwise(card, conv.transposed(), False), _depthwise(card, gradient_pass(conv), True)
-        if all(apart) and any(isinstance(plan, BandedPlan) for plan in (fused, *apart)):
-            cycles = _LAUNCH_CYCLES + sum(_cycles(card, plan) for plan in filter(None, apart))
-            return fused if _cycles(card, fused) <= cycles else None
-        return fused
-    if not conv.channels_first:
-        return None
-    passes = choose(card, conv.transposed()), choose(card, gradient_pass(conv), is_gradient=True)
-    if not all(isinstance(plan, Relaid) for plan in passes):
-        return None
-    inner = fused_backward(card, dataclasses.replace(conv, channels_first=False))
-    return inner and Relaid(conv.transposed(), inner)
+def _fused(card: Card, conv: Pass) -> Plan | None:
+    """One launch that reads the output's cotangent once for both gradients of a forward pass, where that beats two."""
+    transposed = conv.transposed()
+    rolled = rolling.best(card, transposed, BOTH)
+    if rolled is not None and conv.taps > _ROOMY_TAPS:
+        rolled_apart = rolling.best(card, transposed, TARGET), rolling.best(card, conv, GRADIENT)
+        if _cycles(card, *rolled_apart) < _cycles(card, rolled):
+            rolled = None
+    fused = _or_banded(card, transposed, BOTH, rolled)
+
+    if fused is not None:
+        apart = _depthwise(card, transposed, TARGET), _depthwise(card, gradient_pass(conv), GRADIENT)
+        if not any(isinstance(plan, BandedPlan) for plan in (fused, *apart)):
+            return fused  # The rule above has settled the rolling kernel against itself.
+        return fused if _cycles(card, fused) <= _LAUNCH_CYCLES + _cycles(card, *apart) else None
+
+    # If both gradients would be transposed to channels last anyway, the fused launch of that layout serves.
+    if conv.channels_first:
+        each = choose(card, transposed, TARGET), choose(card, gradient_pass(conv), GRADIENT)
+        if all(isinstance(plan, Relaid) for plan in each):
+            inner = _fused(card, _channels_last(conv))
+            return None if inner is None else Relaid(transposed, inner)
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _depthwise(card: Card, conv: Pass, goal: Goal) -> DepthwisePlan | None:
+    return _or_banded(card, conv, goal, rolling.best(card, conv, goal))
+
+
+def _or_banded(card: Card, conv: Pass, goal: Goal, rolled: RollingPlan | None) -> DepthwisePlan | None:
+    """A rolling plan, unless the banded kernel has a faster one."""
+    ceiling = _cycles(card, rolled)
+    if ceiling < _BRIEF_CYCLES:
+        return rolled
+    return banded.best(card, conv, goal, ceiling=ceiling) or rolled
+
+
+def _cycles(card: Card, *plans: DepthwisePlan | None) -> float:
+    """The time of some launches, which is infinite if one of them has no plan."""
+    total = 0.0
+    for plan in plans:
+        if plan is None:
+            return math.inf
+        total += banded.cycles(card, plan) if isinstance(plan, BandedPlan) else rolling.cycles(card, plan)
+    return total
+
+
+def _channels_last(conv: Pass) -> Pass:
+    return dataclasses.replace(conv, channels_first=False)

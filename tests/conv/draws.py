@@ -5,8 +5,9 @@ import math
 
 from pallas_ops._conv.banded.plan import BandedPlan
 from pallas_ops._conv.direct.plan import DirectPlan
+from pallas_ops._conv.family import BOTH, GRADIENT, TARGET
 from pallas_ops._conv.grouped.plan import GroupedPlan
-from pallas_ops._conv.relaid import Relaid
+from pallas_ops._conv.plan import Relaid
 from pallas_ops._conv.rolling.plan import RollingPlan
 from tests.comparison.case import Arrays, Case, pick, size
 from tests.conv.layers import Layer
@@ -98,7 +99,7 @@ def _geometry(conv):
         "dilated": any(axis.dilation > 1 for axis in axes),
         "1-D": any(axis.is_trivial for axis in axes),
         "3-D": len(axes) == 3,
-        "lhs_dilation": conv.is_spread,
+        "lhs_dilation": conv.has_lhs_dilation,
         "lhs_dilation and a stride": any(axis.up > 1 and axis.down > 1 for axis in axes),
         "cropped": any(axis.pad < 0 for axis in axes) and not conv.is_transposed,
         "float32 result": conv.is_widened,
@@ -107,72 +108,80 @@ def _geometry(conv):
     }
 
 
+def _goal(goal):
+    return {"target": goal == TARGET, "kernel gradient": goal == GRADIENT}
+
+
 def _rolling(plan):
     work = plan.work
-    return _geometry(work.conv) | {
-        "target": not work.with_gradient,
-        "kernel gradient": not work.with_target,
-        "both gradients": work.roles == 2,
+    return {
+        **_geometry(work.conv),
+        **_goal(work.goal),
+        "both gradients": work.goal == BOTH,
         **{f"{n} channels a thread": work.channels == n for n in (1, 2, 4)},
         "several images a thread": plan.images > 1,
-        "several periods a step": work.step.periods > 1,
+        "several periods an iteration": work.iteration.periods > 1,
         "several planes a thread": work.planes.periods > 1,
-        "several strips": plan.rows.count > 1,
+        "several strips": plan.strips.count > 1,
     }
 
 
 def _banded(plan):
     work, tile = plan.work, plan.work.tile
-    return _geometry(work.conv) | {
-        "target": not work.with_gradient,
-        "kernel gradient": not work.with_target,
-        "both gradients": work.with_target and work.with_gradient,
+    column_tiles, row_tiles, plane_tiles, _ = tile.grid
+    return {
+        **_geometry(work.conv),
+        **_goal(work.goal),
+        "both gradients": work.goal == BOTH,
         "channels first": work.conv.channels_first,
         "band down the columns": tile.view.is_swapped,
-        "sources flush with the window": tile.is_flush,
-        "segments": tile.segments > 1,
+        "sources flush with the window": tile.line.is_flush,
+        "several lines a row": tile.row_lines > 1,
         "several images a tile": tile.images > 1,
-        **{f"several tiles along the {name}s": getattr(tile.grid, name) > 1 for name in ("column", "row", "depth")},
-        "several tiles a block": plan.turns > 1,
+        "several tiles along the columns": column_tiles > 1,
+        "several tiles along the rows": row_tiles > 1,
+        "several tiles along the planes": plane_tiles > 1,
+        "several tiles a block": plan.iterations > 1,
         "channels to spare": work.conv.groups % tile.channels > 0,
-        "single elements": math.prod(tile.sources.parcel) <= 2,
-        "two runs a warp": work.sheaf > 1,
-        "no tile ahead": not work.fetches_ahead,
-        "several channels a warp": work.with_gradient and work.held > 1,
-        "split lines": work.with_gradient and work.splits > 1,
-        "taps split between warps": work.shares > 1,
-        "taps split between blocks": work.teams > 1,
+        "single elements": math.prod(tile.sources.atom) <= 2,
+        "two runs a warp": work.runs_at_once > 1,
+        "no tile ahead": not work.loads_ahead,
+        "several channels a warp": work.goal.gradient and work.warp_channels > 1,
+        "split lines": work.goal.gradient and work.line_warps > 1,
+        "taps split between warps": work.tap_warps > 1,
+        "taps split between blocks": work.tap_blocks > 1,
     }
 
 
 def _grouped(plan):
-    return _geometry(plan.conv) | {
-        "target": not plan.is_gradient,
-        "kernel gradient": plan.is_gradient,
-        "packed groups": plan.packed > 1,
-        "padded groups": plan.is_padded,
-        "odd widths": plan.source_buffer.is_gathered and not plan.conv.channels_first,
-        "channels first": plan.conv.channels_first,
-        "streamed weights": plan.streamed_runs > 0,
-        "several blocks a gradient": plan.window_parts > 1,
-        "one stage": plan.stages == 1 and not plan.conv.channels_first,
-        "interleaved columns": plan.source_buffer.stride > 1,
-        "several planes a tile": plan.tilings[0].periods > 1,
-        "several units": plan.units > 1,
-        "several octets": plan.octets > 1,
-        "split taps": plan.tap_splits > 1,
-        "split pixels": plan.pixel_splits > 1,
+    work, conv = plan.work, plan.work.conv
+    return {
+        **_geometry(conv),
+        **_goal(work.goal),
+        "packed groups": work.pack_groups > 1,
+        "padded groups": work.is_padded,
+        "odd widths": plan.source_buffer.is_gathered and not conv.channels_first,
+        "channels first": conv.channels_first,
+        "streamed weights": work.is_streamed,
+        "several blocks a gradient": work.tap_blocks > 1,
+        "one stage": plan.stages == 1 and not conv.channels_first,
+        "interleaved columns": plan.source_buffer.interleave > 1,
+        "several planes a tile": plan.tilings.plane.periods > 1,
+        "several packs": work.packs > 1,
+        "several fragments": work.n_fragments > 1,
+        "split taps": work.tap_warps > 1,
+        "split pixels": work.pixel_warps > 1,
         "several tiles a block": plan.workers < math.prod(plan.tile_grid),
     }
 
 
 def _direct(plan):
-    return _geometry(plan.conv) | {
-        "target": not plan.is_gradient,
-        "kernel gradient": plan.is_gradient,
+    return {
+        **_geometry(plan.conv),
+        **_goal(plan.goal),
         "large window": plan.conv.columns.taps > 7,
         "several pieces": len(plan.pieces) > 1,
-        "several parts": plan.parts > 1,
+        "several partial gradients": plan.partials > 1,
         "compensated": plan.is_compensated,
     }
 

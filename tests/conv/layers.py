@@ -115,10 +115,11 @@ def all_passes(function, x, kernel, bias, cotangent):
     return y, pull_back(cotangent.astype(y.dtype))
 
 
-# One small layer for each kernel, and the names of the kernels that its passes launch.
+# One small layer for each family of kernels
 FAMILIES = {
-    "rolling": (Layer((4, 5, 6, 4)), {"conv_rolling"}),
-    "grouped": (Layer((4, 5, 6, 16), (1, 3), groups=4), {"conv_grouped", "conv_grouped_gradient"}),
-    "direct": (Layer((4, 5, 6, 6), groups=2, features=10), {"conv_direct", "conv_direct_gradient"}),
+    "rolling": Layer((4, 5, 6, 4)),
+    "banded": Layer((4, 5, 6, 4), (4, 57)),  # So small a layer is the rolling kernel's if its taps fit in registers.
+    "grouped": Layer((4, 5, 6, 16), (1, 3), groups=4),
+    "direct": Layer((4, 5, 6, 6), groups=2, features=10),
 }
-each_family = pytest.mark.parametrize("layer", [layer for layer, _ in FAMILIES.values()], ids=FAMILIES)
+each_family = pytest.mark.parametrize("layer", FAMILIES.values(), ids=FAMILIES)

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import pallas_ops
-from pallas_ops._conv import plan
-from pallas_ops._conv.banded.candidates import candidates
+from pallas_ops._conv import banded, plan
+from pallas_ops._conv.banded import candidates
 from pallas_ops._conv.banded.plan import BandedPlan
+from pallas_ops._conv.family import BOTH, GRADIENT, TARGET, Operands
 from pallas_ops._conv.reference import Settings
 from pallas_ops._core.card import CARDS, H100
 from tests.conv import oracle
@@ -38,10 +39,12 @@ def forward_pass(layer, dtype):
     return plan.forward_pass(settings, shape, (1, *layer.shapes[1]), jax.numpy.dtype(dtype))
 
 
-def forced(conv, wanted=lambda work: True, **roles):
-    """The first wanted plan with as many channels as a tile can have, and one block for all of a slab's tiles."""
-    plans = [each for each in candidates(CARDS["L4"], conv, **roles) if wanted(each.work)]
-    return dataclasses.replace(max(plans, key=lambda each: each.work.tile.channels), workers=1)
+def forced(conv, goal, wanted=lambda work: True):
+    """The first wanted plan with as many channels as a tile can have, and one block for all of their tiles."""
+    card = CARDS["L4"]
+    works = (work for tile in candidates.tiles(card, conv, goal) for work in candidates.works(card, tile, goal))
+    works = [work for work in works if wanted(work) and candidates.plans(card, work)]
+    return BandedPlan(max(works, key=lambda work: work.tile.channels), workers=1)
 
 
 def run(layer, arrays, *, fused=True, wanted=lambda work: True):
@@ -49,15 +52,14 @@ def run(layer, arrays, *, fused=True, wanted=lambda work: True):
     x, kernel, bias, dy = arrays
     conv, x, dy = forward_pass(layer, x.dtype), stored(layer, x), stored(layer, dy)
     narrow = dataclasses.replace(conv, is_widened=False)
-    target = functools.partial(forced, with_target=True, with_gradient=False)
-    gradient = forced(narrow.transposed() if fused else narrow, wanted, with_target=fused, with_gradient=True)
 
     @jax.jit
     def passes(x, kernel, bias, dy):
-        y = target(conv).target(x, kernel, bias)
+        (y,) = banded.launch(forced(conv, TARGET), Operands(x, kernel, bias))
         if fused:
-            return y, *gradient.run(dy, weights=kernel, partner=x)
-        return y, target(narrow.transposed()).target(dy, kernel, None), gradient.partial_gradients(x, dy)
+            return y, *banded.launch(forced(narrow.transposed(), BOTH, wanted), Operands(dy, kernel, cotangent=x))
+        (dx,) = banded.launch(forced(narrow.transposed(), TARGET), Operands(dy, kernel))
+        return y, dx, *banded.launch(forced(narrow, GRADIENT, wanted), Operands(x, cotangent=dy))
 
     *images, partials = map(np.asarray, passes(x, kernel, bias, dy))
     y, dx = (np.moveaxis(array[0], 1 if layer.channels_first else -1, -1) for array in images)
@@ -70,23 +72,25 @@ def expected(layer, arrays):
 
 
 KINDS = {  # a layer, its dtype, whether one launch gives both gradients, and what that launch's plan must have
-    "strips, and a slab with channels to spare": (
+    "several tiles down, with channels to spare": (
         Layer((2, 19, 11, 24), (7, 5)),
         "bfloat16",
         True,
-        lambda work: work.tile.rows.count > 1 and work.tile.channels == 16 and work.held > 1 and work.tile.is_flush,
+        lambda work: (
+            work.tile.rows.count > 1 and work.tile.channels == 16 and work.warp_channels > 1 and work.tile.line.is_flush
+        ),
     ),
     "several images, and odd channels": (
         Layer((5, 5, 7, 3), (6, 9), padding=((1, 5), (9, -1))),
         "float16",
         False,
-        lambda work: 1 < work.tile.images < 5 and work.splits > 1,
+        lambda work: 1 < work.tile.images < 5 and work.line_warps > 1,
     ),
     "rows of taps shared by warps and blocks": (
         Layer((1, 9, 10, 2), (63, 63)),
         "float32",
         False,
-        lambda work: work.shares > 1 and work.teams > 1,
+        lambda work: work.tap_warps > 1 and work.tap_blocks > 1,
     ),
     "a band down the columns": (
         Layer((1, 70, 5, 2), (15, 2)),
@@ -94,11 +98,11 @@ KINDS = {  # a layer, its dtype, whether one launch gives both gradients, and wh
         True,
         lambda work: work.tile.view.is_swapped,
     ),
-    "the longest window, in segments": (
+    "the longest window, with several lines in a row": (
         first((2, 1, 150, 2), (1, 256), padding=((0, 0), (255, 0))),
         "float16",
         True,
-        lambda work: work.tile.segments > 1,
+        lambda work: work.tile.row_lines > 1,
     ),
     "strides, and tiles across": (
         first((1, 7, 135, 2), (3, 4), strides=(3, 2)),
@@ -106,7 +110,7 @@ KINDS = {  # a layer, its dtype, whether one launch gives both gradients, and wh
         False,
         lambda work: True,
     ),
-    "spread and dilated": (
+    "both dilations": (
         first((2, 5, 18, 2), (2, 3), lhs_dilation=(2, 3), dilation=(3, 20)),
         "float32",
         False,
@@ -116,19 +120,19 @@ KINDS = {  # a layer, its dtype, whether one launch gives both gradients, and wh
         first((2, 5, 4, 8, 2), (3, 2, 3), strides=(2, 1, 1), is_widened=True),
         "bfloat16",
         True,
-        lambda work: work.tile.depths.count > 1,
+        lambda work: work.tile.planes.count > 1,
     ),
     "two runs at once, the last of them past the end": (
         Layer((3, 13, 9, 4), (15, 5)),
         "bfloat16",
         True,
-        lambda work: work.sheaf == 2 and work.tile.lines == 39,
+        lambda work: work.runs_at_once == 2 and work.tile.lines == 39,
     ),
     "a tile too large for registers": (
         Layer((1, 30, 33, 16), (3, 9)),
         "bfloat16",
         False,
-        lambda work: not work.fetches_ahead,
+        lambda work: not work.loads_ahead,
     ),
 }
 
@@ -143,17 +147,17 @@ def test_each_kind_of_plan(layer, dtype, fused, wanted):
 
 
 @pytest.mark.parametrize(
-    ("layer", "dtype", "sheaf"),
+    ("layer", "dtype", "runs"),
     [
         (Layer((2, 7, 20, 2), (4, 7)), "bfloat16", 1),
         (first((2, 7, 20, 2), strides=2), "float32", 1),
         (Layer((2, 26, 20, 2), (4, 7)), "float16", 2),
     ],
 )
-def test_what_is_not_finite_reaches_only_its_own_windows(layer, dtype, sheaf):
+def test_what_is_not_finite_reaches_only_its_own_windows(layer, dtype, runs):
     x, kernel, bias, dy = layer.arrays(dtype)
     x[0, 3, 9, 0], x[0, 0, 19, 0], dy[0, -2, 4, 0], dy[0, -1, 0, 0] = np.nan, np.inf, -np.inf, np.nan
-    y, (dx, dkernel) = run(layer, (x, kernel, bias, dy), wanted=lambda work: work.sheaf == sheaf)
+    y, (dx, dkernel) = run(layer, (x, kernel, bias, dy), wanted=lambda work: work.runs_at_once == runs)
     with np.errstate(invalid="ignore"):
         want_y, (want_dx, want_dkernel) = expected(layer, (x, kernel, bias, dy))
     for got, want in ((y, want_y), (dx, want_dx)):
@@ -191,9 +195,8 @@ LARGE = {
 
 
 def chosen(card, conv):
-    fused = plan.fused_backward(card, conv)
-    backward = [fused] if fused else [plan.choose(card, conv.transposed()), plan.choose(card, conv, is_gradient=True)]
-    return [plan.choose(card, conv), *backward]
+    backward = plan.backward(card, conv, wants_input=True, wants_kernel=True)
+    return [plan.choose(card, conv, TARGET), *filter(None, backward)]
 
 
 @pytest.mark.parametrize(
@@ -227,7 +230,7 @@ def test_channels_first_compiles_with_no_spills_and_no_transposed_copy():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("layer", "dtype", "sheaf"),
+    ("layer", "dtype", "runs"),
     [
         (Layer((3, 13, 11, 23), (13, 15)), "float16", 2),
         (Layer((3, 1, 301, 6), (1, 75)), "float32", 1),
@@ -235,10 +238,10 @@ def test_channels_first_compiles_with_no_spills_and_no_transposed_copy():
         (first((2, 5, 7, 9, 3), (3, 3, 3)), "float32", 2),
     ],
 )
-def test_small_odd_shapes(layer, dtype, sheaf):
+def test_small_odd_shapes(layer, dtype, runs):
     """Small enough to run under compute-sanitizer."""
     arrays = layer.arrays(dtype)
-    got = run(layer, arrays, wanted=lambda work: work.sheaf == sheaf)
+    got = run(layer, arrays, wanted=lambda work: work.runs_at_once == runs)
     assert_close(got, expected(layer, arrays), BOUNDS[dtype])
 
 

@@ -93,7 +93,7 @@ def test_small_odd_shapes(layer, dtype):
 @pytest.mark.parametrize(
     "layer",
     [Layer((2100, 128, 128, 64)), Layer((2100, 128, 128, 64), groups=8), Layer((2100, 128, 128, 63), groups=21)],
-    ids=FAMILIES,
+    ids=["rolling", "grouped", "direct"],  # The banded kernel's are in test_banded.py.
 )
 @pytest.mark.usefixtures("most_of_the_memory")
 def test_more_than_two_billion_elements(layer):
@@ -122,7 +122,7 @@ def test_passes_shared_between_the_kernels_and_xla(layer, dtype):
 
 
 def test_default_path_is_the_kernels_on_the_gpu_and_xla_on_the_cpu():
-    layer, _ = FAMILIES["rolling"]
+    layer = FAMILIES["rolling"]
     assert offline.kernel_count(layer.passes(None).lower(*layer.types())) >= 2
     arrays = layer.arrays()
     got = layer.passes(None)(*map(functools.partial(jax.device_put, device=jax.devices("cpu")[0]), arrays))

@@ -90,13 +90,13 @@ def test_sharded_batch_takes_all_reduces_only():
 
 
 def test_mapped_weights_add_no_launches():
-    layer, _ = FAMILIES["grouped"]
+    layer = FAMILIES["grouped"]
     function = functools.partial(all_passes, jax.vmap(layer.function("mosaic")))
     lowered = offline.lower(function, *(jax.ShapeDtypeStruct((3, *shape), "float32") for shape in layer.shapes))
     assert offline.kernel_count(lowered) == 3 and "stablehlo.while" not in lowered.as_text()
 
 
-@pytest.mark.parametrize(("channels", "groups"), [(8, 8), (16, 2), (6, 2)], ids=FAMILIES)
+@pytest.mark.parametrize(("channels", "groups"), [(8, 8), (16, 2), (6, 2)], ids=["depthwise", "even", "odd"])
 @pytest.mark.parametrize(("stride", "dilation"), [(3 * 10**8, 2), (50_000, 50_000), (2, 3 * 10**8)])
 def test_strides_and_dilations_near_the_range_of_an_index(channels, groups, stride, dilation):
     shape = 1, dilation + 2 * stride + 1, 2, channels

@@ -1,15 +1,18 @@
-"""The geometry of tiles, and plans that only large layers would choose, on small ones."""
+"""The geometry of tiles, the search for plans, and plans that only large layers would choose, on small ones."""
 
 import dataclasses
 import itertools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from pallas_ops._conv import banded, grouped, rolling
+from pallas_ops._conv.family import BOTH, GRADIENT, TARGET, Operands
 from pallas_ops._conv.geometry import TRIVIAL, Axis, Pass
 from pallas_ops._conv.grouped.candidates import candidates
-from pallas_ops._core.card import H100
+from pallas_ops._core.card import CARDS, H100
 from tests.conv.layers import Layer
 from tests.support.accuracy import BOUNDS, assert_close
 
@@ -21,20 +24,59 @@ def test_terms_are_the_products_that_meet_a_source_and_no_others():
         assert axis.terms(range(-5, 9)) == [(*key, at // up - first) for key, at in places.items() if at % up == 0]
 
 
-@pytest.mark.parametrize(("is_gradient", "stages"), list(itertools.product([False, True], [1, 2])))
-def test_a_block_walks_over_several_tiles_of_a_long_window(is_gradient, stages):
+def depthwise(batch, channels, axes, dtype="bfloat16", **layout):
+    return Pass(1, batch, axes, channels, 1, 1, jnp.dtype(dtype), is_exact=False, **layout)
+
+
+def same_padded(size, taps, stride=1):
+    return Axis(size, -(-size // stride), taps, dilation=1, pad=taps // 2, down=stride)
+
+
+@pytest.mark.parametrize("goal", [TARGET, GRADIENT, BOTH], ids=["target", "gradient", "both"])
+@pytest.mark.parametrize(
+    ("card", "conv"),
+    [
+        ("H100", depthwise(128, 384, (same_padded(14, 7),) * 2)),
+        ("L4", depthwise(2, 24, (same_padded(57, 7, stride=2),) * 2, "float32").transposed()),
+        ("A100", depthwise(8, 256, (TRIVIAL, same_padded(4000, 31)))),
+        ("H100", depthwise(2, 6, (same_padded(12, 3),) * 3, "float32")),
+    ],
+)
+def test_the_search_skips_no_plan_that_could_win(card, conv, goal):
+    """No plan is under the floor by which the search may skip it, and so the winner is that of a full search."""
+    card = CARDS[card]
+    strips = rolling.candidates.strip_tilings(conv.as_column())
+    source_rows = rolling.cost.fewest_source_rows(strips)
+    rolling_floors = {
+        plan: rolling.cost.Estimator(card, work).floor(source_rows)
+        for work in rolling.candidates.works(conv.as_column(), goal)
+        for plan in rolling.candidates.plans(work, strips)
+    }
+    banded_floors = {
+        plan: banded.cost.Estimator(card, tile, goal).floor()
+        for tile in banded.candidates.tiles(card, conv, goal)
+        for work in banded.candidates.works(card, tile, goal)
+        for plan in banded.candidates.plans(card, work)
+    }
+    for family, floors in ((rolling, rolling_floors), (banded, banded_floors)):
+        cycles = {plan: family.cycles(card, plan) for plan in floors}
+        assert all(floors[plan] <= cycles[plan] for plan in floors)
+        assert family.best(card, conv, goal) == min(cycles, key=cycles.get)
+
+
+@pytest.mark.parametrize("goal", [TARGET, GRADIENT], ids=["target", "gradient"])
+@pytest.mark.parametrize("stages", [1, 2])
+def test_a_block_loops_over_several_tiles_of_a_long_window(goal, stages):
     layer = Layer((2, 24, 32), (44,), groups=1)
     x, kernel, bias, cotangent = arrays = layer.arrays("bfloat16")
     conv = Pass(1, 2, (TRIVIAL, Axis(24, 24, 44, 1, 21, 1)), 1, 32, 32, x.dtype, False)
-    plans = candidates(dataclasses.replace(H100, multiprocessors=1), conv, is_gradient)
-    plan = next(
-        plan
-        for plan in plans
-        if (plan.streamed_runs or plan.window_parts > 1) and (plan.stages, plan.octets, plan.workers) == (stages, 4, 1)
-    )
+    plans = candidates(dataclasses.replace(H100, multiprocessors=1), conv, goal)
+    large = (plan for plan in plans if plan.work.is_streamed or plan.work.tap_blocks > 1)
+    plan = next(plan for plan in large if (plan.stages, plan.work.n_fragments, plan.workers) == (stages, 4, 1))
     y, (_, dkernel, _) = layer.expected(*arrays)
-    if is_gradient:
-        got, want = jax.jit(plan.partial_gradients)(x, cotangent).sum(1), dkernel
+    launch = jax.jit(lambda operands: grouped.launch(plan, operands)[0])
+    if goal == GRADIENT:
+        got, want = launch(Operands(x, cotangent=cotangent)).sum(1), dkernel
     else:
-        got, want = jax.jit(plan.target)(x, kernel[None], bias), y
+        got, want = launch(Operands(x, kernel[None], bias)), y
     assert_close(np.reshape(got, want.shape), want, BOUNDS["bfloat16"])

@@ -14,7 +14,7 @@ from tests.support import offline
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
 from tests.support.data import normal
 
-LAYER, _ = FAMILIES["rolling"]
+LAYER = FAMILIES["rolling"]
 ARRAYS = X, KERNEL, BIAS, COTANGENT = LAYER.arrays()
 WANT = LAYER.expected(*ARRAYS)
 

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.conv.layers import FAMILIES, Layer, both_paths, each_family
+from tests.support import interpreter
 from tests.support.accuracy import BOUNDS, DTYPES, EXACT_FLOAT32, assert_close
 
 LAYERS = {
@@ -48,10 +49,13 @@ def test_layer(name, implementation):
     layer.check(implementation, dtype)
 
 
-@each_family
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_dtypes(layer, dtype):
-    layer.check("mosaic", dtype)
+def test_each_family_in_each_dtype(family, dtype):
+    interpreter.launches.clear()
+    FAMILIES[family].check("mosaic", dtype)
+    if jax.default_backend() == "cpu":
+        assert {name.removesuffix("_gradient") for name in interpreter.launches} == {f"conv_{family}"}
 
 
 @each_family
@@ -71,7 +75,7 @@ def test_a_float32_result_of_float16_takes_cotangents_beyond_its_range():
 
 
 def test_default_matmul_precision_reaches_the_kernels():
-    layer, _ = FAMILIES["grouped"]
+    layer = FAMILIES["grouped"]
     arrays = layer.arrays()
     with jax.default_matmul_precision("highest"):
         assert_close(layer.passes("mosaic")(*arrays), layer.expected(*arrays), EXACT_FLOAT32)
@@ -79,7 +83,7 @@ def test_default_matmul_precision_reaches_the_kernels():
 
 @both_paths
 def test_mixed_dtypes_are_promoted(implementation):
-    layer, _ = FAMILIES["rolling"]
+    layer = FAMILIES["rolling"]
     x, kernel, bias, cotangent = layer.arrays()
     arrays = x.astype(jnp.bfloat16), kernel, bias.astype(jnp.float16), cotangent
     y, gradients = got = layer.passes(implementation)(*arrays)
@@ -91,7 +95,7 @@ def test_mixed_dtypes_are_promoted(implementation):
 @pytest.mark.parametrize(
     ("layer", "dtype"),
     [
-        *((layer, dtype) for layer, _ in FAMILIES.values() for dtype in DTYPES[::2]),
+        *((layer, dtype) for layer in FAMILIES.values() for dtype in DTYPES[::2]),
         LAYERS["multiplier 2"],
         LAYERS["width 12, padded"],
     ],
@@ -102,6 +106,9 @@ def test_non_finite_values_stay_in_their_window_and_group(layer, dtype, poison):
     y, (dx, dkernel, _) = layer.passes("mosaic")(x, kernel, bias, cotangent)
     with np.errstate(invalid="ignore"):
         want_y, (want_dx, want_dkernel, _) = layer.expected(x, kernel, bias, cotangent)
+    if layer.window[1] > layer.x[2]:  # Every pixel is near an edge, where it may reach other taps of its channel.
+        is_clean = np.isfinite(want_dkernel).all((0, 1, 2))
+        dkernel, want_dkernel = np.asarray(dkernel)[..., is_clean], want_dkernel[..., is_clean]
     for got, want in ((y, want_y), (dx, want_dx), (dkernel, want_dkernel)):
         got, is_finite = np.asarray(got, np.float32), np.isfinite(want)
         np.testing.assert_array_equal(np.isfinite(got), is_finite)

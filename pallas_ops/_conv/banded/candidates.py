@@ -1,103 +1,161 @@
-"""Lists the banded kernel's plans that fit a card."""
+"""Lists the banded kernel's plans that fit a card: the tiles, the works of each, and the plans of each work."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from pallas_ops._conv.banded.band import OCTET, Cut, extent
+from pallas_ops._conv.banded.band import Band, DenseTiling
 from pallas_ops._conv.banded.layout import View
-from pallas_ops._conv.banded.plan import RUN, BandedPlan, Tile, Work
+from pallas_ops._conv.banded.plan import BandedPlan, BlockWork, Tile
+from pallas_ops._conv.family import MMA_M, MMA_N, Goal
 from pallas_ops._conv.geometry import Pass
 from pallas_ops._core.card import REGISTERS, WARP, Card
 from pallas_ops._core.integers import ceil_div, even_share, round_up
 
-_MOST_STRIDE, _MOST_EXTENT = 4, 320  # Beyond these, the band is mostly zeros.
+# Beyond these, the band is mostly zeros.
+_MOST_STRIDE = 4
+_MOST_EXTENT = 320
+
 _FEW_TAPS = 25  # Channels last, the rolling kernel does that many at about the speed of a copy.
-_MOST_OCTETS = 8  # in a line
-_MOST_MOVES = 32  # of a tile, which are unrolled
-_SHEAF_SHARE = 0.25  # of a thread's registers, for the sums of two runs. With more, or with more runs, ptxas spills.
+_MOST_FRAGMENTS = 8  # in a line
+_MOST_ROUNDS = 32  # of a tile's copy, which are unrolled
+_TWO_RUNS_SHARE = 0.25  # of a thread's registers, for the sums of two runs. With more, or more runs, ptxas spills.
 _TRUNCATION = 4  # The tensor cores' sums lose this many times as much at each step as rounded ones do.
+_A_FEW_RUNS = (MMA_M, 2 * MMA_M, 4 * MMA_M)  # in lines
 
 
-def _views(conv: Pass) -> Iterator[View]:
-    """The band follows the longer side of the window, if that side is contiguous or no side is."""
-    for is_swapped in (False, True)[: 1 + (len(conv.axes) == 2)]:
-        view = View(conv, is_swapped)
-        rows, columns = view.rows, view.columns
-        if conv.channels_first:
-            is_wanted = not is_swapped or rows.is_trivial
-        else:
-            is_wanted = not is_swapped or columns.taps > rows.taps
-        is_narrow = max(map(extent, conv.axes)) <= _MOST_EXTENT
-        if is_wanted and is_narrow and min(columns.up, columns.down) == 1:
-            yield view
+class _Lines(NamedTuple):
+    """How a tile's row is cut into lines."""
+
+    in_row: int
+    fragments: int  # in each
 
 
-def _even(size: int, mosts: tuple[int, ...], multiple: int = 1) -> list[int]:
-    """The different even shares of `size` that `mosts` give."""
-    found = (round_up(even_share(size, most), multiple) for most in mosts)
-    return list(dict.fromkeys(min(size, each) for each in found))
+class _Shape(NamedTuple):
+    """The targets of one channel of a tile."""
+
+    images: int
+    planes: int
+    rows: int
+    lines: _Lines
 
 
-def _shapes(view: View) -> Iterator[tuple[int, int, int, int, int]]:
-    """Images, rows, segments, octets and depth. A run's lines are rows where there are enough, and else segments."""
-    rows, across, up = view.rows, ceil_div(view.columns.targets, OCTET), view.columns.up
-    lines = [(1, octets) for octets in _even(across, (_MOST_OCTETS, _MOST_OCTETS // 2)[: len(view.conv.axes) - 1], up)]
-    if rows.targets * view.depths.targets < RUN and across > _MOST_OCTETS:
-        lengths = (round_up(octets, up) for octets in (3, 5, 7))  # An odd one has no bank conflicts.
-        lines = [(n, octets) for octets in lengths for n in _even(ceil_div(across, octets), (RUN, 2 * RUN, 4 * RUN))]
-    heights = _even(rows.targets, (RUN, 2 * RUN, 4 * RUN), rows.up)
-    depths = _even(view.depths.targets, (1, 2, 4, 8, 16), view.depths.up)
-    for (segments, octets), height, depth in itertools.product(lines, heights, depths):
-        counts = {max(1, n * RUN // (depth * height * segments)) for n in (1, 2, 4, 7, 8, 16)}
-        is_whole = (depth, height) == (view.depths.targets, rows.targets)
-        for images in _even(view.conv.batch, (1, *sorted(counts)) if is_whole else (1,)):
-            yield images, height, segments, octets, depth
+def _is_served(conv: Pass) -> bool:
+    if not conv.is_depthwise or conv.is_exact:
+        return False
+    if any(max(axis.up, axis.down) > _MOST_STRIDE or axis.extent > _MOST_EXTENT for axis in conv.axes):
+        return False
+    return conv.taps > _FEW_TAPS or conv.channels_first
 
 
-def _works(card: Card, tile: Tile, with_target: bool, with_gradient: bool) -> Iterator[Work]:
+def _views(conv: Pass) -> list[View]:
+    """The band runs along the columns. It may also run down the rows of a 2-D pass, where that could be better."""
+    views = [View(conv, is_swapped=False)]
+    if len(conv.axes) == 2:
+        # With channels first, it must follow the contiguous side. With channels last neither is, and the longer side of
+        # the window has the fuller band.
+        may_swap = conv.columns.is_trivial if conv.channels_first else conv.rows.taps > conv.columns.taps
+        if may_swap:
+            views.append(View(conv, is_swapped=True))
+    return [view for view in views if view.columns.up == 1 or view.columns.down == 1]
+
+
+def _even_shares(size: int, limits: Sequence[int], multiple: int = 1) -> list[int]:
+    """For each limit, the even share of `size` that is about that large, with no repeats."""
+    shares = (min(size, round_up(even_share(size, limit), multiple)) for limit in limits)
+    return list(dict.fromkeys(shares))
+
+
+def _lines(view: View) -> list[_Lines]:
+    """A row is one line if the rows alone can fill a run, and else several."""
+    fragments = ceil_div(view.columns.targets, MMA_N)
+    up = view.columns.up  # Lines repeat the same taps only if their length is a multiple of it.
+    if view.rows.targets * view.planes.targets >= MMA_M or fragments <= _MOST_FRAGMENTS:
+        limits = (_MOST_FRAGMENTS,) if len(view.conv.axes) == 2 else (_MOST_FRAGMENTS, _MOST_FRAGMENTS // 2)
+        return [_Lines(1, length) for length in _even_shares(fragments, limits, up)]
+    lengths = (round_up(length, up) for length in (3, 5, 7))  # An odd one has no bank conflicts.
+    return [_Lines(count, n) for n in lengths for count in _even_shares(ceil_div(fragments, n), _A_FEW_RUNS)]
+
+
+def _shapes(view: View) -> Iterator[_Shape]:
+    row_counts = _even_shares(view.rows.targets, _A_FEW_RUNS, view.rows.up)
+    plane_counts = _even_shares(view.planes.targets, (1, 2, 4, 8, 16), view.planes.up)
+    for lines, rows, planes in itertools.product(_lines(view), row_counts, plane_counts):
+        limits = [1]
+        if rows == view.rows.targets and planes == view.planes.targets:  # Several whole images may fill some runs.
+            limits += [max(1, runs * MMA_M // (planes * rows * lines.in_row)) for runs in (1, 2, 4, 7, 8, 16)]
+        for images in _even_shares(view.conv.batch, limits):
+            yield _Shape(images, planes, rows, lines)
+
+
+def _may_be_flush(view: View, goal: Goal) -> bool:
+    """A flush start can spare the kernel gradient some sums. It needs channels last, where any column is aligned."""
+
+    def sums(is_flush: bool) -> int:
+        return len(Band(DenseTiling(view.columns, MMA_N, MMA_N, is_flush), MMA_M // 2).overlapping_offsets)
+
+    return goal.gradient and not view.conv.channels_first and sums(is_flush=True) < sums(is_flush=False)
+
+
+def tiles(card: Card, conv: Pass, goal: Goal) -> Iterator[Tile]:
+    if not _is_served(conv):
+        return
+    channel_counts = [count for count in (1, 2, 4, 8, 16, 32, 64) if count < 2 * conv.groups]
+    for view in _views(conv):
+        starts = (False, True) if _may_be_flush(view, goal) else (False,)
+        for shape in _shapes(view):
+            planes = DenseTiling(view.planes, shape.planes)
+            rows = DenseTiling(view.rows, shape.rows)
+            lines = [DenseTiling(view.columns, shape.lines.fragments * MMA_N, MMA_N, is_flush) for is_flush in starts]
+            if not all(tiling.is_regular for tiling in (planes, rows, *lines)):
+                continue
+            for channels, line in itertools.product(channel_counts, lines):
+                tile = Tile(view, channels, shape.images, planes, rows, line, shape.lines.in_row)
+                fits = (tile.sources.elements + tile.targets.elements) * conv.dtype.itemsize <= card.shared_bytes
+                if fits and tile.target_band.patches:
+                    yield tile
+
+
+def _divisions(tile: Tile, goal: Goal, warps: int, runs_at_once: int) -> Iterator[BlockWork]:
+    """Works that divide the kernel gradient's rows of taps more and more: between spare warps, then between blocks."""
+    yield BlockWork(tile, goal, warps, runs_at_once)
+    if not goal.gradient:
+        return
+    spare_warps = max(1, warps // tile.channels)
+    pairs = ceil_div(tile.view.tap_rows, 2)
+    for parts in (2, 4, 8, 16, 32):
+        # Each of several blocks would compute the whole target again.
+        if parts < 2 * pairs and (parts <= spare_warps or not goal.target):
+            tap_warps = min(parts, spare_warps)
+            yield BlockWork(tile, goal, warps, runs_at_once, tap_warps, tap_blocks=ceil_div(parts, spare_warps))
+
+
+def works(card: Card, tile: Tile, goal: Goal) -> Iterator[BlockWork]:
     """For each size of block, the rows of taps are divided no more than the registers demand, or twice as much."""
     for warps in (4, 8, 16):
-        divisions = [(1, 1)]
-        if with_gradient:
-            spare, pairs = max(1, warps // tile.channels), ceil_div(tile.view.row_taps, 2)
-            divisions = [(min(n, spare), ceil_div(n, spare)) for n in (1, 2, 4, 8, 16, 32) if n < 2 * pairs]
-        if any(planes.sweep(warps * WARP).moves > _MOST_MOVES for planes in (tile.sources, tile.targets)):
+        threads = warps * WARP
+        if any(buffer.thread_layout(threads).rounds > _MOST_ROUNDS for buffer in (tile.sources, tile.targets)):
             continue
-        has_room = 2 * 4 * tile.octets <= _SHEAF_SHARE * REGISTERS / (warps * WARP)
-        for sheaf in (1, 2) if with_target and tile.lines > RUN and has_room else (1,):
-            works = (Work(tile, with_target, with_gradient, warps, *division, sheaf) for division in divisions)
-            for work in itertools.islice((work for work in works if work.registers <= work.most_registers), 2):
-                if work.shared_bytes <= card.shared_bytes and not (with_target and work.teams > 1):
+        has_room_for_two = 2 * 4 * tile.fragments <= _TWO_RUNS_SHARE * REGISTERS / threads
+        for runs_at_once in (1, 2) if goal.target and tile.lines > MMA_M and has_room_for_two else (1,):
+            divisions = _divisions(tile, goal, warps, runs_at_once)
+            in_registers = (work for work in divisions if work.registers <= work.most_registers)
+            for work in itertools.islice(in_registers, 2):
+                if work.shared_bytes <= card.shared_bytes:
                     yield work
 
 
-def _plans(card: Card, work: Work) -> Iterator[BandedPlan]:
+def plans(card: Card, work: BlockWork) -> list[BandedPlan]:
     """Workers for a few whole waves of blocks, as far as the partial gradients' size and accuracy allow."""
     conv, tile = work.conv, work.tile
-    least, most = 1, tile.count
-    if work.with_gradient:
-        turns = conv.longest_sum // (_TRUNCATION * work.gradient_runs * tile.octets)
-        least, most = ceil_div(tile.count, turns), min(most, conv.most_parts // work.splits)
-    wave = card.multiprocessors * work.resident(card) / (tile.grid.channel * work.teams * conv.copies)
-    if least <= most:
-        for workers in dict.fromkeys(min(max(least, int(n * wave)), most) for n in (1, 2, 3, 4)):
-            yield BandedPlan(work, even_share(tile.count, workers))
-
-
-def candidates(card: Card, conv: Pass, *, with_target: bool, with_gradient: bool) -> Iterator[BandedPlan]:
-    stride = max(max(axis.up, axis.down) for axis in conv.axes)
-    if not conv.is_depthwise or conv.is_exact or stride > _MOST_STRIDE:
-        return
-    if conv.taps <= _FEW_TAPS and not conv.channels_first:
-        return
-    slabs = [n for n in (1, 2, 4, 8, 16, 32, 64) if n < 2 * conv.groups]
-    for view in _views(conv):
-        # A flush start spares the gradient some sums. It needs channels last, where any column is aligned.
-        aligned, flush = (len(Cut(view.columns, OCTET, OCTET, flag).offsets(OCTET)) for flag in (False, True))
-        starts = (False, True) if flush < aligned and with_gradient and not conv.channels_first else (False,)
-        for shape, channels, is_flush in itertools.product(_shapes(view), slabs, starts):
-            tile = Tile(view, channels, *shape, is_flush)
-            fits = (tile.sources.elements + tile.targets.elements) * conv.dtype.itemsize <= card.shared_bytes
-            if fits and all(cut.is_regular for cut in (tile.depths, tile.rows, tile.line)) and tile.target_patches:
-                for work in _works(card, tile, with_target, with_gradient):
-                    yield from _plans(card, work)
+    fewest = 1
+    most = tile.count
+    if work.goal.gradient:
+        most_iterations = conv.longest_sum // (_TRUNCATION * work.gradient_runs * tile.fragments)
+        fewest = ceil_div(tile.count, most_iterations)
+        most = min(most, conv.most_partials // work.line_warps)
+    if fewest > most:
+        return []
+    in_one_wave = card.multiprocessors * work.resident(card) / (tile.channel_tiles * work.tap_blocks * conv.copies)
+    limits = [min(max(fewest, int(waves * in_one_wave)), most) for waves in (1, 2, 3, 4)]
+    return [BandedPlan(work, workers) for workers in _even_shares(tile.count, limits)]

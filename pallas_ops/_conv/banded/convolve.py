@@ -1,129 +1,191 @@
-"""The target's products: 16 lines × their source columns, times a band, for each row of taps."""
+"""The target's products: 16 lines × their source columns, times a band, for each row of taps.
+
+The bands are never built. Every patch is a shifted view of the same row of taps, so a small table in shared memory has
+one word for each position in the dilated window, and a lane reads its word of any patch from there.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._conv.banded import exact
-from pallas_ops._conv.banded.band import OCTET
-from pallas_ops._conv.banded.plan import RUN
-from pallas_ops._conv.banded.staging import Walk
+from pallas_ops._conv.banded.block import Block, SourceLines
+from pallas_ops._conv.banded.exact import redo_if_not_finite
+from pallas_ops._conv.banded.indexing import weight_index
+from pallas_ops._conv.family import MMA_M, MMA_N
+from pallas_ops._conv.fragments import Accumulator, Lane, joined
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Bool, Float, Int, Pointer, Registers, Word
 
 _ENTRIES_IN_FLIGHT = 8  # of the table, in each thread
 _UNROLLED_PRODUCTS = 128  # about as many in a loop's body, so that loads run ahead of the products
+_MOST_UNROLLED_ROWS = 8
 
-Sums = list[list[Scalar]]  # a run's 16×8 fragment for each octet
+type _Sums = Registers[Accumulator]  # [run, fragment of its lines]
+
+
+class _Entry(NamedTuple):
+    """A word of the table, on its way there."""
+
+    address: Pointer
+    taps: list[Word]  # one load for each element of the word
+    exists: Bool
 
 
 class Convolver:
-    def __init__(self, walk: Walk, sources: Pointer, weights: Pointer, bias: Pointer | None):
-        self.walk, self.tile, self.view, self.lane = walk, walk.tile, walk.tile.view, walk.thread.lane
-        self.sources, self.weights, self.bias = sources, weights, bias
-        self.table, self.starts = walk.buffers["table"].view(jnp.uint32), walk.buffers["bias"].view(jnp.float32)
-        self.dtype = self.view.conv.dtype
+    """Fills the buffer of targets from the buffer of sources."""
+
+    def __init__(self, block: Block, source: Pointer, weights: Pointer, bias: Pointer | None) -> None:
+        self.block = block
+        self.work = block.work
+        self.tile = block.tile
+        self.view = block.tile.view
+        self.dtype = block.work.conv.dtype
+        self.lane = Lane(block.thread.lane)
+        self.source = source
+        self.weights = weights
+        self.bias = bias
 
     def fill_table(self) -> None:
-        """Every patch is a shifted view of one row of the table, whose words hold the taps of neighbouring sources."""
-        tile, walk, axis, index = self.tile, self.walk, self.view.columns, self.walk.thread.index
-        sizes, threads = (tile.channels, len(tile.table_row), self.view.row_taps), walk.work.threads
-        entries = math.prod(sizes)
-        steps = ceil_div(entries, threads * _ENTRIES_IN_FLIGHT)
-        batch = ceil_div(entries, threads * steps)
+        """Writes the table, `[channel, row of taps, position]`, and the bias. They need a barrier before their use."""
+        block, tile, threads = self.block, self.tile, self.work.threads
+        index = block.thread.index
+        entries = tile.channels * len(tile.table_positions) * self.view.tap_rows
+        batches = ceil_div(entries, threads * _ENTRIES_IN_FLIGHT)
+        batch_size = ceil_div(entries, threads * batches)
 
-        def request(number: Scalar) -> tuple[Pointer, list[Scalar], Scalar]:
-            channel, place, row_tap = simt.digits(number, sizes)
-            wanted, halves = (number < entries) & (walk.channel + channel < self.view.conv.groups), []
-            for i in range(4 // self.dtype.itemsize):
-                position = place + (tile.table_row.start + i * axis.up)
-                tap, rest = simt.divide(position, axis.dilation)
-                is_tap = simt.both(wanted, simt.within(tap, axis.taps), axis.dilation == 1 or rest == 0)
-                weight = self.weights + self.view.weight(walk.channel + channel, row_tap, tap)
-                halves += simt.load_words(weight, 1, is_tap)
-            return self.table + (channel * tile.table_pitch + row_tap * sizes[1] + place), halves, number < entries
+        def one_batch(batch: Int, _: None) -> None:
+            # All of a batch's loads start before the first store waits for one.
+            first = batch * batch_size
+            loading = [self._load_entry(index + (first + i) * threads, entries) for i in range(batch_size)]
+            for entry in loading:
+                simt.store_words(entry.address, [joined(entry.taps)], entry.exists)
 
-        def step(n: Scalar, _: None) -> None:
-            for at, (low, *high), where in [request(index + (n * batch + i) * threads) for i in range(batch)]:
-                simt.store_words(at, [low | high[0] << 16 if high else low], where)
+        lax.fori_loop(0, batches, one_batch, None)
 
-        lax.fori_loop(0, steps, step, None)
-        if self.bias:
-            is_own, channel = index < tile.channels, walk.channel + index
-            value = simt.load(self.bias + channel, 1, is_own & (channel < self.view.conv.groups))
-            simt.store(self.starts + index, value, is_own)
+        if self.bias is not None:
+            in_tile = index < tile.channels
+            channel = block.first_channel + index
+            value = simt.load(self.bias + channel, 1, in_tile & (channel < self.view.conv.groups))
+            simt.store(block.shared.bias + index, value, in_tile)
 
-    def convolve(self, turn: Scalar) -> None:
-        """Fills the planes of targets. The warps take turns at the sheaves of runs of 16 lines."""
-        work = self.walk.work
+    def _load_entry(self, number: Int, entries: int) -> _Entry:
+        """A word holds the taps that neighbouring sources meet, with zeros where they meet none."""
+        tile, axis, positions = self.tile, self.view.columns, self.tile.table_positions
+        # Neighbouring threads take neighbouring channels, which are adjacent in the weights.
+        channel, entry, tap_row = simt.digits(number, (tile.channels, len(positions), self.view.tap_rows))
+        exists = number < entries
+        layer_channel = self.block.first_channel + channel
+        has_weights = exists & (layer_channel < self.view.conv.groups)
+        taps = []
+        for source in range(4 // self.dtype.itemsize):
+            tap, between = simt.divide(entry + (positions.start + source * axis.up), axis.dilation)
+            is_tap = simt.both(has_weights, simt.within(tap, axis.taps), between == 0)
+            taps += simt.load_words(self.weights + weight_index(self.view, layer_channel, tap_row, tap), 1, is_tap)
+        address = self.block.shared.table + (channel * tile.table_pitch + tap_row * len(positions) + entry)
+        return _Entry(address, taps, exists)
 
-        def one_sheaf(number: Scalar) -> Scalar:
-            sheaf, channel = simt.divide(number, self.tile.channels)
-            firsts = [sheaf * (work.sheaf * RUN) + i * RUN for i in range(work.sheaf)]
-            runs = self._multiply(channel, [first + (self.lane & 15) for first in firsts])
-            self._store(turn, channel, firsts[0] + (self.lane >> 2), runs)
-            return number + work.warps
+    def convolve(self, iteration: Int) -> None:
+        """Computes an iteration's tile. The warps take its tasks in turn, with the channel changing fastest."""
+        work = self.work
 
-        lax.while_loop(lambda number: number < work.sheaves, one_sheaf, simt.unknown(self.walk.thread.warp))
+        def one_task(task: jax.Array) -> jax.Array:
+            number, channel = simt.divide(task, self.tile.channels)
+            first_lines = [number * (work.runs_at_once * MMA_M) + run * MMA_M for run in range(work.runs_at_once)]
+            sums = self._multiply(channel, [first + self.lane.in_half for first in first_lines])
+            upper_line = first_lines[0] + self.lane.quad
+            column = self.lane.in_quad * 2
+            self._store(sums, channel, upper_line, column)
+            self._redo_spoiled(sums, iteration, channel, upper_line, column)
+            return task + work.warps
 
-    def _start(self, channel: Scalar) -> Scalar:
-        return simt.load(self.starts + channel)[0] if self.bias else np.float32(0)
+        first_task = simt.unknown(self.block.thread.warp)  # or its addresses would take registers between the tiles
+        lax.while_loop(lambda task: task < work.target_tasks, one_task, first_task)
 
-    def _multiply(self, channel: Scalar, lines: list[Scalar]) -> list[Sums]:
-        """Lanes 0 to 15 point `ldmatrix` at one chunk of a run's lines, and the others at the next."""
-        tile, axis, lane, taps = self.tile, self.view.columns, self.lane, self.view.row_taps
-        place = (lane & 3) * (axis.up * 4 // self.dtype.itemsize) - (lane >> 2) * axis.down
-        table = self.table + (channel * tile.table_pitch + place) + -tile.table_row.start
-        offsets = {(patch.piece, patch.octet): patch.offset for patch in tile.target_patches}
-        chunks = sorted({patch.piece for patch in tile.target_patches})
+    def _bias(self, channel: Int) -> Float:
+        return np.float32(0) if self.bias is None else simt.load(self.block.shared.bias + channel)[0]
 
-        def add(sums: Sums, sources: Pointer, band: Callable[[int], Scalar]) -> Sums:
-            sums = list(sums)
-            for pair in itertools.batched(chunks, 2):
-                own = sources.at(lane >> 4, max(1, pair[-1] - pair[0]) * tile.chunk) + pair[0] * tile.chunk
-                pixels = simt.load_matrices(own, 2 * len(pair))
-                for octet in range(tile.octets):
-                    if used := [i for i, chunk in enumerate(pair) if (chunk, octet) in offsets]:
-                        words = [band(offsets[pair[i], octet]) for i in used]
-                        sums[octet] = simt.mma(sums[octet], pixels[2 * used[0] : 2 * used[-1] + 2], words, self.dtype)
+    def _multiply(self, channel: Int, lines: Sequence[Int]) -> _Sums:
+        """Sums over all the rows of taps. `lines` has, for each run, the line at which this lane points `ldmatrix`."""
+        tile, axis, tap_rows = self.tile, self.view.columns, self.view.tap_rows
+        # This lane's word of a patch is for target `quad`, and starts at the source that `in_quad` words come before.
+        position = self.lane.in_quad * (axis.up * 4 // self.dtype.itemsize) - self.lane.quad * axis.down
+        table = self.block.shared.table + (channel * tile.table_pitch + position)
+        table += -tile.table_positions.start
+
+        def add_tap_rows(first: Int, count: int, sums: _Sums) -> _Sums:
+            runs = [SourceLines(self.block, channel, line) for line in lines]
+            for i in range(count):
+                sums = self._add_tap_row(sums, runs, table, first + i)
             return sums
 
-        def one_row(row_tap: Scalar, runs: list[Sums]) -> list[Sums]:
-            sources = [self.walk.source_line(channel, line, row_tap) for line in lines]
-            row = table + row_tap * len(tile.table_row)
-            band = functools.cache(lambda offset: simt.load_words(row + offset, 1)[0])
-            return [add(*run, band) for run in zip(runs, sources, strict=True)]
+        bias = self._bias(channel)
+        sums = Registers.full((len(lines), tile.fragments), Accumulator.of_columns(bias, bias))
+        unroll = _UNROLLED_PRODUCTS // (len(tile.target_band.patches) * len(lines))
+        unroll = min(max(unroll, 1), _MOST_UNROLLED_ROWS)
+        trips = tap_rows // unroll
+        if trips < 2:
+            return add_tap_rows(0, tap_rows, sums)
+        sums = lax.fori_loop(0, trips, lambda trip, sums: add_tap_rows(trip * unroll, unroll, sums), sums)
+        return add_tap_rows(trips * unroll, tap_rows % unroll, sums)
 
-        def rows(first: Scalar, count: int, runs: list[Sums]) -> list[Sums]:
-            return functools.reduce(lambda runs, i: one_row(first + i, runs), range(count), runs)
+    def _add_tap_row(self, sums: _Sums, runs: Sequence[SourceLines], table: Pointer, tap_row: Int) -> _Sums:
+        lines = [run.through(tap_row) for run in runs]
+        own_row = table + tap_row * len(self.tile.table_positions)
 
-        unroll = min(8, max(1, _UNROLLED_PRODUCTS // (len(offsets) * len(lines))))
-        runs, steps = [[[self._start(channel)] * 4] * tile.octets] * len(lines), taps // unroll * (taps >= 2 * unroll)
-        if steps:
-            runs = lax.fori_loop(0, steps, lambda n, runs: rows(n * unroll, unroll, runs), runs)
-        return rows(steps * unroll, taps - steps * unroll, runs)
+        @functools.cache  # One load serves every patch with this offset, in all the runs.
+        def band_word(offset: int) -> Word:
+            return simt.load_words(own_row + offset, 1)[0]
 
-    def _store(self, turn: Scalar, channel: Scalar, line: Scalar, runs: list[Sums]) -> None:
-        """A source that is not finite spoils all the columns of each product that reads it, so one in two tells."""
-        walk, view, column, halves = self.walk, self.view, (self.lane & 3) * 2, 2 * len(runs)
-        for half in range(halves):
-            at, where = walk.target_line(channel, line + half * (RUN // 2))
-            at += column
-            for octet, own in enumerate(runs[half // 2]):
-                simt.store(at + octet * OCTET, own[half % 2 * 2 :][:2], where)
+        return Registers.stack([self._add_run(own, line, band_word) for own, line in zip(sums, lines, strict=True)])
 
-        def redo(number: Scalar, _: None) -> None:
-            odd, half, octet = simt.digits(number, (2, halves, self.tile.octets))
-            own_line, own_column = line + half * (RUN // 2), column + octet * OCTET + odd
-            at, where = walk.target_line(channel, own_line)
-            target = walk.target_of(simt.unknown(turn), channel, own_line, own_column)
-            exact.redo(view, self.sources, self.weights, target, self._start(channel), at + own_column, where)
+    def _add_run(self, sums: _Sums, line: Pointer, band_word: Callable[[int], Word]) -> _Sums:
+        """Adds one run's sources times one band to that run's fragments."""
+        band = self.tile.target_band
+        offsets = {(patch.source, patch.fragment): patch.offset for patch in band.patches}
+        fragments = sums.flat
+        # A product is two chunks deep. Lanes 0 to 15 point `ldmatrix` at one chunk, and the others at the next.
+        for chunks in itertools.batched(band.sources, 2):
+            distance = chunks[1] - chunks[0] if len(chunks) == 2 else self.tile.chunk
+            words = simt.load_matrices(line.at(self.lane.half, distance) + chunks[0], 2 * len(chunks))
+            sources = dict(zip(chunks, itertools.batched(words, 2), strict=True))
+            for fragment in range(self.tile.fragments):
+                # If one of the two patches is all zeros, a product half as deep does.
+                used = [chunk for chunk in chunks if (chunk, fragment) in offsets]
+                if used:
+                    a = [word for chunk in used for word in sources[chunk]]
+                    b = [band_word(offsets[chunk, fragment]) for chunk in used]
+                    fragments[fragment] = fragments[fragment].plus(a, b, self.dtype)
+        return Registers(fragments)
 
-        is_clean = simt.is_finite(sum(own[0] + own[2] for sums in runs for own in sums))
-        lax.fori_loop(0, jnp.where(is_clean, 0, 2 * halves * self.tile.octets), redo, None)
+    def _store(self, sums: _Sums, channel: Int, upper_line: Int, column: Int) -> None:
+        """Writes a lane's sums to the buffer. It has one line in each half of each run."""
+        for run, half in itertools.product(range(len(sums)), range(2)):
+            line, exists = self.block.target_line(channel, upper_line + (run * MMA_M + half * (MMA_M // 2)))
+            line += column
+            for fragment in range(self.tile.fragments):
+                simt.store(line + fragment * MMA_N, sums[run, fragment].row(half), exists)
+
+    def _redo_spoiled(self, sums: _Sums, iteration: Int, channel: Int, upper_line: Int, column: Int) -> None:
+        """The band's zeros spread a NaN or an infinity beyond its windows. A lane that has one checks each result."""
+        results = 2, 2 * len(sums), self.tile.fragments  # a lane's columns, its lines, and the fragments
+
+        def redo(number: Int, _: None) -> None:
+            right, half, fragment = simt.digits(number, results)
+            line = upper_line + half * (MMA_M // 2)
+            own_column = column + fragment * MMA_N + right
+            start, exists = self.block.target_line(channel, line)
+            # This is rare, so none of its arithmetic may be hoisted to take registers from the products.
+            index = self.block.target_index(simt.unknown(iteration), channel, line, own_column)
+            bias = self._bias(channel)
+            redo_if_not_finite(self.view, self.source, self.weights, bias, index, start + own_column, exists)
+
+        is_clean = simt.is_finite(sum(accumulator.witness() for accumulator in sums.flat))
+        lax.fori_loop(0, jnp.where(is_clean, 0, math.prod(results)), redo, None)

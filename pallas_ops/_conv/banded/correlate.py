@@ -1,106 +1,164 @@
-"""The kernel gradient's products: 8 source columns × lines for each of two rows of taps, times lines × 8 partners.
+"""The kernel gradient's products: 8 source columns × lines for each of two rows of taps, times lines × 8 cotangents.
 
-That gives a patch of the band's gradient. Patches with the same offset share their sums, over all of a block's tiles,
-and each tap's gradient is the sum of a diagonal.
+Each half of such a product is a patch of the gradient of a band. Patches with the same offset share their sums, over
+all of a block's tiles. A tap is repeated along a diagonal of its band, so its gradient is the sum of that diagonal.
 """
 
 import itertools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from pallas_ops._conv.banded.band import OCTET
-from pallas_ops._conv.banded.staging import Walk
+from pallas_ops._conv.banded.block import Block, SourceLines
+from pallas_ops._conv.banded.indexing import weight_index
+from pallas_ops._conv.family import MMA_N
+from pallas_ops._conv.fragments import ZEROS, Accumulator, Fragment, Lane
 from pallas_ops._core import simt
 from pallas_ops._core.card import WARP
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Int, Pointer, Registers
 
-Sums = dict[tuple[int, int, int], list[Scalar]]  # for each of the warp's channels and pairs, and each offset
-_NO_SUMS = [np.float32(0)] * 4
+type _Sums = Registers[Accumulator]  # [the warp's channel, its pair of rows of taps, number of the patch's offset]
+
+
+class _Progress(NamedTuple):
+    line: Int  # the first of the warp's next run
+    sums: _Sums
 
 
 class Correlator:
-    def __init__(self, walk: Walk):
-        self.walk, self.work, self.tile, self.view = walk, walk.work, walk.tile, walk.tile.view
-        work, self.lane, self.dtype, self.depth = walk.work, walk.thread.lane, walk.work.conv.dtype, 2 * walk.tile.chunk
-        self.channel, share, self.split = simt.digits(
-            walk.thread.warp, (self.tile.channels // work.held, work.shares, work.splits)
-        )
-        self.row_tap = (walk.team * work.shares + share) * (2 * work.pairs)
+    """A warp's share of the kernel gradient: some channels, some pairs of rows of taps, and some runs of each tile."""
 
-    def start(self) -> Sums:
-        offsets = {patch.offset for patch in self.tile.gradient_patches}
-        return dict.fromkeys(itertools.product(range(self.work.held), range(self.work.pairs), offsets), _NO_SUMS)
+    def __init__(self, block: Block) -> None:
+        work = block.work
+        self.block = block
+        self.work = work
+        self.tile = block.tile
+        self.view = block.tile.view
+        self.band = block.tile.gradient_band
+        self.dtype = work.conv.dtype
+        self.lane = Lane(block.thread.lane)
+        warp_grid = self.tile.channels // work.warp_channels, work.tap_warps, work.line_warps
+        self.first_channel, tap_warp, self.line_warp = simt.digits(block.thread.warp, warp_grid)
+        self.first_tap_row = (block.tap_block * work.tap_warps + tap_warp) * (2 * work.tap_row_pairs)
 
-    def _channel(self, held: int) -> Scalar:
-        return self.channel + held * self.work.warps
+    def zeros(self) -> _Sums:
+        return Registers.full((self.work.warp_channels, self.work.tap_row_pairs, len(self.band.offsets)), ZEROS)
 
-    def correlate(self, sums: Sums) -> Sums:
-        def one_run(state: tuple[Scalar, Sums]) -> tuple[Scalar, Sums]:
-            line, sums = state[0], dict(state[1])
-            for held in range(self.work.held):
-                partners = self._partners(self._channel(held), line)
-                for pair in range(self.work.pairs):
-                    load = self._source_loader(self._channel(held), line, self.row_tap + 2 * pair)
-                    for piece, patches in itertools.groupby(self.tile.gradient_patches, lambda patch: patch.piece):
-                        pixels = load(piece * OCTET)
-                        for _, octet, offset in patches:
-                            key = held, pair, offset
-                            sums[key] = simt.mma(sums[key], pixels, partners[octet], self.dtype)
-            return line + self.work.splits * self.depth, sums
+    def _channel(self, number: int) -> Int:
+        """Of the tile. They are the ones whose targets this warp computes too."""
+        return self.first_channel + number * self.work.warps
 
-        return lax.while_loop(
-            lambda state: state[0] < self.tile.lines, one_run, (simt.unknown(self.split * self.depth), sums)
-        )[1]
+    def add_tile(self, sums: _Sums) -> _Sums:
+        """Adds the products of the tile that is in shared memory."""
+        run = self.tile.gradient_run
 
-    def _float_lines(self, first: Scalar) -> list[Scalar]:
-        """`ldmatrix` cannot transpose float32. Lanes that read every other line meet no bank conflicts."""
-        return [first + (self.lane & 3) * 2 + i for i in range(2)]
+        def one_run(progress: _Progress) -> _Progress:
+            line, sums = progress
+            added = [self._add_run(own, self._channel(number), line) for number, own in enumerate(sums)]
+            return _Progress(line + self.work.line_warps * run, Registers.stack(added))
 
-    def _partners(self, channel: Scalar, first: Scalar) -> list[list[Scalar]]:
-        """The second operand for each octet of a run."""
-        walk, lane, columns = self.walk, self.lane, range(0, self.tile.line.targets, OCTET)
+        first_line = simt.unknown(self.line_warp * run)  # or its addresses would take registers between the tiles
+        return lax.while_loop(lambda state: state.line < self.tile.lines, one_run, _Progress(first_line, sums)).sums
+
+    def _add_run(self, sums: _Sums, channel: Int, first_line: Int) -> _Sums:
+        """Adds one run of one channel to that channel's sums."""
+        cotangents = self._load_cotangents(channel, first_line)
+        source_lines: list[SourceLines] = []
+        added = []
+        for pair, own in enumerate(sums):
+            tap_row = self.first_tap_row + 2 * pair
+            source_lines = source_lines or self._source_lines(channel, first_line)  # The first pair's serve them all.
+            lines = self._through_pair(source_lines, tap_row)
+            by_offset = dict(zip(self.band.offsets, own.flat, strict=True))
+            for source, patches in itertools.groupby(self.band.patches, lambda patch: patch.source):
+                sources = self._load_sources(lines, source)
+                for _, fragment, offset in patches:
+                    by_offset[offset] = by_offset[offset].plus(sources, cotangents[fragment], self.dtype)
+            added.append(Registers(by_offset.values()))
+        return Registers.stack(added)
+
+    # The products sum over lines, so both operands are the transposes of what lies in shared memory. `ldmatrix` can
+    # transpose 16-bit elements. In float32, each lane loads its own words.
+
+    def _float32_lines(self, first_line: Int) -> list[Int]:
+        """The two lines of a run that a lane reads. Lanes that read every other line meet no bank conflicts."""
+        even = first_line + self.lane.in_quad * 2
+        return [even + i for i in range(2)]
+
+    def _cotangent_line(self, channel: Int, line: Int) -> Pointer:
+        return self.block.or_zeros(*self.block.target_line(channel, line))
+
+    def _load_cotangents(self, channel: Int, first_line: Int) -> list[Fragment]:
+        """The second operand, for each fragment of a run's lines."""
+        columns = range(0, self.tile.line.targets, MMA_N)
         if self.dtype.itemsize == 4:
-            lines = [walk.or_zeros(*walk.target_line(channel, n)) + (lane >> 2) for n in self._float_lines(first)]
+            lines = [self._cotangent_line(channel, line) + self.lane.quad for line in self._float32_lines(first_line)]
             return [[simt.load_words(line + column, 1)[0] for line in lines] for column in columns]
-        line = walk.or_zeros(*walk.target_line(channel, first + (lane & 15))) + (lane >> 4) * OCTET
-        loaded = [
-            simt.load_matrices(line + two[0], 2 * len(two), transposed=True) for two in itertools.batched(columns, 2)
-        ]
-        return [list(own) for words in loaded for own in itertools.batched(words, 2)]
+        # One `ldmatrix` loads two fragments, one for each half of the warp to point at.
+        line = self._cotangent_line(channel, first_line + self.lane.in_half) + self.lane.half * MMA_N
+        fragments: list[Fragment] = []
+        for two in itertools.batched(columns, 2):
+            fragments += itertools.batched(simt.load_matrices(line + two[0], 2 * len(two), transposed=True), 2)
+        return fragments
 
-    def _source_loader(self, channel: Scalar, first: Scalar, row_tap: Scalar) -> Callable[[int], list[Scalar]]:
-        """A function from a column to the first operand, whose upper half is for the next row of taps."""
-        walk, lane = self.walk, self.lane
+    def _source_lines(self, channel: Int, first_line: Int) -> list[SourceLines]:
+        """For each line of a run that this lane reads."""
+        lines = self._float32_lines(first_line) if self.dtype.itemsize == 4 else [self.lane.transposed_row(first_line)]
+        return [SourceLines(self.block, channel, line) for line in lines]
+
+    def _through_pair(self, source_lines: list[SourceLines], tap_row: Int) -> list[Pointer]:
+        """Where this lane reads the first operand, whose upper half is for `tap_row` and lower half for the next."""
         if self.dtype.itemsize == 4:
-            places = itertools.product(self._float_lines(first), (row_tap, row_tap + 1))
-            lines = [walk.source_line(channel, *place) + (lane >> 2) for place in places]
-            return lambda column: [simt.load_words(line + column, 1)[0] for line in lines]
-        line = walk.source_line(channel, first + (lane & 7) + (lane >> 4) * 8, row_tap + (lane >> 3 & 1))
-        return lambda column: simt.load_matrices(line + column, transposed=True)
+            tap_rows = tap_row, tap_row + 1
+            return [lines.through(row) + self.lane.quad for lines in source_lines for row in tap_rows]
+        return [source_lines[0].through(tap_row + self.lane.transposed_half)]
 
-    def finish(self, sums: Sums, shared: Pointer, partials: Pointer) -> None:
-        """Stores the warp's part. Each row of taps passes through shared memory, with its diagonals as columns."""
-        work, axis, lane, diagonals = self.work, self.view.columns, self.lane, self.tile.diagonals
-        width = len(diagonals)
-        scratch = shared.view(jnp.float32).at(self.walk.thread.warp, OCTET * width) + -diagonals.start
-        # A diagonal has one term for each index of the side that has no stride.
-        across, down = (width - axis.down, axis.up) if axis.up == 1 else (-axis.down, width + axis.up)
-        own = scratch + ((lane >> 2) * down + (lane & 3) * (2 * across))
-        part = (self.walk.copy * self.walk.plan.workers + self.walk.worker) * work.splits + self.split
-        partials = partials.at(part, work.conv.weights)
+    def _load_sources(self, lines: list[Pointer], column: int) -> Fragment:
+        """The first operand, for the 8 sources from `column`."""
+        if self.dtype.itemsize == 4:
+            return [simt.load_words(line + column, 1)[0] for line in lines]
+        return simt.load_matrices(lines[0] + column, transposed=True)
 
-        for held, row in itertools.product(range(work.held), range(min(2 * work.pairs, self.view.row_taps))):
-            for offset, i in itertools.product(self.tile.line.offsets(OCTET), range(2)):
-                value = sums.get((held, row // 2, offset), _NO_SUMS)[row % 2 * 2 + i]
-                simt.store(own + (offset + i * across), [value])
-            simt.sync_warp()
-            channel, row_tap = self.walk.channel + self._channel(held), self.row_tap + row
-            for tap in (first + lane for first in range(0, axis.taps, WARP)):
-                where = (channel < work.conv.groups) & (row_tap < self.view.row_taps) & (tap < axis.taps)
-                diagonal = scratch.at(tap, axis.dilation)
-                total = sum(simt.load(diagonal + i * width, 1, where)[0] for i in range(OCTET))
-                simt.store(partials + self.view.weight(channel, row_tap, tap), [total], where)
-            simt.sync_warp()
+    def store(self, sums: _Sums, shared: Pointer, partials: Pointer) -> None:
+        """Sums the diagonals, and stores the warp's weights of a partial gradient. It overwrites shared memory.
+
+        A diagonal is spread over many lanes. So each row of taps goes through a scratch array of 8 rows, with a column
+        for each position in the window. There a diagonal is one column, which one lane adds up.
+        """
+        block, work, axis = self.block, self.work, self.view.columns
+        width = len(self.tile.diagonals)
+        scratch = shared.view(jnp.float32).at(block.thread.warp, MMA_N * width)
+        scratch += -self.tile.diagonals.start
+        # Source `i` and target `j` of a patch are at position `offset + up * i - down * j`. A diagonal has one term for
+        # each `j` if there is no `up`, and else one for each `i`. That index is the scratch row.
+        if axis.up == 1:
+            source_stride = 1
+            target_stride = width - axis.down
+        else:
+            source_stride = width + axis.up
+            target_stride = -axis.down
+        own = scratch + (self.lane.quad * source_stride + self.lane.in_quad * (2 * target_stride))
+        number = (block.copy * block.plan.workers + block.worker) * work.line_warps + self.line_warp
+        partial = partials.at(number, work.conv.weights)
+
+        tap_rows = min(2 * work.tap_row_pairs, self.view.tap_rows)
+        for channel, row in itertools.product(range(work.warp_channels), range(tap_rows)):
+            pair, half = divmod(row, 2)
+            by_offset = dict(zip(self.band.offsets, sums.part(channel, pair).flat, strict=True))
+            for offset in self.band.overlapping_offsets:  # Those that no patch has must be zeros.
+                for target, value in enumerate(by_offset.get(offset, ZEROS).row(half)):
+                    simt.store(own + (offset + target * target_stride), [value])
+            simt.sync_warp()  # publishes the scratch array
+            self._store_taps(scratch, partial, block.first_channel + self._channel(channel), self.first_tap_row + row)
+            simt.sync_warp()  # frees it
+
+    def _store_taps(self, scratch: Pointer, partial: Pointer, channel: Int, tap_row: Int) -> None:
+        """Each lane adds up the scratch array's column for one tap."""
+        axis, width = self.view.columns, len(self.tile.diagonals)
+        for first in range(0, axis.taps, WARP):
+            tap = first + self.lane.number
+            exists = (channel < self.work.conv.groups) & (tap_row < self.view.tap_rows) & (tap < axis.taps)
+            column = scratch.at(tap, axis.dilation)
+            total = sum(simt.load(column + row * width, 1, exists)[0] for row in range(MMA_N))
+            simt.store(partial + weight_index(self.view, channel, tap_row, tap), [total], exists)

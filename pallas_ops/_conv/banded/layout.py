@@ -1,9 +1,10 @@
-"""Where a tile lies in global and in shared memory, and which thread moves which part of it."""
+"""Where a tile lies in global and in shared memory, and which thread copies which part of it."""
 
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,15 +12,26 @@ from pallas_ops._conv.geometry import Axis, Pass
 from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES, WARP
 from pallas_ops._core.integers import ceil_div
 
+BANK_VECTORS = LINE_BYTES // VECTOR_BYTES  # that shared memory's banks serve at once
+_MOST_EXTRA_ROUNDS = 15  # that the search for a thread layout tries along one axis
 
-class Place(NamedTuple):
+
+class Dims[T](NamedTuple):
     """A value for each axis of an array: an index, a size or a stride."""
 
-    channel: Any
-    column: Any
-    row: Any
-    depth: Any
-    image: Any
+    channel: T
+    column: T
+    row: T
+    plane: T
+    image: T
+
+
+class GlobalArray(NamedTuple):
+    """One copy of the sources, or of the targets and their cotangents."""
+
+    shape: Dims[int]
+    strides: Dims[int]
+    dtype: np.dtype
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +42,10 @@ class View:
     is_swapped: bool
 
     @property
+    def planes(self) -> Axis:
+        return self.conv.planes
+
+    @property
     def rows(self) -> Axis:
         return self.conv.columns if self.is_swapped else self.conv.rows
 
@@ -37,129 +53,146 @@ class View:
     def columns(self) -> Axis:
         return self.conv.rows if self.is_swapped else self.conv.columns
 
-    @property
-    def depths(self) -> Axis:
-        return self.conv.planes
+    @functools.cached_property
+    def tap_rows(self) -> int:
+        """The rows of the window, which are numbered through all of its planes. Each has its own band."""
+        return self.planes.taps * self.rows.taps
 
-    @property
-    def row_taps(self) -> int:
-        """The rows of the window, which are numbered through its whole depth."""
-        return self.depths.taps * self.rows.taps
+    @functools.cached_property
+    def sources(self) -> GlobalArray:
+        return self._array(self.columns.sources, self.rows.sources, self.planes.sources, self.conv.dtype)
 
-    def shape(self, is_source: bool) -> Place:
-        sizes = (axis.sources if is_source else axis.targets for axis in (self.columns, self.rows, self.depths))
-        return Place._make((self.conv.groups, *sizes, self.conv.batch))
+    @functools.cached_property
+    def targets(self) -> GlobalArray:
+        return self._array(self.columns.targets, self.rows.targets, self.planes.targets, self.conv.target_dtype)
 
-    def strides(self, is_source: bool) -> Place:
-        channels, width, height, depth, _ = self.shape(is_source)
-        channel, pixel = (width * height * depth, 1) if self.conv.channels_first else (1, channels)
-        column, row = (height, 1) if self.is_swapped else (1, width)
-        return Place(channel, column * pixel, row * pixel, width * height * pixel, channels * width * height * depth)
+    def _array(self, columns: int, rows: int, planes: int, dtype: np.dtype) -> GlobalArray:
+        channels = self.conv.groups
+        pixels = columns * rows * planes
+        pixel_stride = 1 if self.conv.channels_first else channels
+        strides = Dims(
+            channel=pixels if self.conv.channels_first else 1,
+            column=pixel_stride * (rows if self.is_swapped else 1),
+            row=pixel_stride * (1 if self.is_swapped else columns),
+            plane=pixel_stride * columns * rows,
+            image=pixels * channels,
+        )
+        return GlobalArray(Dims(channels, columns, rows, planes, self.conv.batch), strides, dtype)
 
-    def weight(self, channel: Any, row_tap: Any, column_tap: Any) -> Any:
-        """Where a weight is in a copy's."""
-        tap = column_tap * self.rows.taps + row_tap if self.is_swapped else row_tap * self.columns.taps + column_tap
-        return (self.conv.taps - 1 - tap if self.conv.is_transposed else tap) * self.conv.groups + channel
+    def to_copy_order[T](self, dims: Dims[T]) -> tuple[T, ...]:
+        """From the axis that neighbouring threads share out first, which is the contiguous one in global memory."""
+        if self.conv.channels_first:
+            return dims.column, dims.row, dims.plane, dims.channel, dims.image
+        return dims
+
+    def from_copy_order[T](self, values: Sequence[T]) -> Dims[T]:
+        if self.conv.channels_first:
+            column, row, plane, channel, image = values
+            return Dims(channel, column, row, plane, image)
+        return Dims(*values)
+
+
+class ThreadLayout(NamedTuple):
+    """The threads form a box with an atom for each, which covers the tile in some rounds."""
+
+    rounds: int
+    box: tuple[int, ...]  # in copy order
 
 
 @dataclasses.dataclass(frozen=True)
-class Planes:
-    """A tile in shared memory: a plane for each channel, in which the images' rows follow each other.
+class Buffer:
+    """A tile in shared memory: `[channel, image, plane, row, column]`, whatever the layout of its array.
 
-    A *line* is the columns of a row that one row of a product reads or writes. Lines are `line_pitch` apart in a row.
+    The pitches are padded against bank conflicts, both for the products, which read 8 lines of a channel at once, and
+    for the copies, which write several channels of a pixel at once.
     """
 
     view: View
-    is_source: bool
-    size: Place
-    lines: int  # in a row
+    array: GlobalArray
+    size: Dims[int]
+    row_lines: int  # the lines in a row
     line_pitch: int
 
-    @property
-    def dtype(self) -> np.dtype:
-        return self.view.conv.dtype if self.is_source else self.view.conv.target_dtype
+    @functools.cached_property
+    def vector(self) -> int:
+        """The elements in the widest access."""
+        return VECTOR_BYTES // self.array.dtype.itemsize
 
-    def _padded(self, elements: int, remainder: int, modulus: int) -> int:
-        """The least size from `elements` that leaves this remainder, counted in vectors."""
-        vector = VECTOR_BYTES // self.dtype.itemsize
-        return elements + (remainder - elements // vector) % modulus * vector
+    def _padded(self, elements: int, *, remainder: int, modulus: int) -> int:
+        """The least size from `elements` whose number of vectors leaves this remainder."""
+        return elements + (remainder - elements // self.vector) % modulus * self.vector
 
     @functools.cached_property
     def row_pitch(self) -> int:
         """Eight consecutive lines fall in different banks if they are an odd number of vectors apart."""
-        if self.lines == 1:
-            return self._padded(self.size.column, 1, 2)
-        vectors = self.lines * self.line_pitch * self.dtype.itemsize // VECTOR_BYTES
-        return self._padded(self.size.column, vectors, LINE_BYTES // VECTOR_BYTES)
+        if self.row_lines == 1:
+            return self._padded(self.size.column, remainder=1, modulus=2)
+        # The next row starts in the banks that one more line of this row would have had.
+        vectors = self.row_lines * self.line_pitch // self.vector
+        return self._padded(self.size.column, remainder=vectors, modulus=BANK_VECTORS)
 
     @property
-    def plane(self) -> int:
-        return self.size.image * self.size.depth * self.size.row * self.row_pitch
+    def channel_pitch(self) -> int:
+        """Between the channels of an atom."""
+        return self.size.image * self.size.plane * self.size.row * self.row_pitch
 
     @functools.cached_property
-    def parcel(self) -> Place:
-        """What a thread moves at once: a vector of a row, or a vector of channels for each column of a word."""
-        conv = self.view.conv
-        widest = VECTOR_BYTES // self.dtype.itemsize
-        if conv.channels_first:
-            return Place(1, math.gcd(widest, self.view.shape(self.is_source).column), 1, 1, 1)
-        return Place(math.gcd(widest, conv.groups, self.size.channel), 4 // self.dtype.itemsize, 1, 1, 1)
+    def atom(self) -> Dims[int]:
+        """What a thread copies at once.
 
-    @functools.cached_property
-    def parcel_pitch(self) -> int:
-        """From a parcel's first plane to the next one's. The parcels of a pixel share out the banks."""
-        planes, banks = self.parcel.channel * self.plane, LINE_BYTES // VECTOR_BYTES
+        With channels first that is a vector of a row. With channels last it is a vector of channels, for as many
+        columns as fill a word: the thread transposes it in registers, and so writes whole words to shared memory.
+        """
         if self.view.conv.channels_first:
-            return planes
-        return self._padded(planes, max(1, banks // self.parcels.channel), banks)
+            return Dims(channel=1, column=math.gcd(self.vector, self.array.shape.column), row=1, plane=1, image=1)
+        channels = math.gcd(self.vector, self.array.shape.channel, self.size.channel)
+        return Dims(channel=channels, column=4 // self.array.dtype.itemsize, row=1, plane=1, image=1)
 
     @functools.cached_property
-    def parcels(self) -> Place:
-        return Place(*(size // own for size, own in zip(self.size, self.parcel, strict=True)))
+    def atoms(self) -> Dims[int]:
+        """How many the tile has along each axis."""
+        size, atom = self.size, self.atom
+        return Dims(size.channel // atom.channel, size.column // atom.column, size.row, size.plane, size.image)
+
+    @functools.cached_property
+    def atom_words(self) -> int:
+        """The registers that an atom arrives in."""
+        itemsize = self.array.dtype.itemsize
+        if self.view.conv.channels_first:
+            return ceil_div(self.atom.column * itemsize, 4)
+        return self.atom.column * ceil_div(self.atom.channel * itemsize, 4)
+
+    @functools.cached_property
+    def atom_pitches(self) -> Dims[int]:
+        """Between neighbouring atoms along each axis."""
+        channels = self.atom.channel * self.channel_pitch
+        if not self.view.conv.channels_first:  # Neighbouring threads write the atoms of a pixel, which share the banks.
+            channels = self._padded(
+                channels, remainder=max(1, BANK_VECTORS // self.atoms.channel), modulus=BANK_VECTORS
+            )
+        plane = self.size.row * self.row_pitch
+        return Dims(channels, self.atom.column, self.row_pitch, plane, self.size.plane * plane)
 
     @property
     def elements(self) -> int:
-        return self.parcels.channel * self.parcel_pitch
+        """With the padding."""
+        return self.atoms.channel * self.atom_pitches.channel
 
-    @property
-    def pitches(self) -> Place:
-        """Between neighbouring parcels."""
-        depth = self.size.row * self.row_pitch
-        return Place(self.parcel_pitch, self.parcel.column, self.row_pitch, depth, self.size.depth * depth)
-
-    @property
-    def order(self) -> tuple[int, ...]:
-        """The axes of a `Place`, from the one whose neighbours are closest in global memory."""
-        return (1, 2, 3, 0, 4) if self.view.conv.channels_first else (0, 1, 2, 3, 4)
-
-    @property
-    def parcel_words(self) -> int:
-        """The registers that a parcel arrives in."""
-        channels, columns, itemsize = *self.parcel[:2], self.dtype.itemsize
-        if self.view.conv.channels_first:
-            return ceil_div(columns * itemsize, 4)
-        return columns * ceil_div(channels * itemsize, 4)
-
-    def sweep(self, threads: int) -> "Sweep":
-        return _sweep(tuple(self.parcels[axis] for axis in self.order), threads, WARP)
-
-
-class Sweep(NamedTuple):
-    """The threads form a box of parcels, which covers the tile in some moves."""
-
-    moves: int
-    box: tuple[int, ...]
+    def thread_layout(self, threads: int) -> ThreadLayout:
+        return _thread_layout(self.view.to_copy_order(self.atoms), threads, WARP)
 
 
 @functools.lru_cache(maxsize=65536)
-def _sweep(sizes: tuple[int, ...], threads: int, together: int) -> Sweep:
-    """The fewest moves in which about `together` neighbouring threads take neighbouring parcels."""
+def _thread_layout(sizes: tuple[int, ...], threads: int, adjacent: int) -> ThreadLayout:
+    """The fewest rounds in which about `adjacent` neighbouring threads take neighbouring atoms, and so coalesce."""
     if not sizes:
-        return Sweep(1, ())
-    size, found = sizes[0], []
+        return ThreadLayout(rounds=1, box=())
+    size = sizes[0]
     fewest = ceil_div(size, threads)
-    for moves in range(fewest, max(fewest, min(fewest + 15, ceil_div(size, together))) + 1):
-        side = ceil_div(size, moves)
-        rest = _sweep(sizes[1:], threads // side, ceil_div(together, side))
-        found.append(Sweep(ceil_div(size, side) * rest.moves, (side, *rest.box)))
-    return min(found, key=lambda sweep: sweep.moves)
+    most = max(fewest, min(fewest + _MOST_EXTRA_ROUNDS, ceil_div(size, adjacent)))
+    found = []
+    for rounds in range(fewest, most + 1):  # along the first axis
+        side = ceil_div(size, rounds)
+        rest = _thread_layout(sizes[1:], threads // side, ceil_div(adjacent, side))
+        found.append(ThreadLayout(ceil_div(size, side) * rest.rounds, (side, *rest.box)))
+    return min(found, key=lambda layout: layout.rounds)

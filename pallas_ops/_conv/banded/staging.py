@@ -1,167 +1,123 @@
-"""Finds a block's tiles, and moves them between global memory and their planes."""
+"""Copies a block's tiles between global and shared memory, through registers.
+
+`cp.async` would need no registers, but it cannot transpose, and with channels last a tile has to be transposed.
+"""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
-from pallas_ops._conv.banded.layout import Place, Planes, View
-from pallas_ops._conv.banded.plan import BandedPlan
-from pallas_ops._conv.geometry import Axis
+from pallas_ops._conv import addresses
+from pallas_ops._conv.banded.block import Block
+from pallas_ops._conv.banded.layout import Buffer, Dims
 from pallas_ops._core import simt
-from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Bool, Int, Pointer, Word
 
 
-def element(view: View, is_source: bool, array: Pointer, place: Place) -> Pointer:
-    """In one copy of the sources or the targets."""
-    for index, stride in zip(place, view.strides(is_source), strict=True):
-        array = array + index * stride if isinstance(index, int) else array.at(index, stride)
-    return array
+class Vector(NamedTuple):
+    """One access to global memory."""
+
+    address: Pointer
+    exists: Bool
 
 
-def source_of(axis: Axis, target: Scalar, tap: Scalar, first: int, count: int) -> tuple[Scalar, Scalar]:
-    """The source that a tap joins to a target, counted from `first`, and whether it is one of the next `count`."""
-    position = axis.down * target + (axis.dilation * tap - axis.pad - axis.up * first)
-    source, rest = simt.divide(position, axis.up)
-    return source, simt.both(simt.within(position, axis.up * count), axis.up == 1 or rest == 0)
+class Atom(NamedTuple):
+    """What one thread copies in one round."""
+
+    shared: Pointer  # its first channel
+    in_tile: Bool
+    vectors: list[Vector]  # one or, for 16-bit channels last, one for each of its two columns
 
 
-class Walk:
-    """A block's tiles: those numbered `worker`, `worker + plan.workers` and so on, in one slab of channels."""
+class Copier:
+    """Copies the tiles of one array. A thread always has the same places in the buffer, whichever way the data goes."""
 
-    def __init__(self, plan: BandedPlan, thread: simt.Thread, shared: Pointer):
-        self.plan, self.work, self.tile, self.thread = plan, plan.work, plan.work.tile, thread
-        slab, self.team, self.worker, self.copy = simt.digits(thread.block, plan.block_grid)
-        self.channel = slab * self.tile.channels
-        self.turns = simt.divide(self.tile.count + (plan.workers - 1) - self.worker, plan.workers)[0]
-        self.buffers = {name: at.view(self.work.conv.dtype) for name, at in shared.carve(self.work.buffers).items()}
+    def __init__(
+        self, block: Block, buffer: Buffer, shared: Pointer, array: Pointer, corner: Callable[[Int], Dims[Int]]
+    ) -> None:
+        """`corner` gives the index in `array` at which an iteration's tile starts."""
+        self.buffer = buffer
+        self._shared = shared
+        self._array = array
+        self._corner = corner
+        self._is_transposing = not buffer.view.conv.channels_first
+        self._vector = buffer.atom.channel if self._is_transposing else buffer.atom.column  # in elements
 
-    def corner(self, turn: Scalar, is_source: bool) -> Place:
-        """Where a tile starts in its array. After the block's last turn, that is past the last image."""
-        tile = self.tile
-        across, down, deep, batch = simt.digits(self.worker + turn * self.plan.workers, tile.grid[1:])
-        column, row, depth = (
-            cut.first + n * cut.step if is_source else n * cut.targets
-            for cut, n in ((tile.line, across * tile.segments), (tile.rows, down), (tile.depths, deep))
-        )
-        return Place(self.channel, column, row, depth, batch * tile.images)
+        box = buffer.thread_layout(block.work.threads).box
+        self._box = buffer.view.from_copy_order(box)
+        self._own = buffer.view.from_copy_order(simt.digits(block.thread.index, box))  # this thread's place in the box
+        self._in_box = True if math.prod(box) == block.work.threads else block.thread.index < math.prod(box)
 
-    def target_of(self, turn: Scalar, channel: Scalar, line: Scalar, column: Scalar) -> Place:
-        """Where a column of a line is in the array of targets."""
-        tile, corner = self.tile, self.corner(turn, False)
-        segment, *rest = simt.digits(line, tile.line_grid)
-        column += segment * tile.line.targets
-        return Place(*(start + own for start, own in zip(corner, (channel, column, *rest), strict=True)))
+    @classmethod
+    def of_sources(cls, block: Block, array: Pointer) -> "Copier":
+        return cls(block, block.tile.sources, block.shared.sources, array, block.first_source)
 
-    def plane(self, planes: Planes, channel: Scalar) -> Pointer:
-        parcel, own = simt.divide(channel, planes.parcel.channel)
-        start = self.buffers["sources" if planes.is_source else "targets"].view(planes.dtype)
-        return start + (parcel * planes.parcel_pitch + own * planes.plane)
+    @classmethod
+    def of_targets(cls, block: Block, array: Pointer) -> "Copier":
+        """Or of their cotangents."""
+        return cls(block, block.tile.targets, block.shared.targets, array, block.first_target)
 
-    def target_line(self, channel: Scalar, line: Scalar) -> tuple[Pointer, Scalar]:
-        """A line in shared memory, and whether the tile has that many."""
-        planes = self.tile.targets
-        row, segment = simt.divide(line, self.tile.segments)
-        at = self.plane(planes, channel) + (row * planes.row_pitch + segment * planes.line_pitch)
-        return at, line < self.tile.lines
+    def atoms(self, iteration: Int) -> Iterator[Atom]:
+        """This thread's, in an iteration's tile. Each lies a constant offset from the first, which costs nothing."""
+        buffer, box, own = self.buffer, self._box, self._own
+        corner = self._corner(iteration)
+        first = Dims(*(start + place * size for start, place, size in zip(corner, own, buffer.atom, strict=True)))
+        first_global = addresses.element(self._array, first, buffer.array.strides)
+        first_shared = self._shared + sum(place * pitch for place, pitch in zip(own, buffer.atom_pitches, strict=True))
 
-    def source_line(self, channel: Scalar, line: Scalar, row_tap: Scalar) -> Pointer:
-        """What a row of taps reads for a line of targets."""
-        tile, planes = self.tile, self.tile.sources
-        segment, row, depth, image = simt.digits(line, tile.line_grid)
-        start = self.plane(planes, channel) + (image * planes.pitches.image + segment * planes.line_pitch)
-        exists = line < tile.lines
-        if not tile.view.depths.is_trivial:
-            depth_tap, row_tap = simt.divide(row_tap, tile.view.rows.taps)
-            depth, has_depth = source_of(tile.view.depths, depth, depth_tap, tile.depths.first, planes.size.depth)
-            start, exists = start + depth * planes.pitches.depth, exists & has_depth
-        row, has_row = source_of(tile.view.rows, row, row_tap, tile.rows.first, planes.size.row)
-        return self.or_zeros(start + row * planes.row_pitch, exists & has_row)
-
-    def or_zeros(self, line: Pointer, exists: Scalar) -> Pointer:
-        """Rows of padding take no room. One line of zeros stands for them all.
-
-        It is read in the banks that the row would have had, which no other row of the same access is in.
-        """
-        zeros, own = self.buffers["zeros"], line.words[0] + line.offset
-        stand_in = zeros.words[0] + zeros.offset + (own & (LINE_BYTES - VECTOR_BYTES))
-        return Pointer((jnp.where(exists, own, stand_in),), line.dtype, "shared")
-
-
-class Move(NamedTuple):
-    """One thread's parcel at one position of the box."""
-
-    shared: Pointer
-    in_tile: Scalar
-    pieces: list[tuple[Pointer, Scalar]]  # its vectors in global memory, and whether each exists
-
-
-class Mover:
-    """Moves tiles of one array. A thread always has the same places in the planes, whichever way the data goes."""
-
-    def __init__(self, walk: Walk, planes: Planes, array: Pointer):
-        self.walk, self.planes, self.view, self.array = walk, planes, planes.view, array
-        self.is_transposing = not self.view.conv.channels_first
-        self.vector = planes.parcel.channel * (1 if self.is_transposing else planes.parcel.column)
-        box = planes.sweep(walk.work.threads).box
-        digits = simt.digits(walk.thread.index, box)
-        self.box, self.own = (
-            Place(*(each[planes.order.index(axis)] for axis in range(len(box)))) for each in (box, digits)
-        )
-        self.is_active = math.prod(box) == walk.work.threads or walk.thread.index < math.prod(box)
-
-    def moves(self, turn: Scalar) -> Iterator[Move]:
-        planes, own, is_source = self.planes, self.own, self.planes.is_source
-        corner, shape = self.walk.corner(turn, is_source), self.view.shape(is_source)
-        first = Place(*(start + i * n for start, i, n in zip(corner, own, planes.parcel, strict=True)))
-        origin = element(self.view, is_source, self.array, first)
-        pitches = planes.pitches
-        shared = self.walk.plane(planes, 0) + sum(i * pitch for i, pitch in zip(own, pitches, strict=True))
+        # Many atoms make the same test along an axis, so each test is traced once.
+        @functools.cache
+        def in_tile(axis: int, shift: int) -> Bool:
+            left = buffer.atoms[axis] - shift
+            return True if box[axis] <= left else own[axis] < left
 
         @functools.cache
-        def in_tile(axis: int, step: int) -> Scalar:
-            return step + self.box[axis] <= planes.parcels[axis] or own[axis] < planes.parcels[axis] - step
+        def in_array(axis: int, distance: int) -> Bool:
+            return simt.within(first[axis] + distance, buffer.array.shape[axis])
 
-        @functools.cache
-        def in_array(axis: int, distance: int) -> Scalar:
-            return simt.within(first[axis] + distance, shape[axis])
+        # In each round the whole box shifts by some atoms along each axis.
+        for shifts in itertools.product(
+            *(range(0, count, side) for count, side in zip(buffer.atoms, box, strict=True))
+        ):
+            is_in_tile = simt.both(self._in_box, *itertools.starmap(in_tile, enumerate(shifts)))
+            start = Dims(*(shift * size for shift, size in zip(shifts, buffer.atom, strict=True)))
+            vectors = []
+            for column in range(buffer.atom.column if self._is_transposing else 1):
+                distances = start._replace(column=start.column + column)
+                exists = simt.both(*itertools.starmap(in_array, enumerate(distances)), is_in_tile)
+                vectors.append(Vector(addresses.element(first_global, distances, buffer.array.strides), exists))
+            yield Atom(addresses.element(first_shared, shifts, buffer.atom_pitches), is_in_tile, vectors)
 
-        for steps in itertools.product(*(range(0, n, side) for n, side in zip(planes.parcels, self.box, strict=True))):
-            inside, pieces = simt.both(self.is_active, *itertools.starmap(in_tile, enumerate(steps))), []
-            for column in range(planes.parcel.column if self.is_transposing else 1):
-                place = Place(*(step * n for step, n in zip(steps, planes.parcel, strict=True)))
-                place = place._replace(column=place.column + column)
-                exists = simt.both(*itertools.starmap(in_array, enumerate(place)), inside)
-                pieces.append((element(self.view, is_source, origin, place), exists))
-            yield Move(shared + sum(step * pitch for step, pitch in zip(steps, pitches, strict=True)), inside, pieces)
+    def load(self, atom: Atom) -> list[Word]:
+        """Starts to load an atom into registers. The padding becomes zeros."""
+        return [word for address, exists in atom.vectors for word in simt.load_words(address, self._vector, exists)]
 
-    def request(self, move: Move) -> list[Scalar]:
-        """Starts to load a parcel. The padding becomes zeros."""
-        return [word for at, exists in move.pieces for word in simt.load_words(at, self.vector, exists)]
-
-    def deposit(self, move: Move, words: Sequence[Scalar]) -> None:
-        if not self.is_transposing:
-            simt.store_words(move.shared, words, move.in_tile, size=self.vector * self.array.dtype.itemsize)
+    def stage(self, atom: Atom, words: Sequence[Word]) -> None:
+        """Waits for what `load` gave, and puts it in the buffer."""
+        if not self._is_transposing:
+            simt.store_words(atom.shared, words, atom.in_tile, size=self._vector * self._array.dtype.itemsize)
             return
-        if len(move.pieces) == 2:
-            words = simt.swap_halves(words[: len(words) // 2], words[len(words) // 2 :])
-        for channel in range(self.vector):
-            simt.store_words(move.shared + channel * self.planes.plane, [words[channel]], move.in_tile)
+        if len(atom.vectors) == 2:  # from words of two channels to words of two columns
+            half = len(words) // 2
+            words = simt.swap_halves(words[:half], words[half:])
+        for channel in range(self._vector):
+            simt.store_words(atom.shared + channel * self.buffer.channel_pitch, [words[channel]], atom.in_tile)
 
-    def drain(self, turn: Scalar) -> None:
-        """Copies a tile out."""
-        planes = self.planes
-        for move in self.moves(turn):
-            places = (move.shared + channel * planes.plane for channel in range(planes.parcel.channel))
-            words = [word for at in places for word in simt.load_words(at, planes.parcel.column, move.in_tile)]
-            vectors = [words]
-            if len(move.pieces) == 2:
-                words = simt.swap_halves(words[::2], words[1::2] or [np.uint32(0)])
-                vectors = [words[::2], words[1::2]]
-            for (at, exists), vector in zip(move.pieces, vectors, strict=True):
-                simt.store_words(at, vector, exists, size=self.vector * self.array.dtype.itemsize)
+    def store(self, iteration: Int) -> None:
+        """Copies a tile from the buffer to the array."""
+        buffer = self.buffer
+        for atom in self.atoms(iteration):
+            words: list[Word] = []
+            for channel in range(buffer.atom.channel):
+                words += simt.load_words(atom.shared + channel * buffer.channel_pitch, buffer.atom.column, atom.in_tile)
+            contents = [words]
+            if len(atom.vectors) == 2:  # back to words of two channels. A lone channel is paired with zeros.
+                odd_channels = words[1::2] if len(words) > 1 else [jnp.uint32(0)]
+                words = simt.swap_halves(words[::2], odd_channels)
+                contents = [words[::2], words[1::2]]
+            for (address, exists), content in zip(atom.vectors, contents, strict=True):
+                simt.store_words(address, content, exists, size=self._vector * self._array.dtype.itemsize)

@@ -1,5 +1,19 @@
-"""Every shape, in float32 multiply-adds."""
+"""Every shape with channels last, in float32 multiply-adds."""
 
-from pallas_ops._conv.direct.plan import best
+import jax
 
-__all__ = ["best"]
+from pallas_ops._conv.direct.plan import DirectPlan, plan_for
+from pallas_ops._conv.family import Goal, Operands
+from pallas_ops._conv.geometry import Pass
+from pallas_ops._core.card import Card
+
+
+def best(card: Card, conv: Pass, goal: Goal) -> DirectPlan | None:
+    return None if conv.channels_first else plan_for(card, conv.as_row(), goal)
+
+
+def launch(plan: DirectPlan, operands: Operands[jax.Array]) -> list[jax.Array]:
+    from pallas_ops._conv.direct.convolve import convolve
+    from pallas_ops._conv.direct.correlate import correlate
+
+    return [correlate(plan, operands) if plan.goal.gradient else convolve(plan, operands)]

@@ -7,7 +7,7 @@ is taken in pieces, each with loops of its own. Threads share nothing, so there 
 """
 
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,66 +15,78 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_ops._conv.addresses import first_weight, weight_offset
+from pallas_ops._conv.direct import rows
 from pallas_ops._conv.direct.plan import DirectPlan
-from pallas_ops._conv.direct.row_tile import by_rows, load_values, source_row, spaced
+from pallas_ops._conv.family import Operands, target_type
 from pallas_ops._conv.geometry import Term
-from pallas_ops._conv.grid import Tile, pixel
+from pallas_ops._conv.grid import Span
 from pallas_ops._core import simt
-from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Pointer, Scalar, Sums
+from pallas_ops._core.simt import Float, Int, Pointer
 from pallas_ops._core.simt.grid import ThreadGrid
 from pallas_ops._core.simt.products import add_products
 
+type _Sums = simt.Sums[dict[int, Float]]  # by column of the tile
 
-def run(plan: DirectPlan, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
-    conv, terms = plan.conv, plan.columns.terms
-    channels = conv.target_channels
-    sizes = plan.lanes, plan.rows, plan.columns.count, ceil_div(channels, plan.lanes), conv.batch, conv.copies
-    grid = ThreadGrid(sizes)
-    # A stride beyond the window leaves gaps in the input gradient. They start as zeros, so the code stays short.
-    has_gaps = conv.columns.period_targets > conv.columns.taps
-    stored = [t.target for t in terms] if has_gaps else range(plan.columns.targets)
 
-    def work(channel: Scalar, row: Scalar, tile: Tile, image: Scalar, copy: Scalar, inputs: Any, target: Any) -> None:
-        source, weights, bias = inputs
-        group, own = simt.divide(channel, conv.target_width)
-        source = pixel(source, by_rows(conv.source_shape), copy, image, 0, tile.source) + group * conv.source_width
-        weights = weights.at(copy, conv.weights) + conv.first_weight(group)
-        target_offsets = spaced(stored, tile, channels)
+class _Owned(NamedTuple):
+    """Which targets a thread computes."""
 
-        def one_row(terms: list[Term], tap: Scalar, sums: Sums) -> Sums:
-            source_offsets = spaced((t.source for t in terms), tile, conv.source_channels)
-            tap_offsets = {t.tap: conv.weight_index(0, t.tap) for t in sorted(terms)}
-            number, exists = source_row(conv, row, tap)
-            line = source.at(number, conv.columns.sources * conv.source_channels)
+    copy: Int
+    image: Int
+    row: Int
+    column_tile: Int
+    channel: Int
 
-            def one_channel(other: Scalar, sums: Sums) -> Sums:
-                taps = load_values(weights + conv.weight_index(tap, 0, other, own), tap_offsets)
-                sources = load_values(line + other, source_offsets, tile.has_source)
-                products = [(t.target, sources[t.source], taps[t.tap]) for t in terms]
-                return sums.add(lambda old: add_products(old, products))
 
-            return lax.fori_loop(0, jnp.where(exists, conv.source_width, 0), one_channel, sums)
+def convolve(plan: DirectPlan, operands: Operands[jax.Array]) -> jax.Array:
+    conv = plan.conv
+    grid = ThreadGrid((plan.lanes, plan.rows, plan.columns.count, plan.channel_tiles, conv.batch, conv.copies))
 
-        start = simt.load(bias.at(copy, channels) + channel)[0] if bias else np.float32(0)
-        sums = Sums.start(dict.fromkeys(target_offsets, start), compensated=plan.is_compensated)
-        for piece in plan.pieces.values():
-            sums = lax.fori_loop(0, plan.window_rows, functools.partial(one_row, piece), sums)
-        target = pixel(target, by_rows(conv.target_shape), copy, image, row, tile.target) + channel
-        for column, offset in target_offsets.items():
-            simt.store(target + offset, [sums.totals[column]], tile.has_target(column))
+    def body(thread: simt.Thread, operands: Operands[Pointer], target: Pointer, _shared: Pointer) -> None:
+        has_work, (lane, row, column_tile, channel_tile, image, copy) = grid.locate(thread)
+        own = _Owned(copy, image, row, column_tile, channel=channel_tile * plan.lanes + lane)
+        pl.when(has_work & (own.channel < conv.target_channels))(lambda: _convolve_tile(plan, own, operands, target))
 
-    def body(thread: simt.Thread, inputs: Any, target: Pointer, _shared: Pointer) -> None:
-        has_work, (lane, row, tile, run, image, copy) = grid.locate(thread)
-        channel = run * plan.lanes + lane
-        pl.when(has_work & (channel < channels))(
-            lambda: work(channel, row, Tile(plan.columns, tile), image, copy, inputs, target)
-        )
+    # Targets in gaps start as zeros and are never stored, so that the code does not grow with the stride.
+    target = jnp.zeros(conv.target_shape, conv.target_dtype) if plan.has_gaps else target_type(conv)
+    return simt.launch(body, name="conv_direct", blocks=grid.blocks, inputs=operands, outputs=target)
 
-    return simt.launch(
-        body,
-        name="conv_direct",
-        blocks=grid.blocks,
-        inputs=(source, weights, bias),
-        outputs=(jnp.zeros if has_gaps else jax.ShapeDtypeStruct)(conv.target_shape, conv.target_dtype),
-    )
+
+def _convolve_tile(plan: DirectPlan, own: _Owned, operands: Operands[Pointer], target: Pointer) -> None:
+    assert operands.weights is not None
+    conv = plan.conv
+    columns = Span(plan.columns, own.column_tile)
+    group, target_channel = simt.divide(own.channel, conv.target_width)
+    first_row = rows.pixel(operands.source, conv.source_shape, own.copy, own.image, 0, columns.first_source)
+    first_row += group * conv.source_width
+    weights = operands.weights.at(own.copy, conv.weights) + first_weight(conv, group)
+
+    def add_tap_row(terms: list[Term], tap_row: Int, sums: _Sums) -> _Sums:
+        source_offsets = rows.column_offsets(conv, (term.source for term in terms), conv.source_channels)
+        tap_offsets = {term.tap: weight_offset(conv, tap_column=term.tap) for term in sorted(terms)}
+        row, has_row = rows.source_row(conv, own.row, tap_row)
+        source_row = first_row.at(row, conv.columns.sources * conv.source_channels)
+
+        def add_channel(source_channel: Int, sums: _Sums) -> _Sums:
+            first_tap = weights + weight_offset(conv, tap_row, source=source_channel, target=target_channel)
+            taps = rows.load_each(first_tap, tap_offsets)
+            sources = rows.load_each(source_row + source_channel, source_offsets, columns.has_source)
+            products = [(term.target, sources[term.source], taps[term.tap]) for term in terms]
+            return sums.add(lambda totals: add_products(totals, products))
+
+        # A row of padding makes no trips, so the loads need not test for it.
+        return lax.fori_loop(0, jnp.where(has_row, conv.source_width, 0), add_channel, sums)
+
+    start: Float = np.float32(0)
+    if operands.bias is not None:
+        (start,) = simt.load(operands.bias.at(own.copy, conv.target_channels) + own.channel)
+    stored = [term.target for term in plan.columns.terms] if plan.has_gaps else range(plan.columns.targets)
+    target_offsets = rows.column_offsets(conv, stored, conv.target_channels)
+    sums = simt.Sums.start(dict.fromkeys(target_offsets, start), compensated=plan.is_compensated)
+    for terms in plan.pieces.values():
+        sums = lax.fori_loop(0, conv.tap_rows, functools.partial(add_tap_row, terms), sums)
+
+    target = rows.pixel(target, conv.target_shape, own.copy, own.image, own.row, columns.first_target) + own.channel
+    for column, offset in target_offsets.items():
+        simt.store(target + offset, [sums.totals[column]], columns.has_target(column))

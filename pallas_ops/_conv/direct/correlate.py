@@ -1,15 +1,13 @@
 """Any kernel gradient, in float32 multiply-adds.
 
-A thread owns one row of the window for one pair of channels, in registers. It loops over its part of the batch's row
-tiles, and each time loads one row of sources and one of the partner. A warp has adjacent target channels, and a
-block's warps have adjacent window rows, so that the L1 cache serves them the same data. Threads share nothing, so
-there are no barriers. Each part of the batch has its own partial gradient. A long row of taps is taken in pieces,
-one after the other.
+A thread owns one row of the window for one pair of channels, in registers. It loops over its share of the tiles, and
+each time loads one row of sources and one of cotangents. A warp has adjacent target channels, and a block's warps have
+adjacent rows of the window, so that the L1 cache serves them the same data. Each share of the tiles gives one partial
+gradient. A long row of taps is taken in pieces, one after the other. Threads share nothing, so there are no barriers.
 """
 
 import functools
-import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,70 +15,86 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_ops._conv.addresses import first_weight, weight_offset
+from pallas_ops._conv.direct import rows
 from pallas_ops._conv.direct.plan import DirectPlan
-from pallas_ops._conv.direct.row_tile import by_rows, load_values, source_row, spaced
+from pallas_ops._conv.family import Operands, partials_type
 from pallas_ops._conv.geometry import Term
-from pallas_ops._conv.grid import Tile, pixel
+from pallas_ops._conv.grid import Span
 from pallas_ops._core import simt
-from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Pointer, Scalar, Sums
+from pallas_ops._core.simt import Float, Int, Pointer
 from pallas_ops._core.simt.grid import ThreadGrid
 from pallas_ops._core.simt.products import add_products
 
+type _Sums = simt.Sums[dict[int, Float]]  # by column of the window
 
-def run(plan: DirectPlan, source: jax.Array, partner: jax.Array) -> jax.Array:
-    """Returns `[copies, parts, weights]` partial gradients."""
+
+class _Owned(NamedTuple):
+    """Which sums a thread computes."""
+
+    copy: Int
+    partial: Int
+    tap_row: Int
+    source_channel: Int  # in the group
+    channel: Int  # of the targets
+
+
+def correlate(plan: DirectPlan, operands: Operands[jax.Array]) -> jax.Array:
+    """Returns the partial gradients."""
     conv = plan.conv
-    channels = conv.target_channels
-    sizes = plan.lanes, plan.window_rows, conv.source_width, ceil_div(channels, plan.lanes), plan.parts, conv.copies
-    grid = ThreadGrid(sizes)
-    share, (full_parts, rest) = plan.share, divmod(math.prod(plan.row_tiles), plan.share)
+    grid = ThreadGrid((plan.lanes, conv.tap_rows, conv.source_width, plan.channel_tiles, plan.partials, conv.copies))
 
-    def work(channel: Scalar, tap: Scalar, other: Scalar, part: Scalar, copy: Scalar, inputs: Any, out: Any) -> None:
-        group, own = simt.divide(channel, conv.target_width)
-        source, partner = inputs[0] + (group * conv.source_width + other), inputs[1] + channel
+    def body(thread: simt.Thread, operands: Operands[Pointer], partials: Pointer, _shared: Pointer) -> None:
+        has_work, (lane, tap_row, source_channel, channel_tile, partial, copy) = grid.locate(thread)
+        own = _Owned(copy, partial, tap_row, source_channel, channel=channel_tile * plan.lanes + lane)
+        pl.when(has_work & (own.channel < conv.target_channels))(lambda: _correlate_row(plan, own, operands, partials))
 
-        def one_tile(terms: list[Term], number: Scalar, sums: Sums) -> Sums:
-            row, tile_index, image = simt.product_digits(
-                part, share, number, plan.row_tiles[:2], limit=plan.parts * share
+    partials = partials_type(conv, plan.partials)
+    return simt.launch(body, name="conv_direct_gradient", blocks=grid.blocks, inputs=operands, outputs=partials)
+
+
+def _correlate_row(plan: DirectPlan, own: _Owned, operands: Operands[Pointer], partials: Pointer) -> None:
+    assert operands.cotangent is not None
+    conv = plan.conv
+    share = plan.tiles_per_partial
+    group, target_channel = simt.divide(own.channel, conv.target_width)
+    source = operands.source + (group * conv.source_width + own.source_channel)
+    cotangent = operands.cotangent + own.channel
+
+    def add_tile(terms: list[Term], number: Int, sums: _Sums) -> _Sums:
+        # This is tile `partial * share + number`, which may not fit in an int32.
+        radices = plan.rows, plan.columns.count
+        row, column_tile, image = simt.product_digits(own.partial, share, number, radices, limit=plan.partials * share)
+        source_row, has_row = rows.source_row(conv, row, own.tap_row)
+
+        def add() -> _Sums:
+            columns = Span(plan.columns, column_tile)
+            cotangents = rows.load_each(
+                rows.pixel(cotangent, conv.target_shape, own.copy, image, row, columns.first_target),
+                rows.column_offsets(conv, (term.target for term in terms), conv.target_channels),
+                columns.has_target,
             )
-            line, exists = source_row(conv, row, tap)
+            sources = rows.load_each(
+                rows.pixel(source, conv.source_shape, own.copy, image, source_row, columns.first_source),
+                rows.column_offsets(conv, (term.source for term in terms), conv.source_channels),
+                columns.has_source,
+            )
+            products = [(term.tap, sources[term.source], cotangents[term.target]) for term in terms]
+            return sums.add(lambda totals: add_products(totals, products))
 
-            def add() -> Sums:
-                tile = Tile(plan.columns, tile_index)
-                partners = load_values(
-                    pixel(partner, by_rows(conv.target_shape), copy, image, row, tile.target),
-                    spaced((t.target for t in terms), tile, channels),
-                    tile.has_target,
-                )
-                sources = load_values(
-                    pixel(source, by_rows(conv.source_shape), copy, image, line, tile.source),
-                    spaced((t.source for t in terms), tile, conv.source_channels),
-                    tile.has_source,
-                )
-                products = [(t.tap, sources[t.source], partners[t.target]) for t in terms]
-                return sums.add(lambda old: add_products(old, products))
+        return lax.cond(has_row, add, lambda: sums)
 
-            return lax.cond(exists, add, lambda: sums)
+    # After the full shares comes one with the rest of the tiles. Any further partial gradients are zeros.
+    full_shares, rest = divmod(plan.tiles, share)
+    tiles = jnp.where(own.partial < full_shares, share, jnp.where(own.partial == full_shares, rest, 0))
+    for taps, terms in plan.pieces.items():
+        sums: _Sums = simt.Sums.start(dict.fromkeys(taps, np.float32(0)), compensated=plan.is_compensated)
+        sums = lax.fori_loop(0, tiles, functools.partial(add_tile, terms), sums)
 
-        count = jnp.where(part < full_parts, share, jnp.where(part == full_parts, rest, 0))
-        for taps, terms in plan.pieces.items():
-            zeros = Sums.start(dict.fromkeys(taps, np.float32(0)), compensated=plan.is_compensated)
-            sums = lax.fori_loop(0, count, functools.partial(one_tile, terms), zeros)
-            first = out.at(copy * plan.parts + part, conv.weights)
-            first += conv.first_weight(group) + conv.weight_index(tap, 0, other, own)
-            for column_tap, value in sums.totals.items():
-                simt.store(first + conv.weight_index(0, column_tap), [value])
-
-    def body(thread: simt.Thread, inputs: Any, partials: Pointer, _shared: Pointer) -> None:
-        has_work, (lane, tap, other, run, part, copy) = grid.locate(thread)
-        channel = run * plan.lanes + lane
-        pl.when(has_work & (channel < channels))(lambda: work(channel, tap, other, part, copy, inputs, partials))
-
-    return simt.launch(
-        body,
-        name="conv_direct_gradient",
-        blocks=grid.blocks,
-        inputs=(source, partner),
-        outputs=jax.ShapeDtypeStruct((conv.copies, plan.parts, conv.weights), jnp.float32),
-    )
+        partial = partials.at(own.copy * plan.partials + own.partial, conv.weights)
+        first_tap = partial + (
+            first_weight(conv, group)
+            + weight_offset(conv, own.tap_row, source=own.source_channel, target=target_channel)
+        )
+        for tap, total in sums.totals.items():
+            simt.store(first_tap + weight_offset(conv, tap_column=tap), [total])

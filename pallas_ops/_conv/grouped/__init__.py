@@ -1,15 +1,23 @@
-"""Groups on the tensor cores."""
+"""Groups on the tensor cores, in either layout. Start with `plan.py`, then `convolve.py` and `correlate.py`."""
 
 import functools
 
+import jax
+
+from pallas_ops._conv.family import Goal, Operands
 from pallas_ops._conv.geometry import Pass
-from pallas_ops._conv.grouped import cost
 from pallas_ops._conv.grouped.candidates import candidates
+from pallas_ops._conv.grouped.cost import cycles
 from pallas_ops._conv.grouped.plan import GroupedPlan
 from pallas_ops._core.card import Card
 
 
-def best(card: Card, conv: Pass, is_gradient: bool) -> GroupedPlan | None:
-    if conv.is_depthwise or conv.is_exact:
-        return None
-    return min(candidates(card, conv, is_gradient), key=functools.partial(cost.cycles, card), default=None)
+def best(card: Card, conv: Pass, goal: Goal) -> GroupedPlan | None:
+    return min(candidates(card, conv, goal), key=functools.partial(cycles, card), default=None)
+
+
+def launch(plan: GroupedPlan, operands: Operands[jax.Array]) -> list[jax.Array]:
+    from pallas_ops._conv.grouped.convolve import convolve
+    from pallas_ops._conv.grouped.correlate import correlate
+
+    return [correlate(plan, operands) if plan.work.goal.gradient else convolve(plan, operands)]

@@ -1,108 +1,142 @@
-"""Lists the tensor-core kernels' plans that fit a card."""
+"""Lists the grouped kernels' plans that fit a card."""
 
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from pallas_ops._conv.geometry import Pass, Tiling
-from pallas_ops._conv.grouped.plan import OCTET, GroupedPlan
+from pallas_ops._conv.family import MMA_N, Goal
+from pallas_ops._conv.geometry import Axis, Pass, Tiling
+from pallas_ops._conv.grouped.plan import BlockWork, Box, GroupedPlan
 from pallas_ops._core.card import WARP, Card
 from pallas_ops._core.integers import ceil_div, even_share
 
 _MOST_WARPS = 16  # More would leave a thread fewer than 128 registers.
-_MOST_WEIGHTS, _MOST_SUMS = 168, 144  # registers
-_MOST_KINDS = 16  # A pass with an `up` has code for each of its sets of targets.
-_FEWEST_PADDED = 32  # weights of a group at one tap. With fewer, the products would be nearly all zeros.
-_MOST_PADDING = 1.2  # of a unit's target channels, so that warps can share them evenly
 _FULL_BLOCK = 8  # warps
+_LEAST_MULTIPLYING = 0.75  # the share of a block's warps that do more than copy
+_MOST_WEIGHT_REGISTERS = 168
+_MOST_SUM_REGISTERS = 144
+_MOST_FRAGMENTS = 8  # of target channels, in a warp of a large pack
+_MOST_TAP_SETS = 16  # The kernel has code for each.
+_FEWEST_PADDED = 32  # weights of a group at one tap. With fewer, the products would be nearly all zeros.
+_MOST_PADDING = 1.2  # of a pack's target channels, so that warps can share them evenly
+_MOST_RESIDENT = 4  # blocks on a multiprocessor
+_TRUNCATION = 4  # A run is up to two products, and the tensor cores truncate, which doubles their error.
 
 
-def _divisors(n: int) -> list[int]:
-    return [d for d in range(1, min(n, 16) + 1) if n % d == 0]
+def _divisors(number: int) -> list[int]:
+    """Those that a block's warps could share out."""
+    return [divisor for divisor in range(1, min(number, _MOST_WARPS) + 1) if number % divisor == 0]
 
 
-def _packings(conv: Pass) -> set[int]:
-    """The numbers of groups that a unit may have."""
-    packed = OCTET // math.gcd(OCTET, conv.source_width, conv.target_width)
-    whole = {packed} if conv.groups % packed == 0 else set()
-    return whole | ({1} if conv.source_width * conv.target_width >= _FEWEST_PADDED else set())
+def _pack_sizes(conv: Pass) -> list[int]:
+    """The numbers of groups that a pack may have."""
+    sizes = set()
+    if conv.source_width * conv.target_width >= _FEWEST_PADDED:
+        sizes.add(1)
+    unpadded = MMA_N // math.gcd(MMA_N, conv.source_width, conv.target_width)
+    if conv.groups % unpadded == 0:
+        sizes.add(unpadded)
+    return sorted(sizes)
 
 
-def _in_one_block(conv: Pass, is_gradient: bool, packed: int) -> Iterator[GroupedPlan]:
-    """With a unit's weights, or all of its gradient, in a block's registers."""
-    octets = _divisors(ceil_div(packed * conv.target_width, OCTET))
-    tap_splits = (1, 2, 3, 4, 6, 9, 12) if is_gradient else (1,)
-    for units, own, taps, pixels in itertools.product(_divisors(conv.groups // packed), octets, tap_splits, (1, 2, 4)):
-        yield GroupedPlan(conv, is_gradient, packed, units, own, pixels, taps)
+def _in_one_block(least: BlockWork) -> Iterator[BlockWork]:
+    """With a pack's weights, or all of its gradient, in a block's registers."""
+    pack_counts = _divisors(least.conv.groups // least.pack_groups)
+    fragment_counts = _divisors(least.pack_targets // MMA_N)
+    tap_warp_counts = (1, 2, 3, 4, 6, 9, 12) if least.goal.gradient else (1,)
+    for packs, fragments, taps, pixels in itertools.product(pack_counts, fragment_counts, tap_warp_counts, (1, 2, 4)):
+        yield dataclasses.replace(least, packs=packs, n_fragments=fragments, tap_warps=taps, pixel_warps=pixels)
 
 
-def _large(conv: Pass, is_gradient: bool, packed: int) -> Iterator[GroupedPlan]:
-    """For a unit too large for that, or so large that each `ldmatrix` would serve one product."""
-    whole = GroupedPlan(conv, is_gradient, packed, 1, 1, 1)
-    count = whole.unit_targets // OCTET
-    if is_gradient:
-        is_small = whole.fragment_registers * count <= _FULL_BLOCK * _MOST_SUMS
-    else:
-        is_small = whole.fragment_registers * min(_divisors(count)[1:], default=2) <= _MOST_WEIGHTS
-    if is_small:
-        return
-    for octets in {ceil_div(count, shares) for shares in range(1, _MOST_WARPS + 1)} & set(range(1, 9)):
-        plan = dataclasses.replace(whole, octets=octets)
-        if plan.unit_targets > _MOST_PADDING * whole.unit_targets or (packed > 1 and plan.is_padded):
+def _is_large(least: BlockWork) -> bool:
+    """Whether a pack is too large for that, or so large that each `ldmatrix` would serve one product."""
+    fragments = least.pack_targets // MMA_N
+    if least.goal.gradient:
+        return least.fragment_registers * fragments > _FULL_BLOCK * _MOST_SUM_REGISTERS
+    fewest_to_share = min(_divisors(fragments)[1:], default=2)
+    return least.fragment_registers * fewest_to_share > _MOST_WEIGHT_REGISTERS
+
+
+def _for_large_pack(least: BlockWork) -> Iterator[BlockWork]:
+    """With a pack's gradient divided between blocks, or with its weights streamed."""
+    shares = {ceil_div(least.pack_targets // MMA_N, warps) for warps in range(1, _MOST_WARPS + 1)}
+    for fragments in sorted(share for share in shares if share <= _MOST_FRAGMENTS):
+        work = dataclasses.replace(least, n_fragments=fragments)
+        if work.pack_targets > _MOST_PADDING * least.pack_targets or (work.pack_groups > 1 and work.is_padded):
             continue
-        if is_gradient:
-            for warps, sums in itertools.product((4, _FULL_BLOCK, 12), (96, _MOST_SUMS)):
-                splits = max(1, warps // plan.warp_grid[0])
-                parts = ceil_div(plan.octet_pairs, splits * (sums // (4 * octets)))
-                yield dataclasses.replace(plan, tap_splits=splits, window_parts=parts)
-        elif packed == 1:
-            for runs, splits in itertools.product((2, 4), (1, 2, 4, 8)):
-                yield dataclasses.replace(plan, streamed_runs=runs, pixel_splits=splits)
+        if work.goal.gradient:
+            for warps, registers in itertools.product((4, _FULL_BLOCK, 12), (96, _MOST_SUM_REGISTERS)):
+                tap_warps = max(1, warps // work.channel_warps)
+                tap_blocks = ceil_div(work.m_fragments, tap_warps * (registers // (4 * fragments)))
+                yield dataclasses.replace(work, tap_warps=tap_warps, tap_blocks=tap_blocks)
+        elif work.pack_groups == 1:
+            for runs, pixel_warps in itertools.product((2, 4), (1, 2, 4, 8)):
+                yield dataclasses.replace(work, is_streamed=True, runs_at_once=runs, pixel_warps=pixel_warps)
 
 
-def _fits(card: Card, plan: GroupedPlan) -> bool:
-    """Whatever the tile."""
-    warps = math.prod(plan.warp_grid)
-    if warps > _MOST_WARPS or warps * WARP < 0.75 * plan.threads:
+def _fits(card: Card, work: BlockWork) -> bool:
+    if work.warps > _MOST_WARPS or work.warps * WARP < _LEAST_MULTIPLYING * work.threads:
         return False
-    has_room = plan.fragment_registers <= (_MOST_SUMS if plan.is_gradient else _MOST_WEIGHTS)
-    return has_room and card.resident_blocks(plan.threads, plan.registers) > 0
+    most_registers = _MOST_SUM_REGISTERS if work.goal.gradient else _MOST_WEIGHT_REGISTERS
+    return work.fragment_registers <= most_registers and card.resident_blocks(work.threads, work.registers) > 0
 
 
-def _tiles(conv: Pass) -> list[tuple[Tiling, ...]]:
-    """Channels first, only wide tiles have long runs of adjacent bytes."""
-    is_line = conv.rows.targets == conv.planes.targets == 1
-    widths = (16, 32, 64, 128, 256) if is_line else (8, 16, 32, 64, 128)[: 5 if conv.channels_first else 3]
-    sizes = (1, 2, 4), (1, 2, 4, 7, 10, 16), widths
-    axes = conv.planes, conv.rows, conv.columns
-    each = (dict.fromkeys(Tiling.even(axis, most) for most in own) for axis, own in zip(axes, sizes, strict=True))
-    return list(itertools.product(*each))
+def _works(conv: Pass, goal: Goal) -> Iterator[BlockWork]:
+    for pack_groups in _pack_sizes(conv):
+        least = BlockWork(conv, goal, pack_groups)  # one pack, with one fragment for each warp
+        yield from _in_one_block(least)
+        if _is_large(least):
+            yield from _for_large_pack(least)
 
 
-def _stages(plan: GroupedPlan) -> tuple[int, ...]:
+def _tilings(axis: Axis, limits: Sequence[int]) -> list[Tiling]:
+    return list(dict.fromkeys(Tiling.even(axis, limit) for limit in limits))
+
+
+def _tiles(conv: Pass) -> list[Box[Tiling]]:
+    """From the smallest."""
+    widths = [8, 16, 32]
+    if conv.rows.targets == conv.planes.targets == 1:
+        widths = [16, 32, 64, 128, 256]
+    elif conv.channels_first:  # Only wide tiles have long stretches of adjacent bytes.
+        widths += [64, 128]
+    planes = _tilings(conv.planes, (1, 2, 4))
+    rows = _tilings(conv.rows, (1, 2, 4, 7, 10, 16))
+    return list(itertools.starmap(Box, itertools.product(planes, rows, _tilings(conv.columns, widths))))
+
+
+def _stages(work: BlockWork) -> tuple[int, ...]:
     """A second stage is no use where threads wait for each load, and little where products take most of the time."""
-    if plan.conv.channels_first:
+    if work.conv.channels_first:
         return (1,)
-    return (1, 2) if plan.streamed_runs or plan.window_parts > 1 or len(plan.conv.axes) == 3 else (2,)
+    return (1, 2) if work.is_streamed or work.tap_blocks > 1 or len(work.conv.axes) == 3 else (2,)
 
 
-def candidates(card: Card, conv: Pass, is_gradient: bool) -> Iterator[GroupedPlan]:
+def _with_workers(card: Card, plan: GroupedPlan) -> Iterator[GroupedPlan]:
+    """Workers for one wave with some blocks on each multiprocessor, as far as the partial gradients allow."""
+    conv = plan.work.conv
+    tiles = math.prod(plan.tile_grid)
+    for resident in range(1, min(plan.resident(card), _MOST_RESIDENT) + 1):
+        workers = max(1, resident * card.multiprocessors // plan.blocks)
+        if plan.work.goal.gradient:  # Accuracy comes before the limit on scratch memory.
+            fewest = ceil_div(_TRUNCATION * tiles * plan.runs, conv.longest_sum)
+            workers = max(min(workers, conv.most_partials), fewest)
+        yield dataclasses.replace(plan, workers=even_share(tiles, workers))
+
+
+def candidates(card: Card, conv: Pass, goal: Goal) -> Iterator[GroupedPlan]:
     conv = conv.flattened().as_row()
-    if conv.kinds > _MOST_KINDS or (is_gradient and any(axis.up > 1 for axis in conv.axes)):
+    if conv.is_depthwise or conv.is_exact or conv.tap_sets > _MOST_TAP_SETS:
+        return
+    if goal.gradient and any(axis.up > 1 for axis in conv.axes):
         return
     tiles = _tiles(conv)
-    ways = itertools.product(sorted(_packings(conv)), (_in_one_block, _large))
-    for share in (plan for packed, way in ways for plan in way(conv, is_gradient, packed) if _fits(card, plan)):
-        for tilings, stages in itertools.product(tiles, _stages(share)):
-            plan = dataclasses.replace(share, tilings=tilings, stages=stages)
-            bundles = max(buffer.channels // buffer.bundle for buffer in (plan.source_buffer, plan.target_buffer))
-            if bundles > plan.threads:
-                break
-            count = math.prod(plan.tile_grid)
-            for resident in range(1, min(plan.resident(card), 4) + 1):
-                most = max(1, resident * card.multiprocessors // plan.blocks)
-                if is_gradient:
-                    # A run is up to two products, and the tensor cores truncate, which doubles their error.
-                    most = max(min(most, conv.most_parts), ceil_div(4 * count * plan.runs, conv.longest_sum))
-                yield dataclasses.replace(plan, workers=even_share(count, most))
+    for work in _works(conv, goal):
+        if not _fits(card, work):
+            continue
+        for tilings, stages in itertools.product(tiles, _stages(work)):
+            plan = GroupedPlan(work, tilings, stages)
+            if max(plan.source_buffer.pixel_atoms, plan.target_buffer.pixel_atoms) > work.threads:
+                break  # A copy needs a thread for each atom of a pixel, whatever the tile.
+            yield from _with_workers(card, plan)

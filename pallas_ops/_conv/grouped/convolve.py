@@ -1,112 +1,153 @@
 """A grouped pass on the tensor cores: 16 pixels × (taps × source channels), times (taps × source channels) × 8.
 
-A block owns a slab of channels and walks over tiles of pixels. Each warp has the weights of some of one unit's target
+A block owns a few packs and loops over tiles of pixels. Each warp has the weights of some of one pack's target
 channels. Source tiles, with their halos, arrive in a ring of shared-memory stages, and `ldmatrix` reads each tap's
 pixels straight from there. Results go through one more buffer, so that they leave in the order of the array.
 
-Each tile has two barriers. The first publishes its sources, and frees the previous tile's stage and the result
-buffer. The second publishes its results.
+Each tile has two barriers. The pipeline's publishes its sources, and frees the previous tile's stage and the buffer of
+results. The second publishes its results.
 """
 
 import itertools
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._conv.grouped.plan import OCTET, RUN, GroupedPlan
-from pallas_ops._conv.grouped.staging import Staging
-from pallas_ops._conv.grouped.weights import Held, Streamed, in_stream_order, kinds
+from pallas_ops._conv.family import MMA_M, MMA_N, Operands, target_type
+from pallas_ops._conv.fragments import ZEROS, Accumulator, Lane
+from pallas_ops._conv.grouped.block import Block, Pipeline, window_start
+from pallas_ops._conv.grouped.plan import GroupedPlan
+from pallas_ops._conv.grouped.staging import load_sources, store_targets
+from pallas_ops._conv.grouped.weights import HeldWeights, StreamedWeights, Sums, TapSet, in_stream_order, tap_sets
 from pallas_ops._core import simt
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Float, Int, Pointer, Registers
+
+_WHOLE_WARP = (1, 2, 4, 8, 16)  # the bits of a lane's number
 
 
-class _Warp:
-    """A warp's products with the runs of 16 pixels that are its share of a tile."""
+def convolve(plan: GroupedPlan, operands: Operands[jax.Array]) -> jax.Array:
+    assert operands.weights is not None
+    work, conv = plan.work, plan.work.conv
+    weights = in_stream_order(work, operands.weights) if work.is_streamed else operands.weights
+    copy_weights = weights.size // conv.copies
 
-    def __init__(self, plan: GroupedPlan, staging: Staging, thread: simt.Thread, weights: Pointer, bias: Any):
-        self.plan, self.conv, self.staging, self.lane = plan, plan.conv, staging, thread.lane
-        share, _, self.unit, self.split = simt.digits(thread.warp, plan.warp_grid)
-        unit, width = staging.slab * plan.units + self.unit, plan.target_buffer.width
-        self.weights: Any = (Streamed if plan.streamed_runs else Held)(plan, weights, unit, share, self.lane)
-        self.channel = share * (plan.octets * OCTET) + (self.lane & 3) * 2  # in the unit, of this lane's first sum
-        self.starts = [[np.float32(0)] * 4] * plan.octets
-        if bias:
-            bias = bias.at(staging.copy, self.conv.target_channels) + (unit * width + self.channel)
-            self.starts = [
-                [simt.load(bias + c, 1, not plan.is_padded or self.channel < width - c)[0] for c in (first, first + 1)]
-                * 2
-                for first in range(0, plan.octets * OCTET, OCTET)
-            ]
+    def body(thread: simt.Thread, inputs: Operands[Pointer], target: Pointer, shared: Pointer) -> None:
+        assert inputs.weights is not None
+        block = Block(plan, thread)
+        ring = shared.view(conv.dtype)
+        results = (ring + plan.ring_elements).view(conv.target_dtype)
+        # The first tile's loads start first, so that they are in flight while the weights load.
+        pipeline = Pipeline(block, ring, lambda iteration, stage: load_sources(block, iteration, inputs.source, stage))
+        warp = _Warp(block, inputs.weights.at(block.copy, copy_weights), inputs.bias)
 
-    def convolve(self, tile: Pointer, results: Pointer) -> None:
-        """Zero weights keep packed groups apart, unless a source is NaN or infinite. Then each is redone alone."""
-        total, packed = self._all_runs(tile, results, None), self.plan.packed
-        if packed > 1:
-            total = simt.across_lanes(total, (1, 2, 4, 8, 16))
+        def one_tile(iteration: Int, sources: Pointer, _: None) -> None:
+            warp.convolve(sources, results)
+            simt.sync_block()  # publishes the results
+            store_targets(block, iteration, results, target)
 
-            def redo(group: Scalar, _: None) -> None:
-                self._all_runs(tile, results, group)
-
-            lax.fori_loop(0, jnp.where(simt.is_finite(total), 0, packed), redo, None)
-
-    def _all_runs(self, tile: Pointer, results: Pointer, group: Scalar | None) -> Scalar:
-        """Stores the results of one group, or of all. Returns a sum that has a term from each of the lane's pixels."""
-        plan, lane, pitch = self.plan, self.lane, self.plan.target_buffer.pitch
-        tile += self.unit * plan.unit_sources
-        results += (lane >> 2) * pitch + self.unit * plan.unit_targets + self.channel
-
-        count = plan.streamed_runs or 1
-
-        def one_turn(state: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
-            number, total = state
-            windows = [tile + self.staging.window_start((number + i) * RUN + (lane & 15)) for i in range(count)]
-            products = (self.weights.multiply(windows, kind, self.starts, group) for kind in kinds(plan))
-            # Held weights leave registers for every kind's sums, so that no store comes between their products.
-            for kind, runs in enumerate(products if plan.streamed_runs else list(products)):
-                for i, sums in enumerate(runs):
-                    self._store(results.at(number, RUN * pitch) + (kind * plan.runs + i) * RUN * pitch, sums, group)
-                    total += sums[0][0] + sums[0][2]
-            return number + plan.pixel_splits * count, total
-
-        first = jnp.where(self.split < plan.pixel_splits, self.split * count, plan.runs)
-        return lax.while_loop(lambda state: state[0] < plan.runs, one_turn, (first, np.float32(0)))[1]
-
-    def _store(self, at: Pointer, sums: list[list[Scalar]], group: Scalar | None) -> None:
-        width, lower = self.conv.target_width, RUN // 2 * self.plan.target_buffer.pitch
-        count = 2 if group is None else 2 - width % 2
-        for n, half, i in itertools.product(range(self.plan.octets), range(2), range(0, 2, count)):
-            is_own = group is None or simt.within(self.channel - group * width + (n * OCTET + i), width)
-            simt.store(at + (half * lower + n * OCTET + i), sums[n][2 * half + i :][:count], is_own)
-
-
-def run(plan: GroupedPlan, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
-    conv, stage_size = plan.conv, plan.stage_size
-    weights = in_stream_order(plan, weights) if plan.streamed_runs else weights
-    copy_size = weights.size // conv.copies
-
-    def body(thread: simt.Thread, inputs: Any, target: Pointer, shared: Pointer) -> None:
-        source, weights, bias = inputs
-        staging, stages = Staging(plan, thread), shared.view(conv.dtype)
-        results = (stages + plan.results_start).view(conv.target_dtype)
-        each_tile = staging.pipeline(lambda turn, i: staging.fetch_sources(turn, source, stages.at(i, stage_size)))
-        warp = _Warp(plan, staging, thread, weights.at(staging.copy, copy_size), bias)
-
-        def one_tile(turn: Scalar, stage: Scalar, _: None) -> None:
-            warp.convolve(stages.at(stage, stage_size), results)
-            simt.sync_block()
-            staging.store_targets(turn, results, target)
-
-        each_tile(one_tile, None)
+        pipeline.loop(one_tile, None)
 
     return simt.launch(
         body,
         name="conv_grouped",
         blocks=plan.blocks,
-        threads=plan.threads,
+        threads=work.threads,
         shared_bytes=plan.shared_bytes,
-        inputs=(source, weights, bias),
-        outputs=jax.ShapeDtypeStruct(conv.target_shape, conv.target_dtype),
+        inputs=operands._replace(weights=weights),
+        outputs=target_type(conv),
     )
+
+
+class _Progress(NamedTuple):
+    run: Int  # the warp's next
+    witness: Float  # a sum with a term from each of the lane's pixels so far
+
+
+class _Warp:
+    """A warp's products with the runs of 16 pixels that are its share of a tile."""
+
+    def __init__(self, block: Block, weights: Pointer, bias: Pointer | None) -> None:
+        work = block.work
+        self.plan = block.plan
+        self.work = work
+        self.lane = Lane(block.thread.lane)
+        channel_warp, _, self.pack, self.pixel_warp = simt.digits(block.thread.warp, work.warp_grid)
+        layer_pack = block.channel_tile * work.packs + self.pack
+        weights_class = StreamedWeights if work.is_streamed else HeldWeights
+        self.weights = weights_class(self.plan, weights, layer_pack, channel_warp, self.lane)
+        self.channel = channel_warp * work.warp_targets + self.lane.in_quad * 2  # in the pack, of this lane's first sum
+
+        starts = [ZEROS] * work.n_fragments
+        if bias is not None:
+            bias = bias.at(block.copy, work.conv.target_channels)
+            bias += layer_pack * self.plan.target_buffer.width + self.channel
+            starts = [
+                Accumulator.of_columns(self._bias(bias, offset), self._bias(bias, offset + 1))
+                for offset in range(0, work.warp_targets, MMA_N)
+            ]
+        self.starts = Registers.stack([Registers(starts)] * work.runs_at_once)
+
+    def _bias(self, first: Pointer, offset: int) -> Float:
+        """Of the channel that is `offset` after this lane's first. In the padding it is zero."""
+        exists = self.channel < self.plan.target_buffer.width - offset if self.work.is_padded else True
+        return simt.load(first + offset, 1, exists)[0]
+
+    def convolve(self, sources: Pointer, results: Pointer) -> None:
+        """Fills this warp's part of the buffer of results."""
+        witness = self._all_runs(sources, results)
+        if self.work.pack_groups == 1:
+            return
+        # Zero weights keep a pack's groups apart, unless a source is NaN or infinite. Then each group is redone alone,
+        # by the whole warp, since `mma` needs all its lanes.
+        is_clean = simt.is_finite(simt.across_lanes(witness, _WHOLE_WARP))
+
+        def redo(group: Int, _: None) -> None:
+            self._all_runs(sources, results, group)
+
+        lax.fori_loop(0, jnp.where(is_clean, 0, self.work.pack_groups), redo, None)
+
+    def _all_runs(self, sources: Pointer, results: Pointer, group: Int | None = None) -> Float:
+        """Stores the results of all the pack's groups, or of one. Returns what is finite only if their sources are."""
+        plan, work, pitch = self.plan, self.work, self.plan.target_buffer.pixel_pitch
+        sources += self.pack * work.pack_sources
+        results += self.lane.quad * pitch + self.pack * work.pack_targets + self.channel
+
+        def some_runs(progress: _Progress) -> _Progress:
+            first, witness = progress
+            runs = range(work.runs_at_once)
+            windows = [sources + window_start(plan, (first + run) * MMA_M + self.lane.in_half) for run in runs]
+            products: Iterable[Sums] = (self._multiply(windows, tap_set, group) for tap_set in tap_sets(plan))
+            if not work.is_streamed:
+                # Held weights leave registers for the sums of every set of taps, so no store comes between products.
+                products = list(products)
+            for tap_set, sums in enumerate(products):
+                for run in runs:
+                    place = results.at(first, MMA_M * pitch) + (tap_set * plan.runs + run) * MMA_M * pitch
+                    self._store(place, sums.part(run), group)
+                    witness += sums[run, 0].witness()
+            return _Progress(first + work.pixel_warps * work.runs_at_once, witness)
+
+        # A warp that only helps to copy starts past the end.
+        first = jnp.where(self.pixel_warp < work.pixel_warps, self.pixel_warp * work.runs_at_once, plan.runs)
+        return lax.while_loop(lambda state: state.run < plan.runs, some_runs, _Progress(first, np.float32(0))).witness
+
+    def _multiply(self, windows: Sequence[Pointer], tap_set: TapSet, group: Int | None) -> Sums:
+        if isinstance(self.weights, HeldWeights):
+            return self.weights.multiply(self.starts, windows, tap_set, group)
+        return self.weights.multiply(self.starts, windows, tap_set)  # A streamed pack has one group.
+
+    def _store(self, place: Pointer, fragments: Registers[Accumulator], group: Int | None) -> None:
+        """Writes a lane's sums of one run, or those that belong to `group`."""
+        width = self.work.conv.target_width
+        half_pitch = MMA_M // 2 * self.plan.target_buffer.pixel_pitch
+        # A lane's two columns are one store, unless an odd width can put them in two groups.
+        count = 1 if group is not None and width % 2 else 2
+        for fragment, half, column in itertools.product(range(len(fragments)), range(2), range(0, 2, count)):
+            offset = fragment * MMA_N + column
+            is_wanted = True if group is None else simt.within(self.channel - group * width + offset, width)
+            values = fragments[fragment].row(half)[column : column + count]
+            simt.store(place + (half * half_pitch + offset), values, is_wanted)

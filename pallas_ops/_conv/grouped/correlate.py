@@ -1,152 +1,199 @@
 """A grouped kernel gradient on the tensor cores: (taps × source channels) × pixels, times pixels × target channels.
 
-A block owns a slab of channels and walks over tiles of pixels. Each warp keeps part of one unit's gradient in
-registers throughout, and a gradient too large for one block has several. Tiles of the source, with their halos, and of
-the cotangent arrive in a ring of shared-memory stages. Each tile's barrier publishes it and frees the previous stage.
+A block owns a few packs and loops over tiles of pixels. Each warp keeps part of one pack's gradient in registers
+throughout, and a gradient too large for one block has several. Tiles of the source, with their halos, and of the
+cotangent arrive in a ring of shared-memory stages. Each tile's barrier publishes it and frees the previous stage.
 
-At the end, warps that took different pixels add up their sums in a fixed order through the same memory, with a
-barrier before and after each write. The block then stores one partial gradient.
+At the end, warps that took different pixels add up their sums in a fixed order, through the same memory. The block
+then stores one partial gradient.
 """
 
 import itertools
-import math
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_ops._conv.grouped.plan import OCTET, RUN, GroupedPlan
-from pallas_ops._conv.grouped.staging import Staging
+from pallas_ops._conv.addresses import first_weight, weight_offset
+from pallas_ops._conv.family import MMA_M, MMA_N, Operands, partials_type
+from pallas_ops._conv.fragments import ZEROS, Accumulator, Fragment, Lane
+from pallas_ops._conv.grouped.block import Block, Pipeline, pixel_offset, window_start
+from pallas_ops._conv.grouped.plan import Box, GroupedPlan
+from pallas_ops._conv.grouped.staging import load_cotangents, load_sources
 from pallas_ops._core import simt
 from pallas_ops._core.card import WARP
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Int, Pointer, Registers
 
-Sums = dict[tuple[int, int], list[Scalar]]  # a 16×8 fragment for each pair of source octets and each target octet
+_HALF = MMA_M // 2  # the rows in half a fragment
 
-
-class _Warp:
-    """A warp's part of the gradient. Its rows are the unit's source octets at every tap, numbered tap by tap."""
-
-    def __init__(self, plan: GroupedPlan, staging: Staging, thread: simt.Thread):
-        self.plan, self.conv, self.staging, self.lane = plan, plan.conv, staging, thread.lane
-        share, tap_split, self.unit, self.split = simt.digits(thread.warp, plan.warp_grid)
-        tap_split += staging.window_part * plan.tap_splits
-        self.first_octet, self.first_target = tap_split * (2 * plan.octet_pairs), share * (plan.octets * OCTET)
-        self.octets_per_tap = plan.unit_sources // OCTET
-        self.is_wide = plan.conv.dtype.itemsize == 4
-        # Which octet of each pair this lane reads.
-        self.half = self.lane >> 4 if self.is_wide else self.lane >> 3 & 1
-        self.offsets = [self._offset(self.first_octet + 2 * pair + self.half) for pair in range(plan.octet_pairs)]
-
-    def _offset(self, number: Scalar) -> Scalar:
-        """Where an octet is in the source buffer, from the window's start. Octets past the end repeat the last."""
-        plan, conv, buffer = self.plan, self.conv, self.plan.source_buffer
-        number = jnp.minimum(number, conv.taps * self.octets_per_tap - 1)
-        octet, column, row = simt.digits(number, (self.octets_per_tap, conv.columns.taps, conv.rows.taps))
-        plane, row = simt.divide(row, conv.rows.taps) if conv.planes.taps > 1 else (0, row)
-        return buffer.offset((plane, row, column), simt.divide) + octet * OCTET + self.unit * plan.unit_sources
-
-    def add_run(self, sums: Sums, sources: Pointer, partners: Pointer, first: Scalar) -> Sums:
-        """Adds the products of the 16 pixels from number `first`."""
-        partners += self.unit * self.plan.unit_targets + self.first_target
-        read = self._read_wide if self.is_wide else self._read_narrow
-        for start in range(0, RUN, RUN // 2 if self.is_wide else RUN):
-            left, right = read(sources, partners, first + start)
-            sums = {(m, n): simt.mma(old, left[m], right[n], self.conv.dtype) for (m, n), old in sums.items()}
-        return sums
-
-    def _read_narrow(self, sources: Pointer, partners: Pointer, first: Scalar) -> tuple[list, list]:
-        """Both operands of 16 pixels in 16 bits, which `ldmatrix` transposes."""
-        plan, lane = self.plan, self.lane
-        window = sources + self.staging.window_start(first + (lane & 7) + (lane >> 4) * 8)
-        partner = partners.at(first + (lane & 15), plan.target_buffer.pitch)
-        right = [simt.load_matrices(partner + n * OCTET, 2, transposed=True) for n in range(plan.octets)]
-        return [simt.load_matrices(window + offset, 4, transposed=True) for offset in self.offsets], right
-
-    def _read_wide(self, sources: Pointer, partners: Pointer, first: Scalar) -> tuple[list, list]:
-        """Both operands of 8 pixels in float32. A lane's two rows are adjacent channels, so one load has both."""
-        plan, quad, number = self.plan, self.lane >> 2, first + (self.lane & 3)
-        pitch = plan.target_buffer.pitch
-        windows = [sources + (self.staging.window_start(number + i) + (quad & 3) * 2) for i in (0, 4)]
-        partner = partners + (number * pitch + quad)
-        right = [[simt.load_words(partner + (i * pitch + n * OCTET), 1)[0] for i in (0, 4)] for n in range(plan.octets)]
-        return [[word for at in windows for word in simt.load_words(at + offset, 2)] for offset in self.offsets], right
-
-    def store(self, sums: Sums, partial: Pointer) -> None:
-        """Stores the sums whose two channels are in one group."""
-        plan, conv, quad = self.plan, self.conv, self.lane >> 2
-        target = self.first_target + (self.lane & 3) * 2
-        first_group = (self.staging.slab * plan.units + self.unit) * plan.packed
-        is_whole = plan.packed == 1 and not plan.is_padded
-        count = 1 if conv.is_transposed else 2 - conv.target_width % 2  # adjacent in memory
-        for pair, row in itertools.product(range(plan.octet_pairs), range(2)):
-            half, channel = (self.half, (quad & 3) * 2 + row) if self.is_wide else (row, quad)
-            tap, octet = simt.divide(self.first_octet + half + 2 * pair, self.octets_per_tap)
-            group, source = simt.divide(octet * OCTET + channel, conv.source_width)
-            own = target - group * conv.target_width
-            at = partial + (conv.first_weight(first_group + group) + conv.weight_index(0, tap, source, own))
-            has_row = simt.both(tap < conv.taps, not plan.is_padded or group == 0)
-            for n, i in itertools.product(range(plan.octets), range(0, 2, count)):
-                exists = simt.both(has_row, is_whole or simt.within(own + (n * OCTET + i), conv.target_width))
-                simt.store(at + conv.weight_index(0, 0, 0, n * OCTET + i), sums[pair, n][2 * row + i :][:count], exists)
+type _Sums = Registers[Accumulator]  # [fragment of 16 rows, fragment of 8 target channels]
 
 
-def _sum_over_splits(plan: GroupedPlan, sums: Sums, thread: simt.Thread, split: Scalar, shared: Pointer) -> Sums:
-    """Leaves the total in the warps of split 0."""
-    warps = math.prod(plan.warp_grid[:-1])
-    own = shared.view(jnp.float32).at(thread.index - split * (warps * WARP), 4)
-    slots = {key: own + i * (4 * warps * WARP) for i, key in enumerate(sums)}
+def correlate(plan: GroupedPlan, operands: Operands[jax.Array]) -> jax.Array:
+    """Returns the partial gradients."""
+    work, conv = plan.work, plan.work.conv
+    source_elements = plan.source_buffer.elements  # after which a stage has its cotangents
 
-    def take(giver: Scalar, sums: Sums) -> Sums:
-        simt.sync_block()
-        gives = split == giver
-        for key, at in slots.items():
-            simt.store(at, sums[key], gives)
-        simt.sync_block()
-        takes = split == 0
-        return {key: simt.fma(simt.load(at, 4, takes), [1.0] * 4, sums[key]) for key, at in slots.items()}
+    def body(thread: simt.Thread, inputs: Operands[Pointer], partials: Pointer, shared: Pointer) -> None:
+        block = Block(plan, thread)
 
-    return lax.fori_loop(1, plan.pixel_splits, take, sums) if plan.pixel_splits > 1 else sums
+        def load(iteration: Int, stage: Pointer) -> None:
+            assert inputs.cotangent is not None
+            load_sources(block, iteration, inputs.source, stage)
+            load_cotangents(block, iteration, inputs.cotangent, stage + source_elements)
 
-
-def run(plan: GroupedPlan, source: jax.Array, cotangent: jax.Array) -> jax.Array:
-    """Returns `[copies, workers, weights]` partial gradients."""
-    conv, source_size, stage_size = plan.conv, plan.source_buffer.size, plan.stage_size
-
-    def body(thread: simt.Thread, inputs: Any, partials: Pointer, shared: Pointer) -> None:
-        staging, stages = Staging(plan, thread), shared.view(conv.dtype)
-
-        def fetch(turn: Scalar, stage: Scalar) -> None:
-            staging.fetch_sources(turn, inputs[0], stages.at(stage, stage_size))
-            staging.fetch_partners(turn, inputs[1], stages.at(stage, stage_size) + source_size)
-
-        each_tile, warp = staging.pipeline(fetch), _Warp(plan, staging, thread)
-
-        def one_tile(_turn: Scalar, stage: Scalar, sums: Sums) -> Sums:
-            tile = stages.at(stage, stage_size)
-
-            def one_run(state: tuple[Scalar, Sums]) -> tuple[Scalar, Sums]:
-                number, sums = state
-                return number + plan.pixel_splits, warp.add_run(sums, tile, tile + source_size, number * RUN)
-
-            first = jnp.where(warp.split < plan.pixel_splits, warp.split, plan.runs)
-            return lax.while_loop(lambda state: state[0] < plan.runs, one_run, (first, sums))[1]
-
-        fragments = itertools.product(range(plan.octet_pairs), range(plan.octets))
-        sums = each_tile(one_tile, {key: [np.float32(0)] * 4 for key in fragments})
-        sums = _sum_over_splits(plan, sums, thread, warp.split, shared)
-        partial = partials.at(staging.copy * plan.workers + staging.worker, conv.weights)
-        pl.when(warp.split == 0)(lambda: warp.store(sums, partial))
+        pipeline = Pipeline(block, shared.view(conv.dtype), load)
+        warp = _Warp(block)
+        sums = Registers.full((work.m_fragments, work.n_fragments), ZEROS)
+        sums = pipeline.loop(lambda _, stage, sums: warp.add_tile(sums, stage, stage + source_elements), sums)
+        sums = warp.sum_over_pixel_warps(sums, shared)
+        partial = partials.at(block.copy * plan.workers + block.worker, conv.weights)
+        pl.when(warp.pixel_warp == 0)(lambda: warp.store(sums, partial))
 
     return simt.launch(
         body,
         name="conv_grouped_gradient",
         blocks=plan.blocks,
-        threads=plan.threads,
+        threads=work.threads,
         shared_bytes=plan.shared_bytes,
-        inputs=(source, cotangent),
-        outputs=jax.ShapeDtypeStruct((conv.copies, plan.workers, conv.weights), jnp.float32),
+        inputs=operands,
+        outputs=partials_type(conv, plan.workers),
     )
+
+
+class _Progress(NamedTuple):
+    run: Int  # the warp's next
+    sums: _Sums
+
+
+class _Factors(NamedTuple):
+    """The operands of a warp's products with some pixels."""
+
+    sources: Registers[Fragment]  # for each fragment of rows
+    cotangents: Registers[Fragment]  # for each fragment of target channels
+
+
+class _Warp:
+    """A warp's part of a pack's gradient.
+
+    The gradient's rows are the pack's source channels at every tap, tap by tap. They are counted in *halves* of a
+    fragment, 8 channels at one tap, since a fragment's two halves may be at different taps.
+    """
+
+    def __init__(self, block: Block) -> None:
+        work = block.work
+        self.block = block
+        self.plan = block.plan
+        self.work = work
+        self.conv = work.conv
+        self.lane = Lane(block.thread.lane)
+        self.is_float32 = work.conv.dtype.itemsize == 4
+        self.tap_halves = work.pack_sources // _HALF
+        channel_warp, tap_warp, self.pack, self.pixel_warp = simt.digits(block.thread.warp, work.warp_grid)
+        self.first_half = (tap_warp + block.tap_block * work.tap_warps) * (2 * work.m_fragments)
+        self.first_target = channel_warp * work.warp_targets
+        # A lane reads one half of each fragment, always at the same offset from a pixel's window.
+        self.own_half = self.lane.half if self.is_float32 else self.lane.transposed_half
+        self.offsets = [self._offset(self.first_half + 2 * m + self.own_half) for m in range(work.m_fragments)]
+
+    def _offset(self, half: Int) -> Int:
+        """Where a half's channels are in the buffer of sources, from the window's start."""
+        conv = self.conv
+        half = jnp.minimum(
+            half, conv.taps * self.tap_halves - 1
+        )  # Those past the end repeat the last, and are dropped.
+        in_tap, column, row = simt.digits(half, (self.tap_halves, conv.columns.taps, conv.tap_rows))
+        plane, row = simt.divide(row, conv.rows.taps) if conv.planes.taps > 1 else (0, row)
+        pixel = pixel_offset(self.plan.source_buffer, Box(plane, row, column))
+        return pixel + in_tap * _HALF + self.pack * self.work.pack_sources
+
+    def add_tile(self, sums: _Sums, sources: Pointer, cotangents: Pointer) -> _Sums:
+        """Adds the products of this warp's runs of a tile."""
+        runs, warps = self.plan.runs, self.work.pixel_warps
+
+        def one_run(progress: _Progress) -> _Progress:
+            run, sums = progress
+            return _Progress(run + warps, self._add_run(sums, sources, cotangents, run * MMA_M))
+
+        first = jnp.where(self.pixel_warp < warps, self.pixel_warp, runs)  # A warp that only helps to copy has none.
+        return lax.while_loop(lambda progress: progress.run < runs, one_run, _Progress(first, sums)).sums
+
+    def _add_run(self, sums: _Sums, sources: Pointer, cotangents: Pointer, first_pixel: Int) -> _Sums:
+        cotangents += self.pack * self.work.pack_targets + self.first_target
+        load = self._load_float32 if self.is_float32 else self._load_16_bits
+        for start in range(0, MMA_M, self.work.mma_k):  # The products sum over pixels. In float32 a run takes two.
+            a, b = load(sources, cotangents, first_pixel + start)
+            sums = sums.map(lambda old, a, b: old.plus(a, b, self.conv.dtype), a.reshape(-1, 1), b)
+        return sums
+
+    def _load_16_bits(self, sources: Pointer, cotangents: Pointer, first_pixel: Int) -> _Factors:
+        """For 16 pixels. Shared memory has channels last, which for both operands `ldmatrix` must transpose."""
+        window = sources + window_start(self.plan, self.lane.transposed_row(first_pixel))
+        pixel = cotangents.at(first_pixel + self.lane.in_half, self.plan.target_buffer.pixel_pitch)
+        b = [simt.load_matrices(pixel + n * MMA_N, 2, transposed=True) for n in range(self.work.n_fragments)]
+        a = [simt.load_matrices(window + offset, 4, transposed=True) for offset in self.offsets]
+        return _Factors(Registers(a), Registers(b))
+
+    def _load_float32(self, sources: Pointer, cotangents: Pointer, first_pixel: Int) -> _Factors:
+        """For 8 pixels. `ldmatrix` cannot transpose float32, so a lane loads its own words, of two pixels 4 apart.
+
+        Its two rows of a fragment are taken to be adjacent channels of one half, so that one load has both.
+        """
+        pitch = self.plan.target_buffer.pixel_pitch
+        quad = self.lane.quad
+        number = first_pixel + self.lane.in_quad
+        windows = [sources + (window_start(self.plan, number + i) + (quad & 3) * 2) for i in (0, 4)]
+        pixel = cotangents + (number * pitch + quad)
+        channels = range(0, self.work.warp_targets, MMA_N)
+        b = [[simt.load_words(pixel + (i * pitch + channel), 1)[0] for i in (0, 4)] for channel in channels]
+        a = [[word for window in windows for word in simt.load_words(window + offset, 2)] for offset in self.offsets]
+        return _Factors(Registers(a), Registers(b))
+
+    def sum_over_pixel_warps(self, sums: _Sums, shared: Pointer) -> _Sums:
+        """Leaves the total in the first of them. It overwrites shared memory."""
+        work = self.work
+        # A thread and its counterparts in the other pixel warps share one vector for each fragment.
+        threads = work.warps // work.pixel_warps * WARP
+        own = shared.view(jnp.float32).at(self.block.thread.index - self.pixel_warp * threads, 4)
+        slots = Registers((own + number * 4 * threads for number in range(len(sums.flat))), sums.shape)
+
+        def take(giver: Int, sums: _Sums) -> _Sums:
+            simt.sync_block()  # frees the slots
+            gives = self.pixel_warp == giver
+            for slot, accumulator in zip(slots.flat, sums.flat, strict=True):
+                simt.store(slot, accumulator, gives)
+            simt.sync_block()  # publishes them
+            takes = self.pixel_warp == 0  # The others load zeros. One `fma` adds all four sums.
+            return sums.map(lambda old, slot: Accumulator(*simt.fma(simt.load(slot, 4, takes), [1.0] * 4, old)), slots)
+
+        return lax.fori_loop(1, work.pixel_warps, take, sums) if work.pixel_warps > 1 else sums
+
+    def store(self, sums: _Sums, partial: Pointer) -> None:
+        """Stores the sums whose source and target channels are in one group."""
+        work, conv = self.work, self.conv
+        quad = self.lane.quad
+        pack_target = self.first_target + self.lane.in_quad * 2
+        first_group = (self.block.channel_tile * work.packs + self.pack) * work.pack_groups
+        all_exist = work.pack_groups == 1 and not work.is_padded
+        # A lane's two columns are one store if they are adjacent in the weights, and always in one group.
+        count = 1 if conv.is_transposed or conv.target_width % 2 else 2
+
+        for m, row in itertools.product(range(work.m_fragments), range(2)):
+            # Which source channel, at which tap, a lane's upper or lower row is
+            half, in_half = (self.own_half, (quad & 3) * 2 + row) if self.is_float32 else (row, quad)
+            tap, in_tap = simt.divide(self.first_half + half + 2 * m, self.tap_halves)
+            group, source = simt.divide(in_tap * _HALF + in_half, conv.source_width)
+            target = pack_target - group * conv.target_width  # in that group, if it is in it
+            weight = first_weight(conv, first_group + group)
+            first = partial + (weight + weight_offset(conv, tap_column=tap, source=source, target=target))
+            has_row = tap < conv.taps
+            if work.is_padded:  # Its one group is followed by the padding.
+                has_row = simt.both(has_row, group == 0)
+
+            for n, column in itertools.product(range(work.n_fragments), range(0, 2, count)):
+                offset = n * MMA_N + column
+                exists = has_row if all_exist else simt.both(has_row, simt.within(target + offset, conv.target_width))
+                values = sums[m, n].row(row)[column : column + count]
+                simt.store(first + weight_offset(conv, target=offset), values, exists)

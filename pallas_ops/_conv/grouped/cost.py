@@ -1,84 +1,137 @@
-"""Ranks the tensor-core kernels' plans."""
+"""Estimates the cycles of the grouped kernels' plans."""
 
 import math
+from typing import NamedTuple
 
-from pallas_ops._conv.cost import partials, smooth_max, waves
+from pallas_ops._conv.cost import GROUPED, MMA_CYCLES, blocks_cycles, partials_cycles, pass_cycles
 from pallas_ops._conv.grouped.buffer import Buffer
-from pallas_ops._conv.grouped.plan import GroupedPlan
+from pallas_ops._conv.grouped.plan import BlockWork, GroupedPlan
 from pallas_ops._core.card import WARP, Card
 from pallas_ops._core.integers import ceil_div
 
-_BYTES_PER_CYCLE = 2100
-_SLAB_WASTE = 15  # bytes lost to partly used sectors, for each pixel of a slab
-_STAGED_BYTES_PER_CYCLE = 130  # through a multiprocessor's shared memory
-_GATHER_SLOWDOWN = 4
+# Bytes lost to partly used sectors
+_PIXEL_WASTE = 15  # with channels last, for each pixel of a tile
+_ROW_WASTE = 32  # with channels first, for each stretch of adjacent pixels of a channel
+
+# Bytes for each cycle of a multiprocessor
+_STAGED_BYTES_PER_CYCLE = 130  # through its shared memory
+_L2_BYTES_PER_CYCLE = 30
 _FIRST_TILE_BYTES_PER_CYCLE = 14  # Nothing hides a block's first load.
-_MATRIX_CYCLES, _PRODUCT_CYCLES = 4, 1.07  # of a multiprocessor, for one `ldmatrix` and for one product
-_TILE_WAIT, _CHUNK_WAIT, _RUN_WAIT, _MATRIX_WAIT, _PRODUCT_WAIT = 600, 22, 156, 5.6, 2.8  # cycles of one warp
-_WEIGHT_CYCLES, _SPLIT_SUM_CYCLES = 7, 4  # for each register of fragments
-_L2_BYTES_PER_CYCLE = 30  # into a multiprocessor
-_LOAD_WAIT = 800  # cycles, for a load that nothing overlaps
-_ROW_WASTE = 32  # bytes lost to partly used sectors, for each run of adjacent pixels of a channel that comes first
+_GATHER_SLOWDOWN = 4
+
+# Cycles of a multiprocessor
+_LDMATRIX_CYCLES = 4
+_WEIGHT_CYCLES = 7  # to load a register of weights
+_WARP_SUM_CYCLES = 4  # to add a register of one warp's gradient to another's
+
+# Cycles that a warp waits
+_TILE_WAIT = 600
+_ATOM_WAIT = 22
+_LOAD_WAIT = 800  # for a load that nothing overlaps
+_RUN_WAIT = 156
+_LDMATRIX_WAIT = 5.6
+_MMA_WAIT = 2.8
 
 # With streamed weights
-_STREAM_CYCLES = 1.85, 0.85, 2.1  # of a multiprocessor, for one `ldmatrix`, one product and one product's weights
-_STREAM_BYTES_PER_CYCLE, _STREAM_WAIT = 50, 10.8  # The second is of a warp, for each product.
-_START_CYCLES, _START_WAIT = 230, 620  # before and after each loop over taps, whose first weights nothing hides
+_STREAM_LDMATRIX_CYCLES = 1.85
+_STREAM_MMA_CYCLES = 0.85
+_STREAM_WEIGHT_CYCLES = 2.1  # for one product's weights
+_STREAM_BYTES_PER_CYCLE = 50
+_STREAM_MMA_WAIT = 10.8
+# Before and after each loop over taps, whose first weights nothing hides
+_STREAM_START_CYCLES = 230
+_STREAM_START_WAIT = 620
 
 
-def _products(plan: GroupedPlan) -> tuple[float, float]:
-    """The cycles for which a tile's products keep a multiprocessor busy, and those for which one warp waits."""
-    warps, streamed = math.prod(plan.warp_grid), plan.streamed_runs
-    if plan.is_gradient:
-        matrices: float = plan.octet_pairs * plan.conv.dtype.itemsize // 2  # in a run
-    else:
-        matrices = plan.conv.taps * plan.unit_sources / plan.depth
-    imbalance = (plan.threads / (WARP * warps)) ** 2  # Warps that only copy leave a tensor core idle.
-    if not streamed:
-        per_matrix = _MATRIX_CYCLES + _PRODUCT_CYCLES * plan.octets * imbalance
-        busy = plan.runs * warps / plan.pixel_splits * matrices * per_matrix
-        wait = _RUN_WAIT + matrices * (_MATRIX_WAIT + _PRODUCT_WAIT * plan.octets)
-        return busy, ceil_div(plan.runs, plan.pixel_splits) * wait
-    turns, (matrix, product, weights) = ceil_div(plan.runs, streamed * plan.pixel_splits), _STREAM_CYCLES
-    from_l2 = plan.depth * plan.unit_targets * plan.conv.dtype.itemsize / _STREAM_BYTES_PER_CYCLE
-    issuing = warps * (streamed * (matrix + product * plan.octets * imbalance) + weights * plan.octets)
-    busy = matrices * max(issuing, from_l2) + plan.conv.kinds * warps * _START_CYCLES
-    return turns * busy, turns * (matrices * streamed * plan.octets * _STREAM_WAIT + plan.conv.kinds * _START_WAIT)
+class _Products(NamedTuple):
+    """The cycles of a tile's products."""
+
+    busy: float  # of a multiprocessor
+    waiting: float  # of one warp
 
 
-def _copy_wait(plan: GroupedPlan, buffer: Buffer, is_load: bool) -> float:
-    turns = buffer.pixels * buffer.channels / (buffer.bundle * plan.threads)
-    if buffer.is_gathered:
-        return math.ceil(turns) * (_LOAD_WAIT * is_load + _CHUNK_WAIT * buffer.bundle / 2)
-    return turns * _CHUNK_WAIT + (is_load and plan.stages == 1) * (_LOAD_WAIT + _bytes(buffer) / _L2_BYTES_PER_CYCLE)
+def _ldmatrix_count(work: BlockWork) -> float:
+    """That a warp makes for the sources of one run."""
+    if work.goal.gradient:
+        return work.m_fragments * work.conv.dtype.itemsize // 2
+    return work.conv.taps * work.pack_sources / work.mma_k
+
+
+def _imbalance(work: BlockWork) -> float:
+    """Warps that only copy leave a tensor core idle."""
+    return (work.threads / (WARP * work.warps)) ** 2
+
+
+def _held_products(plan: GroupedPlan) -> _Products:
+    """With the weights, or their gradient, in registers."""
+    work = plan.work
+    loads = _ldmatrix_count(work)
+    per_load = _LDMATRIX_CYCLES + MMA_CYCLES * work.n_fragments * _imbalance(work)
+    run_wait = _RUN_WAIT + loads * (_LDMATRIX_WAIT + _MMA_WAIT * work.n_fragments)
+    return _Products(
+        busy=plan.runs * work.warps / work.pixel_warps * loads * per_load,
+        waiting=ceil_div(plan.runs, work.pixel_warps) * run_wait,
+    )
+
+
+def _streamed_products(plan: GroupedPlan) -> _Products:
+    work, conv = plan.work, plan.work.conv
+    loads = _ldmatrix_count(work)
+    per_run = _STREAM_LDMATRIX_CYCLES + _STREAM_MMA_CYCLES * work.n_fragments * _imbalance(work)
+    issuing = work.warps * (work.runs_at_once * per_run + _STREAM_WEIGHT_CYCLES * work.n_fragments)
+    from_l2 = work.mma_k * work.pack_targets * conv.dtype.itemsize / _STREAM_BYTES_PER_CYCLE
+    busy = loads * max(issuing, from_l2) + conv.tap_sets * work.warps * _STREAM_START_CYCLES
+    waiting = loads * work.runs_at_once * work.n_fragments * _STREAM_MMA_WAIT + conv.tap_sets * _STREAM_START_WAIT
+    streams = ceil_div(plan.runs, work.runs_at_once * work.pixel_warps)  # of all the weights, for each tile
+    return _Products(streams * busy, streams * waiting)
 
 
 def _bytes(buffer: Buffer) -> int:
     return buffer.pixels * buffer.channels * buffer.itemsize
 
 
-def _waste(plan: GroupedPlan) -> float:
-    conv, (_, rows, columns) = plan.conv, plan.tilings
-    if not conv.channels_first:
-        return 1 + _SLAB_WASTE / (min(plan.source_buffer.channels, plan.target_buffer.channels) * conv.dtype.itemsize)
-    return 1 + _ROW_WASTE / (columns.targets * (rows.targets if columns.count == 1 else 1) * conv.dtype.itemsize)
+def _copy_wait(plan: GroupedPlan, buffer: Buffer, *, is_load: bool) -> float:
+    atoms = buffer.pixels * buffer.channels / (buffer.atom * plan.work.threads)  # for each thread
+    if buffer.is_gathered:
+        latency = _LOAD_WAIT if is_load else 0
+        return math.ceil(atoms) * (latency + _ATOM_WAIT * buffer.atom / 2)
+    if is_load and plan.stages == 1:
+        return atoms * _ATOM_WAIT + (_LOAD_WAIT + _bytes(buffer) / _L2_BYTES_PER_CYCLE)
+    return atoms * _ATOM_WAIT
+
+
+def _moved_bytes(plan: GroupedPlan) -> float:
+    """What the pass moves, or costs as much as moving."""
+    conv, itemsize = plan.work.conv, plan.work.conv.dtype.itemsize
+    if conv.channels_first:
+        _, rows, columns = plan.tilings
+        adjacent = columns.targets * rows.targets if columns.count == 1 else columns.targets
+        waste = _ROW_WASTE / (adjacent * itemsize)
+    else:
+        waste = _PIXEL_WASTE / (min(plan.source_buffer.channels, plan.target_buffer.channels) * itemsize)
+    return (math.prod(conv.source_shape) + math.prod(conv.target_shape)) * itemsize * (1 + waste)
 
 
 def cycles(card: Card, plan: GroupedPlan) -> float:
-    conv, source, target = plan.conv, plan.source_buffer, plan.target_buffer
-    staged, (busy, alone) = _bytes(source) + _bytes(target), _products(plan)
-    busy += staged / _STAGED_BYTES_PER_CYCLE * (_GATHER_SLOWDOWN if source.is_gathered else 1)
-    busy = max(busy, (plan.window_parts > 1) * staged / _L2_BYTES_PER_CYCLE)
-    alone += _TILE_WAIT + _copy_wait(plan, source, True) + _copy_wait(plan, target, plan.is_gradient)
+    work, sources, targets = plan.work, plan.source_buffer, plan.target_buffer
+    staged_bytes = _bytes(sources) + _bytes(targets)
 
-    tiles = ceil_div(math.prod(plan.tile_grid), plan.workers)
-    running = waves(card, plan.blocks, plan.resident(card), busy, alone) * tiles
-    moved = (math.prod(conv.source_shape) + math.prod(conv.target_shape)) * conv.dtype.itemsize * _waste(plan)
-    in_turn = ceil_div(plan.blocks, card.multiprocessors)
-    setup = (plan.stages > 1) * in_turn * staged / _FIRST_TILE_BYTES_PER_CYCLE
-    if plan.is_gradient:
-        setup += partials(card, conv, plan.workers)
-        setup += (plan.pixel_splits - 1) * plan.fragment_registers * _SPLIT_SUM_CYCLES
-    elif not plan.streamed_runs:
-        setup += in_turn * math.prod(plan.warp_grid) * plan.fragment_registers * _WEIGHT_CYCLES
-    return smooth_max(running, moved / (_BYTES_PER_CYCLE * card.size), 3) + setup
+    # One tile
+    busy, waiting = _streamed_products(plan) if work.is_streamed else _held_products(plan)
+    busy += staged_bytes / _STAGED_BYTES_PER_CYCLE * (_GATHER_SLOWDOWN if sources.is_gathered else 1)
+    if work.tap_blocks > 1:  # Each of those blocks reads the same tile from the L2 cache.
+        busy = max(busy, staged_bytes / _L2_BYTES_PER_CYCLE)
+    source_wait = _copy_wait(plan, sources, is_load=True)
+    waiting += _TILE_WAIT + source_wait + _copy_wait(plan, targets, is_load=work.goal.gradient)
+    iterations = ceil_div(math.prod(plan.tile_grid), plan.workers)
+    running = blocks_cycles(card, plan.blocks, resident=plan.resident(card), busy=busy, waiting=waiting) * iterations
+
+    # Before a block's first tile, and after its last
+    blocks = ceil_div(plan.blocks, card.multiprocessors)  # on each
+    serial = blocks * staged_bytes / _FIRST_TILE_BYTES_PER_CYCLE if plan.stages > 1 else 0
+    if work.goal.gradient:
+        serial += partials_cycles(card, work.conv, plan.workers)
+        serial += (work.pixel_warps - 1) * work.fragment_registers * _WARP_SUM_CYCLES
+    elif not work.is_streamed:
+        serial += blocks * work.warps * work.fragment_registers * _WEIGHT_CYCLES
+    return pass_cycles(card, work.conv, GROUPED, running=running, moved_bytes=_moved_bytes(plan), serial=serial)

@@ -1,189 +1,262 @@
-"""Tile plans for the tensor-core kernels.
+"""Plans for the grouped kernels: what a block's warps do, its tile, and how many blocks there are.
 
-A *unit* is the fewest groups whose source and target channels both come in eights, the tensor cores' width: narrow
-groups are packed into one block-diagonal unit. Or it is one group, padded with zeros. A block's *slab* is a few
-adjacent units.
+The tensor cores take channels in eights. A *pack* is the fewest groups whose source and target channels both come in
+eights, with block-diagonal weights. Or it is one group, padded with zeros. A block owns a few adjacent packs.
+A *run* is the 16 pixels that one product takes.
 """
 
 import dataclasses
 import functools
 import math
+from typing import NamedTuple
 
-import jax
-
-from pallas_ops._conv.family import FULL_WIDTH, cudnn_wins, has_slow_gradient
+from pallas_ops._conv.family import FULL_WIDTH, MMA_M, MMA_N, Goal, cudnn_wins, has_slow_gradient
 from pallas_ops._conv.geometry import Pass, Tiling
 from pallas_ops._conv.grouped.buffer import CHUNK_BYTES, Buffer
 from pallas_ops._core.card import WARP, WARPGROUP, Card, Needs
 from pallas_ops._core.integers import ceil_div, round_up
 
-OCTET = 8  # channels
-RUN = 16  # pixels in one product
-STREAM_DEPTH = 2  # products whose weights are loading
+STREAM_AHEAD = 2  # products whose streamed weights are loading
 _FEW_TAPS = 3  # In so short a row of the window, a stride's bank conflicts hide behind the memory's time.
-_MOST_BANK_STRIDE = 8
+_MOST_INTERLEAVE = 8
 _WIDEST = 192  # Wider groups fill cuDNN's tiles well enough, whatever their width.
 _LEAST_FILL = 0.6  # the share of the multiprocessors that a kernel gradient needs to beat XLA's
+
+# Registers for addresses, bounds and counters
+_TARGET_REGISTERS = 52
+_GRADIENT_REGISTERS = 44
+_CHANNELS_FIRST_REGISTERS = 24
+
+
+class Box[T](NamedTuple):
+    """A value for each axis of a tile."""
+
+    plane: T
+    row: T
+    column: T
+
+
+@dataclasses.dataclass(frozen=True)
+class BlockWork:
+    """How a block's warps divide the products, whatever the tile."""
+
+    conv: Pass
+    goal: Goal
+    pack_groups: int = 1  # the groups in a pack
+    packs: int = 1  # in a block
+    n_fragments: int = 1  # of 8 target channels, in a warp
+    pixel_warps: int = 1  # that do the same work on different pixels
+    tap_warps: int = 1  # that share a pack's taps and source channels, for the kernel gradient
+    tap_blocks: int = 1  # that do so
+    is_streamed: bool = False  # whether the weights come from global memory for each use, or stay in registers
+    runs_at_once: int = 1  # that a warp multiplies by one load of streamed weights
+
+    @property
+    def mma_k(self) -> int:
+        """The depth of one product, in elements."""
+        return 2 * CHUNK_BYTES // self.conv.dtype.itemsize
+
+    @functools.cached_property
+    def pack_sources(self) -> int:
+        """A pack's source channels, with their padding. A streamed product has channels of one tap only."""
+        return round_up(self.pack_groups * self.conv.source_width, self.mma_k if self.is_streamed else MMA_N)
+
+    @property
+    def warp_targets(self) -> int:
+        """The target channels of a warp."""
+        return self.n_fragments * MMA_N
+
+    @functools.cached_property
+    def pack_targets(self) -> int:
+        """A pack's target channels, with their padding."""
+        return round_up(self.pack_groups * self.conv.target_width, self.warp_targets)
+
+    @property
+    def is_padded(self) -> bool:
+        has_more_sources = self.pack_sources > self.pack_groups * self.conv.source_width
+        return has_more_sources or self.pack_targets > self.pack_groups * self.conv.target_width
+
+    @property
+    def channel_tiles(self) -> int:
+        """The blocks between which the packs are divided."""
+        return self.conv.groups // (self.pack_groups * self.packs)
+
+    @property
+    def channel_warps(self) -> int:
+        """The warps between which a pack's target channels are divided."""
+        return self.pack_targets // self.warp_targets
+
+    @property
+    def warp_grid(self) -> tuple[int, int, int, int]:
+        """A block's warps, fastest axis first. Any further warps only help to copy."""
+        return self.channel_warps, self.tap_warps, self.packs, self.pixel_warps
+
+    @functools.cached_property
+    def warps(self) -> int:
+        """That multiply."""
+        return math.prod(self.warp_grid)
+
+    @functools.cached_property
+    def threads(self) -> int:
+        return round_up(self.warps * WARP, WARPGROUP)
+
+    @functools.cached_property
+    def m_fragments(self) -> int:
+        """Of 16 rows of the kernel gradient, in a warp. A row is a source channel at some tap."""
+        return ceil_div(self.conv.taps * self.pack_sources, MMA_M * self.tap_warps * self.tap_blocks)
+
+    @functools.cached_property
+    def fragment_registers(self) -> int:
+        """For a warp's part of the gradient, for its sums and the weights that stream past, or for its weights."""
+        if self.goal.gradient:
+            return 4 * self.m_fragments * self.n_fragments
+        if self.is_streamed:
+            sums = 4 * self.runs_at_once * self.n_fragments
+            weights = 2 * (STREAM_AHEAD + 1) * self.n_fragments
+            return sums + weights + 5 * self.runs_at_once  # A run also has four words of sources, and their address.
+        return self.conv.taps * self.pack_sources * self.conv.dtype.itemsize // CHUNK_BYTES * self.n_fragments
+
+    @functools.cached_property
+    def registers(self) -> int:
+        """ptxas's count, roughly."""
+        if self.goal.gradient:
+            others = _GRADIENT_REGISTERS + 3 * self.m_fragments
+        elif self.is_streamed:
+            others = _TARGET_REGISTERS
+        else:
+            others = _TARGET_REGISTERS + 8 * self.n_fragments
+        if self.conv.channels_first:
+            others += _CHANNELS_FIRST_REGISTERS
+        return self.fragment_registers + others
 
 
 @dataclasses.dataclass(frozen=True)
 class GroupedPlan:
-    conv: Pass
-    is_gradient: bool
-    packed: int  # groups in a unit
-    units: int  # in a slab
-    octets: int  # of target channels, for one warp
-    pixel_splits: int  # warps that do the same work on different pixels
-    tap_splits: int = 1  # warps that share a unit's taps and source channels, for the kernel gradient
-    window_parts: int = 1  # blocks that do so
-    streamed_runs: int = 0  # that a warp multiplies at once by weights from global memory; 0 if they stay in registers
-    tilings: tuple[Tiling, ...] = ()  # of planes, rows and columns
-    stages: int = 2  # tiles that are loading or loaded
-    workers: int = 1  # blocks that share a slab's tiles
-
-    @property
-    def depth(self) -> int:
-        """The source channels in one product."""
-        return 2 * CHUNK_BYTES // self.conv.dtype.itemsize
-
-    @property
-    def unit_sources(self) -> int:
-        return round_up(self.packed * self.conv.source_width, self.depth if self.streamed_runs else OCTET)
-
-    @property
-    def unit_targets(self) -> int:
-        return round_up(self.packed * self.conv.target_width, OCTET * self.octets)
-
-    @property
-    def is_padded(self) -> bool:
-        return self.unit_sources * self.unit_targets > self.packed**2 * self.conv.source_width * self.conv.target_width
-
-    @property
-    def slabs(self) -> int:
-        return self.conv.groups // (self.packed * self.units)
+    work: BlockWork
+    tilings: Box[Tiling]
+    stages: int  # tiles that are loading or loaded
+    workers: int = 1  # the blocks that share out the tiles with the same channels
 
     @property
     def block_grid(self) -> tuple[int, int, int, int]:
-        return self.window_parts, self.slabs, self.workers, self.conv.copies
+        """Fastest axis first."""
+        return self.work.tap_blocks, self.work.channel_tiles, self.workers, self.work.conv.copies
 
     @property
     def blocks(self) -> int:
         return math.prod(self.block_grid)
 
     @property
-    def warp_grid(self) -> tuple[int, int, int, int]:
-        """A block's warps, fastest axis first. Any further warps only help to copy."""
-        return self.unit_targets // (OCTET * self.octets), self.tap_splits, self.units, self.pixel_splits
-
-    @property
-    def threads(self) -> int:
-        return round_up(math.prod(self.warp_grid) * WARP, WARPGROUP)
-
-    @property
-    def tile_grid(self) -> tuple[int, ...]:
-        return *(tiling.count for tiling in self.tilings[::-1]), self.conv.batch
+    def tile_grid(self) -> tuple[int, int, int, int]:
+        """The tiles that have the same channels, fastest axis first."""
+        return self.tilings.column.count, self.tilings.row.count, self.tilings.plane.count, self.work.conv.batch
 
     @functools.cached_property
     def pixels(self) -> int:
-        """In a tile, of each of the pass's `kinds`."""
+        """The targets in a tile that use one set of taps. Unless the pass has an `up`, that is all of them."""
         return math.prod(tiling.periods for tiling in self.tilings)
 
-    @property
+    @functools.cached_property
     def runs(self) -> int:
-        return round_up(ceil_div(self.pixels, RUN), self.streamed_runs or 1)
-
-    @property
-    def octet_pairs(self) -> int:
-        """The kernel gradient's rows for one warp: source channels at some tap, 16 at a time."""
-        return ceil_div(self.conv.taps * self.unit_sources, 2 * OCTET * self.tap_splits * self.window_parts)
+        """That cover those pixels."""
+        return round_up(ceil_div(self.pixels, MMA_M), self.work.runs_at_once)
 
     @functools.cached_property
     def source_buffer(self) -> Buffer:
-        conv, (planes, rows, columns), itemsize = self.conv, self.tilings, self.conv.dtype.itemsize
-        shape = planes.sources, rows.sources, columns.sources, columns.periods
-        channels = self.units, self.packed * conv.source_width, self.unit_sources
-        access = OCTET * itemsize if self.is_gradient else CHUNK_BYTES
-        has_conflicts = conv.columns.taps > _FEW_TAPS and conv.columns.period_sources <= _MOST_BANK_STRIDE
-        stride = conv.columns.period_sources if has_conflicts else 1
-        return Buffer(*shape, *channels, itemsize, access, conv.channels_first, stride)
+        work, conv = self.work, self.work.conv
+        stride = conv.columns.period_sources
+        return Buffer(
+            planes=self.tilings.plane.sources,
+            rows=self.tilings.row.sources,
+            columns=self.tilings.column.sources,
+            run_columns=self.tilings.column.periods,
+            packs=work.packs,
+            width=work.pack_groups * conv.source_width,
+            padded_width=work.pack_sources,
+            itemsize=conv.dtype.itemsize,
+            access_bytes=MMA_N * conv.dtype.itemsize if work.goal.gradient else CHUNK_BYTES,
+            channels_first=conv.channels_first,
+            interleave=stride if conv.columns.taps > _FEW_TAPS and stride <= _MOST_INTERLEAVE else 1,
+        )
 
     @functools.cached_property
     def target_buffer(self) -> Buffer:
-        conv, itemsize = self.conv, self.conv.target_dtype.itemsize
-        pixels = self.runs * RUN * conv.kinds
-        channels = self.units, self.packed * conv.target_width, self.unit_targets
-        return Buffer(1, 1, pixels, pixels, *channels, itemsize, OCTET * itemsize, conv.channels_first)
+        """For the targets or their cotangents. It is one row, with whole runs for each set of taps in turn."""
+        work, conv = self.work, self.work.conv
+        pixels = conv.tap_sets * self.runs * MMA_M
+        return Buffer(
+            columns=pixels,
+            run_columns=pixels,
+            packs=work.packs,
+            width=work.pack_groups * conv.target_width,
+            padded_width=work.pack_targets,
+            itemsize=conv.target_dtype.itemsize,
+            access_bytes=MMA_N * conv.target_dtype.itemsize,
+            channels_first=conv.channels_first,
+        )
 
     @property
-    def stage_size(self) -> int:
-        """Shared memory is a ring of stages, each a source buffer and, for the gradient, then a target buffer."""
-        return self.source_buffer.size + self.target_buffer.size * self.is_gradient
+    def stage_elements(self) -> int:
+        """Shared memory starts with a ring of stages. Each has sources and, for the kernel gradient, cotangents."""
+        if self.work.goal.gradient:
+            return self.source_buffer.elements + self.target_buffer.elements
+        return self.source_buffer.elements
 
     @property
-    def results_start(self) -> int:
-        """After the ring comes the buffer for a target. The gradient's final sums reuse the ring."""
-        return self.stages * self.stage_size
+    def ring_elements(self) -> int:
+        return self.stages * self.stage_elements
 
-    @property
+    @functools.cached_property
     def shared_bytes(self) -> int:
-        itemsize = self.conv.dtype.itemsize
-        if not self.is_gradient:
-            return self.results_start * itemsize + self.target_buffer.size * self.target_buffer.itemsize
-        sums = math.prod(self.warp_grid[:-1]) * self.octet_pairs * self.octets * RUN * OCTET
-        return max(self.results_start * itemsize, 4 * sums * (self.pixel_splits > 1))
-
-    @property
-    def fragment_registers(self) -> int:
-        """For a warp's weights, for its part of the gradient, or for its sums and the weights that stream past."""
-        if self.is_gradient:
-            return self.octet_pairs * self.octets * 4
-        if self.streamed_runs:
-            return (4 * self.streamed_runs + 2 * (STREAM_DEPTH + 1)) * self.octets + 5 * self.streamed_runs
-        return self.conv.taps * self.unit_sources * self.conv.dtype.itemsize // CHUNK_BYTES * self.octets
-
-    @property
-    def registers(self) -> int:
-        """ptxas's count, roughly."""
-        others = 44 + 3 * self.octet_pairs if self.is_gradient else 52 + 8 * self.octets * (not self.streamed_runs)
-        return self.fragment_registers + others + 24 * self.conv.channels_first
+        """After the ring come the targets. The kernel gradient's warps add up their sums in the ring's own place."""
+        work = self.work
+        ring = self.ring_elements * work.conv.dtype.itemsize
+        if work.goal.target:
+            return ring + self.target_buffer.elements * self.target_buffer.itemsize
+        if work.pixel_warps == 1:
+            return ring
+        return max(ring, 4 * work.fragment_registers * WARP * (work.warps // work.pixel_warps))
 
     def resident(self, card: Card) -> int:
         """The blocks that fit on a multiprocessor."""
-        return card.resident_blocks(self.threads, self.registers, self.shared_bytes)
+        return card.resident_blocks(self.work.threads, self.work.registers, self.shared_bytes)
 
     @property
     def needs(self) -> Needs:
         return Needs(self.shared_bytes)
 
     def slower(self, card: Card) -> str | None:
-        conv = self.conv
-        is_large, is_line = self.streamed_runs or self.window_parts > 1, conv.rows.is_trivial and len(conv.axes) == 2
+        work, conv = self.work, self.work.conv
         widest = 2 * FULL_WIDTH - 1 if conv.channels_first else _WIDEST
         if conv.width > widest or (len(conv.axes) == 3 and conv.width % FULL_WIDTH == 0):
             return cudnn_wins(conv)
-        is_starved = self.workers == conv.most_parts and self.blocks < _LEAST_FILL * card.multiprocessors
-        if self.window_parts > 1 and is_starved and not has_slow_gradient(conv):
+        is_starved = self.workers == conv.most_partials and self.blocks < _LEAST_FILL * card.multiprocessors
+        if work.tap_blocks > 1 and is_starved and not has_slow_gradient(conv):
             return "the gradient of so large a kernel would need more scratch memory to fill the card"
-        if conv.width not in (FULL_WIDTH, 2 * FULL_WIDTH) or (is_line and is_large and conv.taps > _FEW_TAPS):
-            return None
-        too_close = card.too_close(f"a group of {conv.width} channels")
-        if conv.source_width != conv.target_width:
-            return too_close if conv.width > FULL_WIDTH else None
-        if self.window_parts > 1 or (is_large and conv.width > FULL_WIDTH):
-            return cudnn_wins(conv)
-        if self.is_gradient and has_slow_gradient(conv) and conv.taps > 1:
-            return None
-        is_strided, is_spread = any(a.up * a.down > 1 for a in conv.axes), any(a.up > 1 for a in conv.axes)
-        is_narrow = conv.dtype.itemsize == 2
-        keeps = is_strided or not is_narrow if self.is_gradient else is_spread or (is_strided and is_narrow)
-        return too_close if keeps or conv.taps == 1 else cudnn_wins(conv)
+        if conv.width in (FULL_WIDTH, 2 * FULL_WIDTH):
+            return _slower_at_full_width(card, work)
+        return None
 
-    def target(self, source: jax.Array, weights: jax.Array, bias: jax.Array | None) -> jax.Array:
-        from pallas_ops._conv.grouped import convolve
 
-        return convolve.run(self, source, weights, bias)
+def _slower_at_full_width(card: Card, work: BlockWork) -> str | None:
+    """At the widths that fill cuDNN's tiles, the kernels win only the cases that it does badly, and most narrowly."""
+    conv = work.conv
+    is_large = work.is_streamed or work.tap_blocks > 1  # The weights do not fit in a block's registers.
+    if is_large and len(conv.axes) == 2 and conv.rows.is_trivial and conv.taps > _FEW_TAPS:
+        return None  # a long 1-D window
+    too_close = card.too_close(f"a group of {conv.width} channels")
+    if conv.source_width != conv.target_width:
+        return too_close if conv.width > FULL_WIDTH else None
+    if work.tap_blocks > 1 or (is_large and conv.width > FULL_WIDTH):
+        return cudnn_wins(conv)
+    if conv.taps == 1:
+        return too_close
+    if work.goal.gradient and has_slow_gradient(conv):
+        return None
 
-    def partial_gradients(self, source: jax.Array, partner: jax.Array) -> jax.Array:
-        from pallas_ops._conv.grouped import correlate
-
-        return correlate.run(self, source, partner)
+    has_up = any(axis.up > 1 for axis in conv.axes)
+    is_strided = has_up or any(axis.down > 1 for axis in conv.axes)
+    is_16_bit = conv.dtype.itemsize == 2
+    if work.goal.gradient:
+        return too_close if is_strided or not is_16_bit else cudnn_wins(conv)
+    return too_close if has_up or (is_strided and is_16_bit) else cudnn_wins(conv)

@@ -1,181 +1,158 @@
-"""Moves a block's tiles between global and shared memory, for the tensor-core kernels."""
+"""Copies a block's tiles between global and shared memory, for the grouped kernels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
-from pallas_ops._conv.grid import Tile, pixel
-from pallas_ops._conv.grouped import moves
+from pallas_ops._conv import addresses
+from pallas_ops._conv.family import MMA_M
+from pallas_ops._conv.grid import Span
+from pallas_ops._conv.grouped.atom import Atom
+from pallas_ops._conv.grouped.block import Block, pixel_offset, unravel
 from pallas_ops._conv.grouped.buffer import Buffer
-from pallas_ops._conv.grouped.plan import RUN, GroupedPlan
+from pallas_ops._conv.grouped.plan import Box
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Bool, Int, Pointer
 
 _PREFETCH_BYTES = 64  # that the L2 cache takes from memory at once
 
 
-class Staging:
-    """A block's walk over its tiles: those numbered `worker`, `worker + plan.workers` and so on, in one slab."""
+class _GlobalTile:
+    """An iteration's tile, as it lies in the sources, or in the targets or their cotangents."""
 
-    def __init__(self, plan: GroupedPlan, thread: simt.Thread):
-        self.plan, self.conv, self.thread = plan, plan.conv, thread
-        self.window_part, self.slab, self.worker, self.copy = simt.digits(thread.block, plan.block_grid)
-        self.count = simt.divide(math.prod(plan.tile_grid) + (plan.workers - 1) - self.worker, plan.workers)[0]
+    def __init__(self, block: Block, iteration: Int, array: Pointer, *, is_source: bool) -> None:
+        plan, conv = block.plan, block.conv
+        column_tile, row_tile, plane_tile, image = block.scheduler.tile(iteration)
+        spans = list(map(Span, plan.tilings, (plane_tile, row_tile, column_tile)))
+        self.buffer = plan.source_buffer if is_source else plan.target_buffer
+        self.size = Box(*(tiling.sources if is_source else tiling.targets for tiling in plan.tilings))
+        self._spans = spans[-len(conv.axes) :]  # A 2-D array has no planes.
+        self._starts = [span.first_source if is_source else span.first_target for span in self._spans]
 
-    def pipeline[T](self, fetch: Callable[[Scalar, Scalar], None]) -> Callable[[Callable[..., T], T], T]:
-        """Starts `fetch(turn, stage)` for the first tiles, and returns the loop over `use(turn, stage, carry)`.
+        self._space = [axis.sources if is_source else axis.targets for axis in conv.axes]
+        channels = conv.source_channels if is_source else conv.target_channels
+        self._channel_stride = math.prod(self._space) if conv.channels_first else 1
+        self._pixel_stride = 1 if conv.channels_first else channels
+        self._image_fits_int32 = channels * math.prod(self._space) < 2**31
+        image_start = addresses.pixel(array, conv.source_shape if is_source else conv.target_shape, block.copy, image)
+        first_channel = block.channel_tile * (self.buffer.packs * self.buffer.width)
+        self._origin = image_start.at(first_channel, self._channel_stride)
 
-        The loop's barrier publishes this turn's stage, and frees the one that the last turn used. A lone stage
-        needs a barrier for each.
-        """
-        stages = self.plan.stages
+    def atom(self, pixel: Box[Int], channel: Int, in_tile: Bool = True) -> Atom:
+        """The one that starts at a pixel of the tile and a channel of its buffer."""
+        buffer = self.buffer
+        along_axes = zip(self._starts, pixel[-len(self._spans) :], self._spans, strict=True)
+        index = [start + own * span.axis.spacing for start, own, span in along_axes]
+        has_pixel = simt.both(*map(simt.within, index, self._space), in_tile)
+        channels_left = None
+        if buffer.is_padded:
+            pack, in_pack = simt.divide(channel, buffer.padded_width)
+            channel = pack * buffer.width + in_pack
+            channels_left = buffer.width - in_pack
+        return Atom(buffer, self._address(index, channel), self._channel_stride, has_pixel, channels_left)
 
-        def start(turn: Scalar, _: None = None) -> None:
-            pl.when(turn < self.count)(lambda: fetch(turn, simt.divide(turn, stages)[1]))
-            simt.commit_copies()
-
-        def loop(use: Callable[..., T], carry: T) -> T:
-            def one_tile(turn: Scalar, carry: T) -> T:
-                if stages == 1:
-                    simt.sync_block()
-                    start(turn)
-                simt.wait_copies(max(stages - 2, 0))
-                simt.sync_block()
-                if stages > 1:
-                    start(turn + (stages - 1))
-                return use(turn, simt.divide(turn, stages)[1], carry)
-
-            return lax.fori_loop(0, self.count, one_tile, carry)
-
-        if stages > 1:
-            lax.fori_loop(0, stages - 1, start, None)
-        return loop
-
-    def fetch_sources(self, turn: Scalar, array: Pointer, shared: Pointer) -> None:
-        """Starts to copy a tile with its halo. The padding becomes zeros."""
-        buffer = self.plan.source_buffer
-        locate = self._locator(turn, array, buffer, is_source=True)
-
-        def one_bundle(number: Scalar, channel: Scalar) -> None:
-            position = _position(number, (buffer.planes, buffer.rows, buffer.columns))
-            moves.fetch(buffer, shared + (buffer.offset(position, simt.divide) + channel), locate(position, channel))
-
-        self._each_bundle(buffer.pixels, buffer, one_bundle)
-        self._prefetch(turn + 1, array, buffer, is_source=True)
-
-    def fetch_partners(self, turn: Scalar, array: Pointer, shared: Pointer) -> None:
-        """Starts to copy a tile of targets, with zeros to fill its last run of pixels."""
-        buffer, plan = self.plan.target_buffer, self.plan
-        locate = self._locator(turn, array, buffer, is_source=False)
-
-        def one_bundle(slot: Scalar, channel: Scalar) -> None:
-            position = _position(slot, [tiling.targets for tiling in plan.tilings])
-            place = locate(position, channel, buffer.pixels == plan.pixels or slot < plan.pixels)
-            moves.fetch(buffer, shared + (slot * buffer.pitch + channel), place)
-
-        self._each_bundle(buffer.pixels, buffer, one_bundle)
-        self._prefetch(turn + 1, array, buffer, is_source=False)
-
-    def _prefetch(self, turn: Scalar, array: Pointer, buffer: Buffer, *, is_source: bool) -> None:
-        """Channels first has no second stage, so the next tile waits in the L2 cache."""
-        if not buffer.channels_first:
-            return
-        *outer, columns = (tiling.sources if is_source else tiling.targets for tiling in self.plan.tilings)
-        spacing = min(_PREFETCH_BYTES // buffer.itemsize, columns)
-        sizes = *outer, ceil_div(columns, spacing)
-        locate = self._locator(turn, array, buffer, is_source=is_source)
-
-        def advance(number: Scalar) -> Scalar:
-            channel, point = simt.divide(number, math.prod(sizes))
-            plane, row, column = _position(point, sizes)
-            place = locate([plane, row, column * spacing + spacing // 2], channel)
-            simt.prefetch(place.first, place.has(0))
-            return number + self.plan.threads
-
-        stop = jnp.where(turn < self.count, math.prod(sizes) * buffer.channels, 0)
-        lax.while_loop(lambda number: number < stop, advance, self.thread.index)
-
-    def store_targets(self, turn: Scalar, shared: Pointer, array: Pointer) -> None:
-        """Copies a tile out. In shared memory, the targets of a kind lie together."""
-        buffer, plan = self.plan.target_buffer, self.plan
-        locate, sizes = self._locator(turn, array, buffer, is_source=False), [t.targets for t in plan.tilings]
-
-        def one_bundle(number: Scalar, channel: Scalar) -> None:
-            position, kind, slot = _position(number, sizes), 0, 0
-            for tiling, index in zip(plan.tilings, position, strict=True):
-                period, own = simt.divide(index, tiling.axis.period_targets)
-                kind, slot = kind * tiling.axis.period_targets + own, slot * tiling.periods + period
-            at = shared + ((kind * (plan.runs * RUN) + slot) * buffer.pitch + channel)
-            moves.store(buffer, at, locate(position, channel))
-
-        self._each_bundle(math.prod(sizes), buffer, one_bundle)
-
-    def window_start(self, number: Scalar) -> Scalar:
-        """Where the window of a tile's pixel starts in the source buffer. Pixels past the end repeat the last."""
-        plan, buffer = self.plan, self.plan.source_buffer
-        if plan.pixels < plan.runs * RUN:
-            number = jnp.minimum(number, plan.pixels - 1)
-        position = _position(number, [tiling.periods for tiling in plan.tilings])
-        # A stride beyond the buffer, which may not fit in an int32, has a tile of one pixel.
-        deep, down, across = (min(tiling.axis.period_sources, tiling.sources) for tiling in plan.tilings)
-        steps = buffer.offset((deep, 0, 0)), buffer.offset((0, down, 0)), max(across // buffer.stride, 1) * buffer.pitch
-        return sum(index * step for index, step in zip(position, steps, strict=True))
-
-    def _locator(self, turn: Scalar, array: Pointer, buffer: Buffer, *, is_source: bool) -> Callable[..., moves.Place]:
-        """A function from a position in this turn's tile, and a channel of the buffer, to their place in `array`."""
-        plan, conv, rank = self.plan, self.conv, len(self.conv.axes)
-        *numbers, image = simt.digits(self.worker + turn * plan.workers, plan.tile_grid)
-        tiles = list(map(Tile, plan.tilings, numbers[::-1]))[-rank:]
-        shape = conv.source_shape if is_source else conv.target_shape
-        strides = [math.prod(shape[axis + 1 :]) for axis in range(2, len(shape))]
-        channel_stride, sizes = strides.pop(0 if conv.channels_first else -1), shape[2 + conv.channels_first :][:rank]
-        origin = pixel(array, shape, self.copy, image).at(self.slab * (buffer.units * buffer.width), channel_stride)
-
-        def locate(position: list[Scalar], channel: Scalar, exists: Scalar = True) -> moves.Place:
-            index = [
-                (tile.source if is_source else tile.target) + i * tile.axis.pitch
-                for tile, i in zip(tiles, position[-rank:], strict=True)
-            ]
-            exists, left = simt.both(*map(simt.within, index, sizes), exists), None
-            if buffer.is_padded:
-                unit, own = simt.divide(channel, buffer.padded_width)
-                channel, left = unit * buffer.width + own, buffer.width - own
-            if math.prod(shape[2:]) < 2**31:
-                number = 0
-                for i, size in zip(index, sizes, strict=True):
-                    number = number * size + i
-                at = origin + (number * strides[-1] + channel * channel_stride)
-            else:
-                at = origin.at(channel, channel_stride)
-                for i, stride in zip(index, strides, strict=True):
-                    at = at.at(i, stride)
-            return moves.Place(at, channel_stride, exists, left)
-
-        return locate
-
-    def _each_bundle(self, pixels: int, buffer: Buffer, action: Callable[[Scalar, Scalar], None]) -> None:
-        """Shares out `action(pixel, channel)`, so that adjacent threads have adjacent addresses."""
-        bundles, threads = buffer.channels // buffer.bundle, self.plan.threads
-        if buffer.channels_first:
-            first, step, stop = self.thread.index, threads, pixels * bundles
-        else:  # A thread keeps its channel and steps over pixels.
-            (first, bundle), step, stop = simt.divide(self.thread.index, bundles), threads // bundles, pixels
-            first = jnp.where(first < step, first, pixels)
-
-        def advance(number: Scalar) -> Scalar:
-            own, place = simt.divide(number, pixels) if buffer.channels_first else (bundle, number)
-            action(place, own * buffer.bundle)
-            return number + step
-
-        lax.while_loop(lambda number: number < stop, advance, first)
+    def _address(self, index: list[Int], channel: Int) -> Pointer:
+        if self._image_fits_int32:  # Then one 64-bit addition does, in place of one for each axis.
+            number: Int = 0
+            for own, size in zip(index, self._space, strict=True):
+                number = number * size + own
+            return self._origin + (number * self._pixel_stride + channel * self._channel_stride)
+        address = self._origin.at(channel, self._channel_stride)
+        for axis, own in enumerate(index):
+            address = address.at(own, self._pixel_stride * math.prod(self._space[axis + 1 :]))
+        return address
 
 
-def _position(number: Scalar, sizes: Sequence[int]) -> list[Scalar]:
-    """The plane, row and column of a pixel of a box."""
-    planes, rows, columns = sizes
-    row, column = simt.divide(number, columns)
-    return [*(simt.divide(row, rows) if planes > 1 else (0, row)), column]
+def load_sources(block: Block, iteration: Int, array: Pointer, shared: Pointer) -> None:
+    """Starts to copy a tile with its halo. The padding becomes zeros."""
+    tile = _GlobalTile(block, iteration, array, is_source=True)
+
+    def load(number: Int, channel: Int) -> None:
+        pixel = unravel(number, tile.size)
+        place = shared + (pixel_offset(tile.buffer, pixel) + channel)
+        tile.atom(pixel, channel).load(place)
+
+    _for_each_atom(block, tile.buffer, tile.buffer.pixels, load)
+    _prefetch(block, iteration + 1, array, is_source=True)
+
+
+def load_cotangents(block: Block, iteration: Int, array: Pointer, shared: Pointer) -> None:
+    """Starts to copy a tile, with zeros to fill its last run of pixels."""
+    tile = _GlobalTile(block, iteration, array, is_source=False)
+    pixels = block.plan.pixels
+
+    def load(number: Int, channel: Int) -> None:
+        pixel = unravel(number, tile.size)
+        atom = tile.atom(pixel, channel, in_tile=True if pixels == tile.buffer.pixels else number < pixels)
+        atom.load(shared + (number * tile.buffer.pixel_pitch + channel))
+
+    _for_each_atom(block, tile.buffer, tile.buffer.pixels, load)
+    _prefetch(block, iteration + 1, array, is_source=False)
+
+
+def store_targets(block: Block, iteration: Int, shared: Pointer, array: Pointer) -> None:
+    """Copies a tile out, in the order of the array. In the buffer, the targets with one set of taps lie together."""
+    plan = block.plan
+    tile = _GlobalTile(block, iteration, array, is_source=False)
+
+    def store(number: Int, channel: Int) -> None:
+        pixel = unravel(number, tile.size)
+        tap_set: Int = 0
+        in_set: Int = 0
+        for tiling, index in zip(plan.tilings, pixel, strict=True):
+            period, in_period = simt.divide(index, tiling.axis.period_targets)
+            tap_set = tap_set * tiling.axis.period_targets + in_period
+            in_set = in_set * tiling.periods + period
+        place = shared + ((tap_set * (plan.runs * MMA_M) + in_set) * tile.buffer.pixel_pitch + channel)
+        tile.atom(pixel, channel).store(place)
+
+    _for_each_atom(block, tile.buffer, math.prod(tile.size), store)
+
+
+def _prefetch(block: Block, iteration: Int, array: Pointer, *, is_source: bool) -> None:
+    """Channels first has no second stage, so the next tile waits in the L2 cache."""
+    if not block.conv.channels_first:
+        return
+    tile = _GlobalTile(block, iteration, array, is_source=is_source)
+    # Each request is for the middle of a few columns of one channel.
+    columns = min(_PREFETCH_BYTES // tile.buffer.itemsize, tile.size.column)
+    requests = tile.size._replace(column=ceil_div(tile.size.column, columns))
+
+    def request(number: jax.Array) -> jax.Array:
+        channel, in_channel = simt.divide(number, math.prod(requests))
+        plane, row, piece = unravel(in_channel, requests)
+        atom = tile.atom(Box(plane, row, piece * columns + columns // 2), channel)
+        simt.prefetch(atom.first, atom.has(0))
+        return number + block.work.threads
+
+    stop = jnp.where(iteration < block.scheduler.iterations, math.prod(requests) * tile.buffer.channels, 0)
+    lax.while_loop(lambda number: number < stop, request, block.thread.index)
+
+
+def _for_each_atom(block: Block, buffer: Buffer, pixels: int, copy: Callable[[Int, Int], None]) -> None:
+    """Shares out `copy(pixel number, first channel)`, so that adjacent threads have adjacent addresses in the array."""
+    threads = block.work.threads
+
+    if buffer.channels_first:
+
+        def copy_numbered(number: jax.Array) -> jax.Array:
+            atom, pixel = simt.divide(number, pixels)
+            copy(pixel, atom * buffer.atom)
+            return number + threads
+
+        lax.while_loop(lambda number: number < pixels * buffer.pixel_atoms, copy_numbered, block.thread.index)
+        return
+
+    # A thread keeps its channels and steps over pixels. Those beyond the last whole pixel do nothing.
+    first, own_atom = simt.divide(block.thread.index, buffer.pixel_atoms)
+    step = threads // buffer.pixel_atoms
+
+    def copy_pixel(pixel: jax.Array) -> jax.Array:
+        copy(pixel, own_atom * buffer.atom)
+        return pixel + step
+
+    lax.while_loop(lambda pixel: pixel < pixels, copy_pixel, jnp.where(first < step, first, pixels))

@@ -11,154 +11,209 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_ops._conv.addresses import first_weight, weight_offset
+from pallas_ops._conv.family import MMA_N
+from pallas_ops._conv.fragments import Accumulator, Fragment, Lane, joined
 from pallas_ops._conv.geometry import Term
-from pallas_ops._conv.grouped.plan import OCTET, STREAM_DEPTH, GroupedPlan
+from pallas_ops._conv.grouped.block import pixel_offset
+from pallas_ops._conv.grouped.plan import STREAM_AHEAD, BlockWork, Box, GroupedPlan
 from pallas_ops._core import simt
 from pallas_ops._core.card import WARP
-from pallas_ops._core.simt import Pointer, Scalar
+from pallas_ops._core.simt import Bool, Int, Pointer, Registers, Word
 
-_NO_WORD = np.uint32(0)
-
-Kind = tuple[list[Term], ...]  # the terms along each axis of a set of targets that share their taps
-Sums = list[list[Scalar]]  # a run's 16×8 fragment for each target octet
+type TapSet = Box[list[Term]]  # the terms along each axis of the targets that use it
+type Sums = Registers[Accumulator]  # [run, fragment of 8 target channels]
 
 
-def kinds(plan: GroupedPlan) -> list[Kind]:
-    """No zeros of a stride or an `lhs_dilation` are among their terms."""
-    axes = (tiling.axis for tiling in plan.tilings)
-    return list(itertools.product(*([a.terms(range(i, i + 1)) for i in range(a.period_targets)] for a in axes)))
+def tap_sets(plan: GroupedPlan) -> list[TapSet]:
+    """One for each target of a period. So no product goes to the zeros that a stride or an `lhs_dilation` inserts."""
+    axes = [tiling.axis for tiling in plan.tilings]
+    along_axes = ([axis.terms(range(target, target + 1)) for target in range(axis.period_targets)] for axis in axes)
+    return list(itertools.starmap(Box, itertools.product(*along_axes)))
 
 
 class _Chunk(NamedTuple):
-    """16 bytes of a unit's source channels at one tap: half the depth of one product."""
+    """16 bytes of a pack's source channels at one tap: half the depth of one product."""
 
-    row_tap: int
-    column_tap: int
-    channel: int
-    offset: int  # in the source buffer, from the window's start
+    tap_row: int
+    tap_column: int
+    channel: int  # its first
+    offset: int  # in the buffer of sources, from the window's start
 
 
-class Held:
-    """Each lane keeps its word of every chunk's weights, for one target channel of each octet."""
+class HeldWeights:
+    """Each lane keeps its word of every chunk's weights, for one target channel of each fragment."""
 
-    def __init__(self, plan: GroupedPlan, weights: Pointer, unit: Scalar, share: Scalar, lane: Scalar):
-        self.plan, self.conv, self.lane = plan, plan.conv, lane
-        first = share * (plan.octets * OCTET) + (lane >> 2)
-        self.filters = [self._load(weights, unit, first + n * OCTET) for n in range(plan.octets)]
+    def __init__(self, plan: GroupedPlan, weights: Pointer, pack: Int, channel_warp: Int, lane: Lane) -> None:
+        self.plan = plan
+        self.work = plan.work
+        self.conv = plan.work.conv
+        self.lane = lane
+        first = channel_warp * self.work.warp_targets + lane.quad
+        self.words = [self._load(weights, pack, first + n * MMA_N) for n in range(self.work.n_fragments)]
 
-    def _chunks(self, kind: Kind) -> list[_Chunk]:
-        buffer, rows = self.plan.source_buffer, self.conv.rows.taps
-        return [
-            _Chunk(z.tap * rows + y.tap, x.tap, c, buffer.offset((z.source, y.source, x.source)) + c)
-            for z, y, x in itertools.product(*kind)
-            for c in range(0, self.plan.unit_sources, buffer.chunk)
-        ]
+    def _chunks(self, tap_set: TapSet) -> list[_Chunk]:
+        buffer = self.plan.source_buffer
+        chunks = []
+        for plane, row, column in itertools.product(*tap_set):
+            tap_row = plane.tap * self.conv.rows.taps + row.tap
+            pixel = int(pixel_offset(buffer, Box(plane.source, row.source, column.source)))
+            for channel in range(0, self.work.pack_sources, buffer.chunk):
+                chunks.append(_Chunk(tap_row, column.tap, channel, pixel + channel))
+        return chunks
 
-    def _load(self, weights: Pointer, unit: Scalar, target: Scalar) -> dict[_Chunk, Scalar]:
-        """The weights of other groups, and of padding, are zeros."""
-        plan, conv, per_word = self.plan, self.conv, 4 // self.conv.dtype.itemsize
-        group, own = simt.divide(target, conv.target_width)
-        source = (self.lane & 3) * per_word - group * conv.source_width
-        first = weights + (conv.first_weight(unit * plan.packed + group) + conv.weight_index(0, 0, source, own))
-        count = per_word if conv.is_transposed and conv.source_width % 2 == 0 else 1  # adjacent in memory
+    def _load(self, weights: Pointer, pack: Int, target: Int) -> dict[_Chunk, Word]:
+        """The words of one target channel of the pack. Those for padding, and for other groups, are zeros."""
+        work, conv = self.work, self.conv
+        per_word = 4 // conv.dtype.itemsize
+        group, in_group = simt.divide(target, conv.target_width)
+        source = self.lane.in_quad * per_word - group * conv.source_width  # in that group, of the first chunk's word
+        first = weights + (
+            first_weight(conv, pack * work.pack_groups + group) + weight_offset(conv, source=source, target=in_group)
+        )
+        # Only a transposed pass has its source channels adjacent in the weights, and can load two at once.
+        per_load = per_word if conv.is_transposed and conv.source_width % 2 == 0 else 1
 
-        @functools.cache
-        def in_group(channel: int) -> Scalar:
-            if plan.packed == 1 and not plan.is_padded:
+        @functools.cache  # The same at every tap.
+        def exists(channel: int) -> Bool:
+            if work.pack_groups == 1 and not work.is_padded:
                 return True
-            return simt.both(simt.within(source + channel, conv.source_width), not plan.is_padded or group == 0)
+            is_source = simt.within(source + channel, conv.source_width)
+            return is_source & (group == 0) if work.is_padded else is_source  # A padded pack has one group.
 
-        def word(chunk: _Chunk) -> Scalar:
-            low, *high = (
-                simt.load_words(first + conv.weight_index(chunk.row_tap, chunk.column_tap, c), count, in_group(c))[0]
-                for c in range(chunk.channel, chunk.channel + per_word, count)
-            )
-            return low | high[0] << 16 if high else low
+        def word(chunk: _Chunk) -> Word:
+            elements = []
+            for channel in range(chunk.channel, chunk.channel + per_word, per_load):
+                address = first + weight_offset(conv, chunk.tap_row, chunk.tap_column, source=channel)
+                elements += simt.load_words(address, per_load, exists(channel))
+            return joined(elements)
 
-        return {chunk: word(chunk) for kind in kinds(plan) for chunk in self._chunks(kind)}
+        return {chunk: word(chunk) for tap_set in tap_sets(self.plan) for chunk in self._chunks(tap_set)}
 
-    def multiply(self, windows: Sequence[Pointer], kind: Kind, sums: Sums, group: Scalar | None) -> list[Sums]:
-        """Lanes 0 to 15 point `ldmatrix` at one chunk of the run's pixels, and the others at the next."""
-        (window,), chunks = windows, self._chunks(kind)
-        masks = {} if group is None else {c: self._mask(c, group) for c in {chunk.channel for chunk in chunks}}
+    def multiply(self, sums: Sums, windows: Sequence[Pointer], tap_set: TapSet, group: Int | None = None) -> Sums:
+        """Adds a run's products. With `group`, the sources of the pack's other groups count as zeros.
+
+        `windows` has, for the one run, the start of the window at which this lane points `ldmatrix`.
+        """
+        (window,) = windows
+        chunks = self._chunks(tap_set)
+        masks = {}
+        if group is not None:
+            masks = {channel: self._mask(channel, group) for channel in {chunk.channel for chunk in chunks}}
+        fragments = sums.flat
+        # Lanes 0 to 15 point `ldmatrix` at one chunk, and the others at the next, which may be of another tap.
         for pair in itertools.batched(chunks, 2):
-            row = window.at(self.lane >> 4, pair[-1].offset - pair[0].offset) + pair[0].offset
-            words = simt.load_matrices(row, 2 * len(pair))
+            address = window.at(self.lane.half, pair[-1].offset - pair[0].offset) + pair[0].offset
+            sources = simt.load_matrices(address, 2 * len(pair))
             if masks:
-                words = [word & masks[pair[i // 2].channel] for i, word in enumerate(words)]
-            pixels = [*words, _NO_WORD, _NO_WORD][:4]
-            taps = [[*(weights[chunk] for chunk in pair), _NO_WORD][:2] for weights in self.filters]
-            sums = [simt.mma(old, pixels, own, self.conv.dtype) for old, own in zip(sums, taps, strict=True)]
-        return [sums]
+                sources = [word & masks[pair[i // 2].channel] for i, word in enumerate(sources)]
+            zeros = [jnp.uint32(0)] if len(pair) == 1 else []  # in place of a second chunk
+            for n, weights in enumerate(self.words):
+                b = [*(weights[chunk] for chunk in pair), *zeros]
+                fragments[n] = fragments[n].plus([*sources, *zeros, *zeros], b, self.conv.dtype)
+        return Registers(fragments, sums.shape)
 
-    def _mask(self, channel: int, group: Scalar) -> Scalar:
-        """The bits that belong to `group` in this lane's word of a chunk."""
-        parts = [0xFFFFFFFF] if self.conv.dtype.itemsize == 4 else [0xFFFF, 0xFFFF0000]
-        first = channel + (self.lane & 3) * len(parts) - group * self.conv.source_width
+    def _mask(self, channel: int, group: Int) -> Int:
+        """The bits that belong to `group` in this lane's word of the chunk that starts at `channel`."""
+        elements = [0xFFFFFFFF] if self.conv.dtype.itemsize == 4 else [0xFFFF, 0xFFFF0000]
+        first = channel + self.lane.in_quad * len(elements) - group * self.conv.source_width
         return sum(
-            jnp.where(simt.within(first + i, self.conv.source_width), np.uint32(bits), _NO_WORD)
-            for i, bits in enumerate(parts)
+            jnp.where(simt.within(first + i, self.conv.source_width), np.uint32(bits), np.uint32(0))
+            for i, bits in enumerate(elements)
         )
 
 
-def in_stream_order(plan: GroupedPlan, weights: jax.Array) -> jax.Array:
-    """`[copies, groups, shares, taps, products of a tap, octets, lanes, a lane's two words]`, padded with zeros."""
-    conv = plan.conv
+def in_stream_order(work: BlockWork, weights: jax.Array) -> jax.Array:
+    """Each copy's weights, padded with zeros and in the order in which warps read them, so that loads coalesce."""
+    conv = work.conv
     weights = weights.reshape(conv.copies, conv.taps, weights.shape[-2], conv.groups, -1)
     if conv.is_transposed:
         weights = weights[:, ::-1].swapaxes(2, 4)
-    sources, targets = plan.unit_sources - conv.source_width, plan.unit_targets - conv.target_width
-    weights = jnp.pad(weights, [(0, 0), (0, 0), (0, sources), (0, 0), (0, targets)])
-    shape = conv.copies, conv.taps, -1, 2, 4, plan.depth // 8, conv.groups, plan.warp_grid[0], plan.octets, OCTET
-    return weights.reshape(shape).transpose(0, 6, 7, 1, 2, 8, 9, 4, 3, 5).reshape(conv.copies, -1)
+    more_sources = work.pack_sources - conv.source_width
+    more_targets = work.pack_targets - conv.target_width
+    weights = jnp.pad(weights, [(0, 0), (0, 0), (0, more_sources), (0, 0), (0, more_targets)])
+
+    # A source channel is an element of a word of a chunk of a product, and a target channel a column of a fragment.
+    sources = {"product": -1, "chunk": 2, "in_quad": 4, "element": 4 // conv.dtype.itemsize}
+    targets = {"warp": work.channel_warps, "fragment": work.n_fragments, "quad": MMA_N}
+    axes = {"copy": conv.copies, "tap": conv.taps, **sources, "group": conv.groups, **targets}
+    order = "copy", "group", "warp", "tap", "product", "fragment", "quad", "in_quad", "chunk", "element"
+    weights = weights.reshape(*axes.values()).transpose([list(axes).index(name) for name in order])
+    return weights.reshape(conv.copies, -1)
 
 
-class Streamed:
+class _Tap(NamedTuple):
+    weights: Pointer  # this lane's first
+    offset: Int  # in the buffer of sources, from the window's start
+
+
+class _Stream(NamedTuple):
+    """What the loop over taps carries."""
+
+    sums: Sums
+    loading: list[Registers[Fragment]]  # the weights of the next products, for each fragment of target channels
+
+
+class StreamedWeights:
     """A loop over taps loads each product's weights shortly before their use, and uses them for several runs.
 
-    The warps that take other pixels read the same weights at about the same time, from the L1 cache.
+    The weights are `in_stream_order`. The warps that take other pixels read the same ones at about the same time,
+    from the L1 cache.
     """
 
-    def __init__(self, plan: GroupedPlan, weights: Pointer, unit: Scalar, share: Scalar, lane: Scalar):
-        self.plan, self.lane, self.products = plan, lane, plan.unit_sources // plan.depth
-        self.words = plan.depth // 4  # the elements in a lane's two
-        self.tap_size = self.products * plan.octets * WARP * self.words
-        self.weights = weights.at(unit * plan.warp_grid[0] + share, plan.conv.taps * self.tap_size) + lane * self.words
+    def __init__(self, plan: GroupedPlan, weights: Pointer, pack: Int, channel_warp: Int, lane: Lane) -> None:
+        work = plan.work
+        self.plan = plan
+        self.work = work
+        self.lane = lane
+        self.products = work.pack_sources // work.mma_k  # at each tap
+        self.lane_elements = work.mma_k * MMA_N // WARP  # of one fragment
+        self.tap_elements = self.products * work.n_fragments * WARP * self.lane_elements
+        own = weights.at(pack * work.channel_warps + channel_warp, work.conv.taps * self.tap_elements)
+        self.weights = own + lane.number * self.lane_elements
 
-    def _tap(self, kind: Kind, number: Scalar) -> tuple[Pointer, Scalar]:
-        """The weights of a kind's tap with this number, and its offset in the source buffer."""
-        tap, position = 0, []
-        indices = simt.digits(number, [len(terms) for terms in kind[::-1]])[::-1]
-        for tiling, terms, index in zip(self.plan.tilings, kind, indices, strict=True):
-            first, second = terms[0], terms[:2][-1]  # Taps and sources both advance evenly.
+    def _tap(self, tap_set: TapSet, number: Int) -> _Tap:
+        """The tap with this number in its set."""
+        column, row, plane = simt.digits(number, [len(terms) for terms in reversed(tap_set)])
+        tap: Int = 0
+        pixel = []
+        for tiling, terms, index in zip(self.plan.tilings, tap_set, (plane, row, column), strict=True):
+            # Along an axis, a set's taps and their sources both advance evenly.
+            first = terms[0]
+            second = terms[1] if len(terms) > 1 else first
             tap = tap * tiling.axis.taps + first.tap + index * (second.tap - first.tap)
-            position.append(first.source + index * (second.source - first.source))
-        return self.weights + tap * self.tap_size, self.plan.source_buffer.offset(position, simt.divide)
+            pixel.append(first.source + index * (second.source - first.source))
+        return _Tap(self.weights + tap * self.tap_elements, pixel_offset(self.plan.source_buffer, Box(*pixel)))
 
-    def _load(self, tap: Pointer, product: int) -> list[list[Scalar]]:
-        numbers = range(product * self.plan.octets, (product + 1) * self.plan.octets)
-        return [simt.load_words(tap + n * WARP * self.words, self.words) for n in numbers]
+    def _load(self, tap: _Tap, product: int) -> Registers[Fragment]:
+        fragments = range(product * self.work.n_fragments, (product + 1) * self.work.n_fragments)
+        addresses = (tap.weights + fragment * WARP * self.lane_elements for fragment in fragments)
+        return Registers(simt.load_words(address, self.lane_elements) for address in addresses)
 
-    def multiply(self, windows: Sequence[Pointer], kind: Kind, sums: Sums, _group: None) -> list[Sums]:
-        plan, count, ahead = self.plan, math.prod(map(len, kind)), min(STREAM_DEPTH, self.products)
-        if not count:
-            return [sums] * len(windows)
-        windows = [window.at(self.lane >> 4, plan.depth // 2) for window in windows]
+    def multiply(self, sums: Sums, windows: Sequence[Pointer], tap_set: TapSet) -> Sums:
+        """Adds some runs' products. `windows` has, for each, the start of the one at which this lane points."""
+        work = self.work
+        taps = math.prod(map(len, tap_set))
+        if taps == 0:
+            return sums
+        ahead = min(STREAM_AHEAD, self.products)
+        # Lanes 0 to 15 point `ldmatrix` at one chunk, and the others at the next.
+        windows = [window.at(self.lane.half, work.mma_k // 2) for window in windows]
 
-        def one_tap(number: Scalar, state: tuple) -> tuple:
-            all_sums, loading = state
-            (weights, offset), (following, _) = (
-                self._tap(kind, n) for n in (number, jnp.minimum(number + 1, count - 1))
-            )
+        def one_tap(number: Int, stream: _Stream) -> _Stream:
+            sums, loading = stream
+            next_number = jnp.minimum(number + 1, taps - 1)  # The last tap loads its own again, and needs no branch.
+            tap = self._tap(tap_set, number)
+            next_tap = self._tap(tap_set, next_number)
             for product in range(self.products):
-                is_next, later = divmod(product + ahead, self.products)
-                own, loading = loading[0], [*loading[1:], self._load(following if is_next else weights, later)]
-                runs = [simt.load_matrices(window + offset + product * plan.depth) for window in windows]
-                all_sums = [
-                    [simt.mma(old, pixels, taps, plan.conv.dtype) for old, taps in zip(sums, own, strict=True)]
-                    for sums, pixels in zip(all_sums, runs, strict=True)
-                ]
-            return all_sums, loading
+                later = product + ahead
+                later_weights = self._load(tap if later < self.products else next_tap, later % self.products)
+                weights, *loading = *loading, later_weights
+                runs = Registers(simt.load_matrices(window + tap.offset + product * work.mma_k) for window in windows)
+                # Each run's sources meet each fragment's weights.
+                sums = sums.map(lambda old, a, b: old.plus(a, b, work.conv.dtype), runs.reshape(-1, 1), weights)
+            return _Stream(sums, loading)
 
-        first = [self._load(self._tap(kind, 0)[0], product) for product in range(ahead)]
-        return lax.fori_loop(0, count, one_tap, ([sums] * len(windows), first))[0]
+        first_tap = self._tap(tap_set, 0)
+        stream = _Stream(sums, loading=[self._load(first_tap, product) for product in range(ahead)])
+        return lax.fori_loop(0, taps, one_tap, stream).sums

@@ -1,23 +1,23 @@
-"""Tile plans for the rolling depthwise kernel."""
+"""Plans for the rolling kernel. A thread has a few channels of a tile of columns, and rolls down a *strip* of rows."""
 
 import dataclasses
 import functools
+import math
 
-import jax
-
-from pallas_ops._conv.family import OneKernel, has_slow_gradient, is_common
+from pallas_ops._conv.family import BOTH, Goal, has_slow_gradient, is_common
 from pallas_ops._conv.geometry import Axis, Pass, Term, Tiling
 from pallas_ops._core.card import Card, Needs
 from pallas_ops._core.integers import ceil_div
 
 _OTHER_REGISTERS = 26  # addresses, bounds and counters
-_STREAMING_TAPS = 5  # for each byte of an element. With more, the products take longer than the memory does.
-_FEW_CHANNELS, _FEW_TAPS = 4, 9
+_MEMORY_BOUND_TAPS = 5  # for each byte of an element. With more, the products take longer than the memory does.
+_FEW_CHANNELS = 4
+_FEW_TAPS = 9
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
-    """One turn of the rolling loop, which takes in `sources` rows and finishes `targets` rows."""
+class Iteration:
+    """One iteration of the loop down a strip, which takes in `sources` rows and finishes `targets` rows."""
 
     axis: Axis
     periods: int
@@ -32,104 +32,131 @@ class Step:
 
     @functools.cached_property
     def terms(self) -> tuple[Term, ...]:
-        """Every term of the step's source rows. Targets count from the step's own, so earlier ones are negative."""
+        """Every term of its source rows. Targets count from the iteration's own, so earlier ones are negative."""
         axis = self.axis
-        targets = range(-axis.up - (axis.taps - 1) * axis.dilation // axis.pitch, self.targets)
-        return tuple(t for t in axis.terms(targets) if 0 <= t.source < self.sources)
+        earliest = -axis.up - (axis.extent - 1) // axis.spacing
+        return tuple(term for term in axis.terms(range(earliest, self.targets)) if 0 <= term.source < self.sources)
+
+    @functools.cached_property
+    def used_sources(self) -> list[int]:
+        return sorted({term.source for term in self.terms})
 
     @functools.cached_property
     def ring(self) -> range:
-        """The target rows that are open during a step. It finishes the first `targets` of them."""
-        first, last = self.terms[0].target, self.terms[-1].target
-        return range(first, max(last + 1, first + self.targets))
+        """The target rows that are open during an iteration."""
+        first = self.terms[0].target
+        return range(first, max(self.terms[-1].target + 1, first + self.targets))
+
+    @property
+    def finished(self) -> range:
+        """The rows of the ring to which no later iteration adds."""
+        return self.ring[: self.targets]
+
+    @property
+    def kept(self) -> range:
+        """The rows of the ring that the previous iteration left open."""
+        return self.ring[: -self.targets]
+
+    @property
+    def entering(self) -> range:
+        """The other rows of the ring."""
+        return self.ring[-self.targets :]
 
 
 @dataclasses.dataclass(frozen=True)
-class Work:
-    """What a thread does in a step, which settles its code."""
+class ThreadWork:
+    """What a thread does in an iteration, which settles its code."""
 
     conv: Pass
-    with_target: bool
-    with_gradient: bool
+    goal: Goal
     channels: int
     planes: Tiling
     columns: Tiling
-    step: Step
+    iteration: Iteration
 
     @property
-    def roles(self) -> int:
-        return self.with_target + self.with_gradient
+    def results(self) -> int:
+        """The target and the kernel gradient each take their own products, their own ring, and a register a tap."""
+        return 2 if self.goal == BOTH else 1
 
     @property
-    def streams(self) -> bool:
+    def is_memory_bound(self) -> bool:
         """Whether the pass has so few products that it can run at the speed of a copy."""
-        return self.conv.taps <= _STREAMING_TAPS * self.conv.dtype.itemsize
+        return self.conv.taps <= _MEMORY_BOUND_TAPS * self.conv.dtype.itemsize
 
     @property
-    def prefetch_steps(self) -> int:
-        """One step of loads in flight cannot hide memory's latency, and three of a stream's crowd the L2 cache."""
-        return 2 if self.streams else 3
+    def prefetch_distance(self) -> int:
+        """In iterations. One cannot hide memory's latency, and three at the speed of a copy crowd the L2 cache."""
+        return 2 if self.is_memory_bound else 3
 
     @property
     def source_planes(self) -> list[int]:
-        """Which a step takes one after the other."""
-        return self.planes.read or [0]
+        """Which an iteration takes one after the other."""
+        return self.planes.used_sources or [0]
 
     @property
     def row_targets(self) -> int:
-        """That a thread has of each row, in all its planes."""
+        """The pixels that a thread has of each target row, in all its planes."""
         return self.planes.targets * self.columns.targets
 
-    @functools.cached_property
-    def loads(self) -> int:
-        """Of one plane's source pixels."""
-        return len({t.source for t in self.step.terms}) * len(self.columns.read)
+    @property
+    def plane_sources(self) -> int:
+        """The pixels that an iteration loads from each source plane."""
+        return len(self.iteration.used_sources) * len(self.columns.used_sources)
 
     @property
-    def _words(self) -> int:
-        return ceil_div(self.channels * self.conv.dtype.itemsize, 4)
+    def channel_threads(self) -> int:
+        """The threads between which a pixel's channels are divided."""
+        return self.conv.groups // self.channels
 
     @functools.cached_property
     def registers(self) -> int:
         """ptxas's count, to within about 10."""
-        kept, entering = len(self.step.ring) - self.step.targets, self.step.targets
-        rows = kept + entering * (len(self.source_planes) > 1 and not self.with_gradient)
-        held = (self.conv.taps + rows * self.row_targets) * self.channels * self.roles
-        loading = self.loads + self.with_gradient * entering * self.row_targets
-        return _OTHER_REGISTERS + held + loading * (self.channels + self._words)
+        iteration = self.iteration
+        rows = len(iteration.kept)
+        pixels_in_flight = self.plane_sources
+        if self.goal.gradient:
+            pixels_in_flight += iteration.targets * self.row_targets  # the entering rows of cotangents
+        elif len(self.source_planes) > 1:
+            rows += iteration.targets  # No row is stored before the last plane.
+        held = (self.conv.taps + rows * self.row_targets) * self.channels * self.results
+        raw_words = ceil_div(self.channels * self.conv.dtype.itemsize, 4)
+        return _OTHER_REGISTERS + held + pixels_in_flight * (self.channels + raw_words)
 
 
 @dataclasses.dataclass(frozen=True)
-class RollingPlan(OneKernel):
-    work: Work
-    rows: Tiling
-    images: int  # that a thread does in turn
+class RollingPlan:
+    work: ThreadWork
+    strips: Tiling  # of the rows
+    images: int = 1  # that a thread does one after the other
 
     @property
-    def parts(self) -> tuple[int, int, int, int]:
-        """The threads that share a channel. Planes come first, since their halo is the largest."""
+    def tile_grid(self) -> tuple[int, int, int, int]:
+        """The threads that have the same channels, fastest axis first. That is the planes, whose halo is largest."""
         work = self.work
-        return work.planes.count, work.columns.count, self.rows.count, ceil_div(work.conv.batch, self.images)
+        return work.planes.count, work.columns.count, self.strips.count, ceil_div(work.conv.batch, self.images)
+
+    @property
+    def partials(self) -> int:
+        """Each of those threads writes its own partial gradient."""
+        return math.prod(self.tile_grid)
 
     @property
     def gradient_terms(self) -> int:
         """That a thread adds for each tap."""
-        return self.images * self.rows.targets * self.work.row_targets
+        return self.images * self.strips.targets * self.work.row_targets
 
     @property
     def needs(self) -> Needs:
         return Needs()
 
     def slower(self, card: Card) -> str | None:
-        conv, work = self.work.conv, self.work
-        if conv.groups < _FEW_CHANNELS and conv.taps <= _FEW_TAPS and work.with_target and is_common(conv):
+        conv, goal = self.work.conv, self.work.goal
+        if conv.taps > _FEW_TAPS:
+            return None
+        if conv.groups < _FEW_CHANNELS and goal.target and is_common(conv):
             return f"a small window over {conv.groups} channels wastes our loads"
-        is_plain = not has_slow_gradient(conv) and conv.rows.up * conv.rows.down == 1
-        if is_plain and conv.taps <= _FEW_TAPS and conv.dtype.itemsize == 4 and work.roles == 1:
+        is_plain = not has_slow_gradient(conv) and conv.rows.up == conv.rows.down == 1
+        if is_plain and conv.dtype.itemsize == 4 and goal != BOTH:
             return card.too_close("a small float32 window")
         return None
-
-    def run(self, source: jax.Array, **arrays: jax.Array | None) -> tuple[jax.Array, jax.Array]:
-        from pallas_ops._conv.rolling import kernel
-
-        return kernel.run(self, source, **arrays)
