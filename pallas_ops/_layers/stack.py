@@ -11,8 +11,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops._core import checks, masks, options
 from pallas_ops._core.trees import PyTree
-from pallas_ops._rnn import api, arguments, arrays
+from pallas_ops._rnn import arguments, arrays
 from pallas_ops._rnn.cell import Cell
+from pallas_ops._rnn.directions import Direction, run_directions
 from pallas_ops._rnn.gru import Gru
 
 type Weights = Mapping[str, jax.Array | None]  # the four weight arguments of `gru` and `lstm`
@@ -101,14 +102,14 @@ class Stack:
                 x = x.astype(self.dtype)
             data = arguments.UserSequences(x, next(starts), seq_lengths, resets)
             weights = self._cast(forward[layer])
-            calls = [(data, weights, False)]  # Each ends with `reverse`.
+            calls = [Direction(data, weights, reverse=False)]
             if self.bidirectional:
                 # Bad masks must raise their own errors, before `_segment_ends` combines them.
                 arguments.checked(self.cell, data, weights, self.time_major)
                 ends = None if resets is None else _segment_ends(resets, seq_lengths, self.time_major)
                 data = arguments.UserSequences(x, next(starts), seq_lengths, ends)
-                calls.append((data, self._cast(backward[layer]), True))
-            layer_carries, x = api.directions(self.cell, calls, self.time_major, self.precision, self.implementation)
+                calls.append(Direction(data, self._cast(backward[layer]), reverse=True))
+            layer_carries, x = run_directions(self.cell, calls, self.time_major, self.precision, self.implementation)
             carries += layer_carries
 
         states = tuple(jnp.stack(state) for state in zip(*carries, strict=True))

@@ -1,27 +1,16 @@
 """`gru`, `lstm` and their scans."""
 
-import dataclasses
-from collections.abc import Sequence
-from typing import Any
-
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike
 
-from pallas_ops._core import binding, checks
+from pallas_ops._core import checks
 from pallas_ops._core.options import Implementation
-from pallas_ops._core.precision import resolve_precision
-from pallas_ops._core.request import Request
-from pallas_ops._rnn import arguments
 from pallas_ops._rnn.arguments import UserSequences
-from pallas_ops._rnn.arrays import Sequences, Weights
-from pallas_ops._rnn.cell import Cell
+from pallas_ops._rnn.arrays import Weights
+from pallas_ops._rnn.directions import Direction, run_directions
 from pallas_ops._rnn.gru import Gru
 from pallas_ops._rnn.lstm import Lstm
-from pallas_ops._rnn.op import Rnn
-from pallas_ops._rnn.reference import Recurrence
 
 
 def gru(
@@ -66,7 +55,9 @@ def gru(
     """
     weights = Weights(checks.float_array("kernel", kernel), recurrent_kernel, bias, recurrent_bias)
     data = UserSequences(x, initial_carry, seq_lengths, resets)
-    return _run(Gru(), data, weights, reverse, time_major, precision, implementation)
+    direction = Direction(data, weights, checks.flag("reverse", reverse))
+    [(h,)], outputs = run_directions(Gru(), [direction], time_major, precision, implementation)
+    return h, outputs
 
 
 def gru_scan(
@@ -88,7 +79,9 @@ def gru_scan(
     """
     weights = Weights(None, recurrent_kernel, None, recurrent_bias)
     data = UserSequences(input_gates, initial_carry, seq_lengths, resets)
-    return _run(Gru(), data, weights, reverse, time_major, precision, implementation)
+    direction = Direction(data, weights, checks.flag("reverse", reverse))
+    [(h,)], outputs = run_directions(Gru(), [direction], time_major, precision, implementation)
+    return h, outputs
 
 
 def lstm(
@@ -129,7 +122,9 @@ def lstm(
     """
     weights = Weights(checks.float_array("kernel", kernel), recurrent_kernel, bias, recurrent_bias)
     data = UserSequences(x, initial_carry, seq_lengths, resets)
-    return _run(Lstm(), data, weights, reverse, time_major, precision, implementation)
+    direction = Direction(data, weights, checks.flag("reverse", reverse))
+    [(c, h)], outputs = run_directions(Lstm(), [direction], time_major, precision, implementation)
+    return (c, h), outputs
 
 
 def lstm_scan(
@@ -151,59 +146,6 @@ def lstm_scan(
     """
     weights = Weights(None, recurrent_kernel, None, recurrent_bias)
     data = UserSequences(input_gates, initial_carry, seq_lengths, resets)
-    return _run(Lstm(), data, weights, reverse, time_major, precision, implementation)
-
-
-def _run(cell: Cell, data: UserSequences, weights: Weights, reverse: bool, *settings: Any) -> Any:
-    (carry,), outputs = directions(cell, [(data, weights, checks.flag("reverse", reverse))], *settings)
-    return carry if cell.states > 1 else carry[0], outputs
-
-
-def directions(
-    cell: Cell,
-    calls: Sequence[tuple[UserSequences, Weights, bool]],
-    time_major: bool,
-    precision: Any,
-    implementation: Implementation,
-) -> tuple[list[tuple[jax.Array, ...]], jax.Array]:
-    """The states of each `(data, weights, reverse)`, and their outputs side by side.
-
-    The calls have one `x`. Those of the same types share their launches.
-    """
-    time_major, precision = checks.flag("time_major", time_major), resolve_precision(precision)
-    *inputs, carry_dtypes = zip(*(arguments.checked(cell, *call[:2], time_major) for call in calls), strict=True)
-    pairs, is_checked = list(zip(*inputs, strict=True)), jax.debug_nans.value or jax.debug_infs.value
-    ops = [Rnn(Recurrence(cell, call[2], precision), time_major, clears_padding=is_checked) for call in calls]
-    name, batch_ndim = cell.name + "_scan" * (calls[0][1].kernel is None), pairs[0][0].x.ndim - 2
-
-    def together() -> Any:
-        if len(calls) == 1 or any(
-            jax.tree.map(jax.typeof, pair) != jax.tree.map(jax.typeof, pairs[0]) for pair in pairs
-        ):
-            return None
-        request = Request.of(name, implementation, jax.tree.leaves(pairs))
-        if binding.screen(request, ops[0], *pairs[0], batch_ndim=batch_ndim).reason:
-            return None
-        op = dataclasses.replace(ops[0], recurrence=Recurrence(cell, False, precision))
-        data, weights = jax.tree.map(lambda *arrays: jnp.stack(arrays), *((d._replace(x=None), w) for d, w in pairs))
-        weights = weights._replace(reverse=jnp.array([call[2] for call in calls], jnp.int32))
-
-        def one(data: Sequences, weights: Weights) -> Any:
-            return binding.run(request, op, data._replace(x=pairs[0][0].x), weights, batch_ndim=batch_ndim)
-
-        *carry, outputs = jax.vmap(one)(data, weights)
-        # XLA transposes at twice the rate at which it stacks, which the gradient of a concatenation would need.
-        return zip(*map(jnp.unstack, carry), strict=True), lax.collapse(jnp.moveaxis(outputs, 0, -2), -2)
-
-    def in_turn() -> Any:
-        results = [
-            binding.run(Request.of(name, implementation, jax.tree.leaves(pair)), op, *pair, batch_ndim=batch_ndim)
-            for op, pair in zip(ops, pairs, strict=True)
-        ]
-        return [own[:-1] for own in results], jnp.concatenate([own[-1] for own in results], -1)
-
-    carries, outputs = together() or in_turn()
-    return (
-        [tuple(map(jnp.astype, carry, dtypes)) for carry, dtypes in zip(carries, carry_dtypes, strict=True)],
-        jnp.moveaxis(outputs, -2, 0) if time_major else outputs,
-    )
+    direction = Direction(data, weights, checks.flag("reverse", reverse))
+    [(c, h)], outputs = run_directions(Lstm(), [direction], time_major, precision, implementation)
+    return (c, h), outputs

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_ops._core.precision import widened
+from pallas_ops._core.precision import Precision, widened
 from pallas_ops._rnn.arrays import Sequences, Weights, carry_dtypes
 from pallas_ops._rnn.cell import Addend, Cell, StepGradients, Terms, Values
 from pallas_ops._rnn.masking import select
@@ -57,8 +57,8 @@ class _Linear(NamedTuple):
             biased = x if bias is None else x + jnp.expand_dims(bias, range(x.ndim - 1))
             return jnp.split(biased, cell.gates, -1)
 
-        cast = jax.tree.map(lambda x: x.astype(dtype), self)
-        return split(cast.inputs, cast.bias), split(cast.products, cast.recurrent_bias)
+        own = jax.tree.map(lambda x: x.astype(dtype), self)
+        return split(own.inputs, own.bias), split(own.products, own.recurrent_bias)
 
     def sums(self, cell: Cell, dtype: np.dtype) -> Values:
         return cell.sums(*self.by_gate(cell, dtype))
@@ -93,7 +93,7 @@ def _narrow_step_jvp(
 class Recurrence:
     cell: Cell
     reverse: bool
-    precision: lax.PrecisionLike
+    precision: Precision
 
     def run(self, data: Sequences[jax.Array], weights: Weights[jax.Array], *, save: bool = False) -> list[jax.Array]:
         """Returns each final state `[..., H]`, and the outputs `[..., T, H]`.
@@ -138,13 +138,13 @@ class Recurrence:
             start = [jnp.zeros_like(inputs.sum(0)[..., : len(weights.recurrent_kernel)])] * cell.states
         return self._scan(step, start, (inputs, masks), data, weights)
 
-    def linearized(
+    def linearized[Tangent: jax.Array | None](
         self,
         data: Sequences[jax.Array],
         weights: Weights[jax.Array],
         saved: Values,
-        d_data: Sequences[jax.Array | None],
-        d_weights: Weights[jax.Array | None],
+        d_data: Sequences[Tangent],
+        d_weights: Weights[Tangent],
     ) -> list[jax.Array]:
         """The tangents of one sequence's results, from what `run` saved. None stands for a tangent of zero."""
         cell = self.cell

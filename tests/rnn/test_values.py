@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from pallas_ops._rnn import api, plan, weight_plan
+from pallas_ops._rnn import plan, weight_plan
 from pallas_ops._rnn.arguments import UserSequences
 from pallas_ops._rnn.arrays import Weights
+from pallas_ops._rnn.directions import Direction, run_directions
 from pallas_ops._rnn.gru import Gru
 from pallas_ops._rnn.kernels import exchange
 from pallas_ops._rnn.lstm import Lstm
@@ -261,8 +262,8 @@ def test_both_directions_share_their_launches(cell, implementation):
         calls = []
         for reverse, (args, (_, masks, _)) in enumerate(zip(every, cases, strict=True)):
             weights = Weights(*(args[name] for name in Weights._fields[:4]))
-            calls.append((UserSequences(x, args["initial_carry"], *masks.values()), weights, bool(reverse)))
-        return api.directions({"gru": Gru, "lstm": Lstm}[cell](), calls, False, None, implementation)
+            calls.append(Direction(UserSequences(x, args["initial_carry"], *masks.values()), weights, bool(reverse)))
+        return tuple(run_directions({"gru": Gru, "lstm": Lstm}[cell](), calls, False, None, implementation))
 
     def joined(results):
         return [tuple(jax.tree.leaves(carry)) for carry, _ in results], np.concatenate([y for _, y in results], -1)

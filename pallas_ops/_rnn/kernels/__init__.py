@@ -10,5 +10,6 @@ Each of those is a loop over time, built from the parts beside it:
     exchange.py, launch.py                    how a team's blocks reach each other, and how they start
     streams.py, steps.py                      a thread's reads and writes in each step, and the loop itself
 
-`weight_gradients.py` is a third kernel, which shares none of these.
+`weight_gradients.py` is a third kernel, which shares none of these. `passes.py` is the way in: it puts XLA's
+products around the three.
 """

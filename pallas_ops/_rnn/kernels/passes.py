@@ -1,0 +1,115 @@
+"""A layer's two passes: the kernels, with XLA's large matrix products around them.
+
+Arrays come and go as `[group, batch, time, ...]`. In between they are *as stored*: a time-major layer's are transposed
+back to how the user holds them, and XLA cancels the two transposes.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from pallas_ops._core.precision import Precision
+from pallas_ops._rnn.arrays import Sequences, Weights
+from pallas_ops._rnn.kernels.backward import backward
+from pallas_ops._rnn.kernels.forward import forward
+from pallas_ops._rnn.kernels.weight_gradients import weight_gradients
+from pallas_ops._rnn.padding import pad, pad_weights, unpad
+from pallas_ops._rnn.tiling import Plan
+from pallas_ops._rnn.weight_plan import Rows, WeightPlan
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    plan: Plan
+    data: Sequences[jax.Array]
+    weights: Weights[jax.Array]
+    precision: Precision
+
+    def forward(self, *, save: bool = False, clears_padding: bool = False) -> list[jax.Array]:
+        """Each final state, the outputs and, if `save`, the residuals."""
+        gates = self.plan.layer.cell.gates
+        hidden = self.weights.recurrent_kernel.shape[1]
+        weights = pad_weights(self.weights, gates)
+        x = self._as_stored(self.data.x)
+        if weights.kernel is None:
+            x = pad(x, gates)
+        elif not self.plan.projects:
+            x = jnp.einsum("gabi,gij->gabj", x, weights.kernel, precision=self.precision)
+        data = self.data._replace(x=x, initial_carry=jax.tree.map(pad, self.data.initial_carry))
+
+        carry, outputs, residuals = forward(self.plan, data, weights, save=save)
+
+        if clears_padding:
+            residuals = [self._zeros_in_padding(array) for array in residuals]
+        carry = [state[..., :hidden] for state in carry]
+        return [*carry, *map(self._as_stored, [outputs[..., :hidden], *residuals])]
+
+    def backward(
+        self, weight_plan: WeightPlan | None, residuals: Sequence[jax.Array], cotangents: Sequence[jax.Array]
+    ) -> tuple[Sequences[jax.Array], Weights[jax.Array]]:
+        """Every gradient. XLA drops the products for those that are not wanted."""
+        gates = self.plan.layer.cell.gates
+        hidden = self.weights.recurrent_kernel.shape[1]
+        weights = pad_weights(self.weights, gates)
+        previous_h, *slopes = map(self._as_stored, residuals)
+        d_carry = [pad(d_state) for d_state in cotangents[:-1]]
+        d_outputs = pad(self._as_stored(cotangents[-1]))
+
+        gradients = backward(self.plan, self.data, weights, slopes, d_carry, d_outputs)
+
+        x = None
+        if weights.kernel is None:
+            d_x = unpad(gradients.inputs, gates, hidden)
+        else:
+            x = self._zeros_in_padding(self._as_stored(self.data.x))  # Zero gradients do not cancel a NaN there.
+            if gradients.x is not None:
+                d_x = gradients.x
+            else:
+                d_x = jnp.einsum("gabj,gij->gabi", gradients.inputs, weights.kernel, precision=self.precision)
+        rows = Rows(previous_h, x, gradients.inputs, gradients.products)
+        d_recurrent, d_kernel = self._weight_gradients(weight_plan, rows)
+        d_weights = Weights(d_kernel, d_recurrent[:, :hidden], gradients.bias, gradients.recurrent_bias)
+
+        d_start = None
+        if self.data.initial_carry is not None:
+            d_start = tuple(d_state[..., :hidden] for d_state in gradients.initial_carry)
+        d_data = Sequences(self._as_stored(d_x), d_start, lengths=None, resets=None)
+        return d_data, jax.tree.map(lambda d: unpad(d, gates, hidden), d_weights)
+
+    def _weight_gradients(self, plan: WeightPlan | None, rows: Rows[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
+        """Of `recurrent_kernel` and of `kernel`. XLA sums those that the plan does not."""
+        if plan is not None and plan.with_x:
+            d_recurrent, d_kernel = weight_gradients(plan, rows)
+            return d_recurrent, d_kernel
+        d_kernel_by_xla = None if rows.x is None else self._summed_outer_products(rows.x, rows.d_inputs)
+        if plan is None:
+            return self._recurrent_gradient_by_xla(rows), d_kernel_by_xla
+        (d_recurrent,) = weight_gradients(plan, rows._replace(x=None))
+        return d_recurrent, d_kernel_by_xla
+
+    def _recurrent_gradient_by_xla(self, rows: Rows[jax.Array]) -> jax.Array:
+        if rows.d_products is None:
+            return self._summed_outer_products(rows.previous_h, rows.d_inputs)
+        of_last_gates = self._summed_outer_products(rows.previous_h, rows.d_products)
+        other_columns = rows.d_inputs.shape[-1] - rows.d_products.shape[-1]
+        if not other_columns:
+            return of_last_gates
+        # It slices the small result and not the large operand, which XLA would have to copy.
+        of_others = self._summed_outer_products(rows.previous_h, rows.d_inputs)[..., :other_columns]
+        return jnp.concatenate([of_others, of_last_gates], -1)
+
+    def _summed_outer_products(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        """For each group, over the batch and time."""
+        return jnp.einsum("gabi,gabj->gij", left, right, precision=self.precision)
+
+    def _as_stored(self, array: jax.Array) -> jax.Array:
+        """It is its own inverse."""
+        return jnp.swapaxes(array, 1, 2) if self.plan.layer.time_major else array
+
+    def _zeros_in_padding(self, stored: jax.Array) -> jax.Array:
+        if self.data.lengths is None:
+            return stored
+        valid = jnp.arange(self.plan.layer.steps, dtype=jnp.int32)[None, None] < self.data.lengths[..., None]
+        return jnp.where(self._as_stored(valid)[..., None], stored, 0)
