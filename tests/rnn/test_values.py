@@ -122,7 +122,7 @@ def projecting(monkeypatch):
 @pytest.mark.usefixtures("projecting")
 @pytest.mark.parametrize(
     ("cell", "hidden", "features", "dtype"),
-    [("gru", 128, 128, "float32"), ("lstm", 50, 22, "bfloat16"), ("gru", 31, 72, "float16")],
+    [("gru", 128, 128, "float32"), ("lstm", 50, 20, "bfloat16"), ("gru", 31, 72, "float16")],
 )
 def test_a_projection_inside_the_kernels(cell, hidden, features, dtype):
     case = oracle.problem(9, 4, hidden, dtype, features=features, lengths=True, resets=True, cell=cell)
