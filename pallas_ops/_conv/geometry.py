@@ -169,7 +169,8 @@ class Tiling:
     @functools.cached_property
     def terms(self) -> tuple[Term, ...]:
         """A tile's terms, less those that fall outside the arrays in every tile."""
-        axis, starts = self.axis, self.source_starts
+        axis = self.axis
+        starts = self.source_starts
         targets = range(min(self.targets, ceil_div(axis.targets, axis.spacing)))
         inside = range(-starts.last, axis.sources - starts.first)
         return tuple(term for term in axis.terms(targets) if term.source * axis.spacing in inside)

@@ -15,6 +15,8 @@ from pallas_ops._core.simt import Bool, Int, Pointer
 
 
 class Block:
+    """The block, as one of its threads sees it. Its channels and lines are numbered within its tile."""
+
     def __init__(self, plan: BandedPlan, thread: simt.Thread, shared: Pointer) -> None:
         self.plan = plan
         self.work = plan.work
@@ -79,11 +81,13 @@ class Block:
         """
         zeros = self.shared.zeros
         address = line.words[0] + line.offset
+        # The mask keeps the bits of the address that choose its banks.
         stand_in = zeros.words[0] + zeros.offset + (address & (LINE_BYTES - VECTOR_BYTES))
         return Pointer((lax.select(exists, address, stand_in),), line.dtype, "shared")
 
 
 def _channel_offset(buffer: Buffer, channel: Int) -> Int:
+    """Where a channel starts in a buffer, which has padding after each atom's channels."""
     atom, in_atom = simt.divide(channel, buffer.atom.channel)
     return atom * buffer.atom_pitches.channel + in_atom * buffer.channel_pitch
 
@@ -108,14 +112,18 @@ class SourceLines:
 
     @functools.cached_property
     def _start(self) -> _LineStart:
-        tile, buffer = self._block.tile, self._block.tile.sources
+        tile = self._block.tile
+        buffer = self._block.tile.sources
         line_in_row, row, plane, image = simt.digits(self._line, tile.line_grid)
         start = self._block.shared.sources + _channel_offset(buffer, self._channel)
         start += image * buffer.atom_pitches.image + line_in_row * buffer.line_pitch
         return _LineStart(start, row, plane, exists=self._line < tile.lines)
 
     def through(self, tap_row: Int) -> Pointer:
-        tile, view, buffer = self._block.tile, self._block.tile.view, self._block.tile.sources
+        """The line that a row of taps reads. It is zeros where that row lands in the padding, or between sources."""
+        tile = self._block.tile
+        view = self._block.tile.view
+        buffer = self._block.tile.sources
         start, row, plane, exists = self._start
         if not view.planes.is_trivial:
             tap_plane, tap_row = simt.divide(tap_row, view.rows.taps)

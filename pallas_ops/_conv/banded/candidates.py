@@ -147,7 +147,8 @@ def works(card: Card, tile: Tile, goal: Goal) -> Iterator[BlockWork]:
 
 def plans(card: Card, work: BlockWork) -> list[BandedPlan]:
     """Workers for a few whole waves of blocks, as far as the partial gradients' size and accuracy allow."""
-    conv, tile = work.conv, work.tile
+    conv = work.conv
+    tile = work.tile
     fewest = 1
     most = tile.count
     if work.goal.gradient:

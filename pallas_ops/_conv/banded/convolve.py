@@ -55,7 +55,9 @@ class Convolver:
 
     def fill_table(self) -> None:
         """Writes the table, `[channel, row of taps, position]`, and the bias. They need a barrier before their use."""
-        block, tile, threads = self.block, self.tile, self.work.threads
+        block = self.block
+        tile = self.tile
+        threads = self.work.threads
         index = block.thread.index
         entries = tile.channels * len(tile.table_positions) * self.view.tap_rows
         batches = ceil_div(entries, threads * _ENTRIES_IN_FLIGHT)
@@ -78,7 +80,9 @@ class Convolver:
 
     def _load_entry(self, number: Int, entries: int) -> _Entry:
         """A word holds the taps that neighbouring sources meet, with zeros where they meet none."""
-        tile, axis, positions = self.tile, self.view.columns, self.tile.table_positions
+        tile = self.tile
+        axis = self.view.columns
+        positions = self.tile.table_positions
         # Neighbouring threads take neighbouring channels, which are adjacent in the weights.
         channel, entry, tap_row = simt.digits(number, (tile.channels, len(positions), self.view.tap_rows))
         exists = number < entries
@@ -114,11 +118,13 @@ class Convolver:
 
     def _multiply(self, channel: Int, lines: Sequence[Int]) -> _Sums:
         """Sums over all the rows of taps. `lines` has, for each run, the line at which this lane points `ldmatrix`."""
-        tile, axis, tap_rows = self.tile, self.view.columns, self.view.tap_rows
+        tile = self.tile
+        axis = self.view.columns
+        tap_rows = self.view.tap_rows
         # This lane's word of a patch is for target `quad`, and starts at the source that `in_quad` words come before.
         position = self.lane.in_quad * (axis.up * 4 // self.dtype.itemsize) - self.lane.quad * axis.down
         table = self.block.shared.table + (channel * tile.table_pitch + position)
-        table += -tile.table_positions.start
+        table += -tile.table_positions.start  # so that a patch's offset, which may be negative, finds its word
 
         def add_tap_rows(first: Int, count: int, sums: _Sums) -> _Sums:
             runs = [SourceLines(self.block, channel, line) for line in lines]
@@ -128,6 +134,7 @@ class Convolver:
 
         bias = self._bias(channel)
         sums = Registers.full((len(lines), tile.fragments), Accumulator.of_columns(bias, bias))
+        # The rows of taps go through a loop of a few at a time, and the rest follow it. A short window needs no loop.
         unroll = _UNROLLED_PRODUCTS // (len(tile.target_band.patches) * len(lines))
         unroll = min(max(unroll, 1), _MOST_UNROLLED_ROWS)
         trips = tap_rows // unroll

@@ -46,7 +46,8 @@ class Correlator:
         return Registers.full((self.work.warp_channels, self.work.tap_row_pairs, len(self.band.offsets)), ZEROS)
 
     def _channel(self, number: int) -> Int:
-        """Of the tile. They are the ones whose targets this warp computes too."""
+        """One of the warp's channels of the tile."""
+        # With a channel or more for each warp, `Convolver` gives it the same ones, which saves the block a barrier.
         return self.first_channel + number * self.work.warps
 
     def add_tile(self, sums: _Sums) -> _Sums:
@@ -64,15 +65,15 @@ class Correlator:
     def _add_run(self, sums: _Sums, channel: Int, first_line: Int) -> _Sums:
         """Adds one run of one channel to that channel's sums."""
         cotangents = self._load_cotangents(channel, first_line)
-        source_lines: list[SourceLines] = []
         added = []
         for pair, own in enumerate(sums):
             tap_row = self.first_tap_row + 2 * pair
-            source_lines = source_lines or self._source_lines(channel, first_line)  # The first pair's serve them all.
+            if pair == 0:  # The other pairs read the same lines, through other rows of taps.
+                source_lines = self._source_lines(channel, first_line)
             lines = self._through_pair(source_lines, tap_row)
             by_offset = dict(zip(self.band.offsets, own.flat, strict=True))
             for source, patches in itertools.groupby(self.band.patches, lambda patch: patch.source):
-                sources = self._load_sources(lines, source)
+                sources = self._load_sources(lines, source)  # once for all the fragments that read them
                 for _, fragment, offset in patches:
                     by_offset[offset] = by_offset[offset].plus(sources, cotangents[fragment], self.dtype)
             added.append(Registers(by_offset.values()))
@@ -126,10 +127,12 @@ class Correlator:
         A diagonal is spread over many lanes. So each row of taps goes through a scratch array of 8 rows, with a column
         for each position in the window. There a diagonal is one column, which one lane adds up.
         """
-        block, work, axis = self.block, self.work, self.view.columns
+        block = self.block
+        work = self.work
+        axis = self.view.columns
         width = len(self.tile.diagonals)
         scratch = shared.view(jnp.float32).at(block.thread.warp, MMA_N * width)
-        scratch += -self.tile.diagonals.start
+        scratch += -self.tile.diagonals.start  # so that a column's index is its position, which may be negative
         # Source `i` and target `j` of a patch are at position `offset + up * i - down * j`. A diagonal has one term for
         # each `j` if there is no `up`, and else one for each `i`. That index is the scratch row.
         if axis.up == 1:
@@ -155,9 +158,11 @@ class Correlator:
 
     def _store_taps(self, scratch: Pointer, partial: Pointer, channel: Int, tap_row: Int) -> None:
         """Each lane adds up the scratch array's column for one tap."""
-        axis, width = self.view.columns, len(self.tile.diagonals)
+        axis = self.view.columns
+        width = len(self.tile.diagonals)
         for first in range(0, axis.taps, WARP):
             tap = first + self.lane.number
+            # The last tile of channels, and the last pair of rows, may reach beyond the weights.
             exists = (channel < self.work.conv.groups) & (tap_row < self.view.tap_rows) & (tap < axis.taps)
             column = scratch.at(tap, axis.dilation)
             total = sum(simt.load(column + row * width, 1, exists)[0] for row in range(MMA_N))

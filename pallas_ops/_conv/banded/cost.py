@@ -66,7 +66,8 @@ class _Transfer(NamedTuple):
 
     @classmethod
     def of(cls, buffer: Buffer) -> "_Transfer":
-        view, array = buffer.view, buffer.array
+        view = buffer.view
+        array = buffer.array
         piece_bytes = array.dtype.itemsize
         for size, whole in zip(view.to_copy_order(buffer.size), view.to_copy_order(array.shape), strict=True):
             piece_bytes *= min(size, whole)
@@ -96,7 +97,8 @@ def _bank_conflicts(tile: Tile) -> int:
 
 
 def _target_demand(tile: Tile, tasks: int, runs_at_once: int) -> _Demand:
-    band, tap_rows = tile.target_band, tile.view.tap_rows
+    band = tile.target_band
+    tap_rows = tile.view.tap_rows
     # For one run and one row of taps. A product takes two patches, and an `ldmatrix` the sources of two.
     products = len(band.patches) / 2
     table_words = len(band.offsets) / runs_at_once
@@ -111,7 +113,8 @@ def _target_demand(tile: Tile, tasks: int, runs_at_once: int) -> _Demand:
 
 
 def _gradient_demand(tile: Tile, runs: int, tap_row_pairs: int) -> _Demand:
-    band, itemsize = tile.gradient_band, tile.view.conv.dtype.itemsize
+    band = tile.gradient_band
+    itemsize = tile.view.conv.dtype.itemsize
     # For one run and one pair of rows of taps. In float32, four loads do the work of one `ldmatrix`.
     products = len(band.patches)
     loads = len(band.sources) * (4 if itemsize == 4 else 1)
@@ -167,7 +170,8 @@ class Estimator:
         return math.hypot(memory, products * mma_cycles, instructions * _INSTRUCTION_CYCLES)
 
     def block_cycles(self, work: BlockWork) -> BlockCycles:
-        card, tile = self.card, self.tile
+        card = self.card
+        tile = self.tile
         demands = [
             transfer.demand(transfer.buffer.thread_layout(work.threads).rounds * work.warps)
             for transfer in self._loads + self._stores
@@ -203,7 +207,8 @@ class Estimator:
         )
 
     def cycles(self, plan: BandedPlan, block: BlockCycles) -> float:
-        card, conv = self.card, self.tile.view.conv
+        card = self.card
+        conv = self.tile.view.conv
         blocks = math.prod(plan.block_grid)
         resident = min(block.resident, ceil_div(blocks, card.multiprocessors))
         cache_fillings = resident * block.cache_share
@@ -220,7 +225,9 @@ class Estimator:
 
     def floor(self) -> float:
         """No plan with this tile takes less. It counts no waits, no setup, and no idle thread or multiprocessor."""
-        card, tile, conv = self.card, self.tile, self.tile.view.conv
+        card = self.card
+        tile = self.tile
+        conv = self.tile.view.conv
         demands = [
             transfer.demand(ceil_div(math.prod(transfer.buffer.atoms), WARP)) for transfer in self._loads + self._stores
         ]

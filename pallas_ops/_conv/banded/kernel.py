@@ -66,7 +66,8 @@ def run(plan: BandedPlan, operands: Operands[jax.Array]) -> list[jax.Array]:
 def _kernel(
     plan: BandedPlan, thread: simt.Thread, inputs: _Inputs[Pointer], results: Results[Pointer], shared: Pointer
 ) -> None:
-    work, conv = plan.work, plan.work.conv
+    work = plan.work
+    conv = plan.work.conv
     block = Block(plan, thread, shared)
 
     def own_copy(array: Pointer, size: int) -> Pointer:

@@ -151,7 +151,8 @@ class Buffer:
     @functools.cached_property
     def atoms(self) -> Dims[int]:
         """How many the tile has along each axis."""
-        size, atom = self.size, self.atom
+        size = self.size
+        atom = self.atom
         return Dims(size.channel // atom.channel, size.column // atom.column, size.row, size.plane, size.image)
 
     @functools.cached_property

@@ -214,7 +214,8 @@ class BlockWork:
 
     @functools.cached_property
     def region_bytes(self) -> Regions[int]:
-        tile, itemsize = self.tile, self.conv.dtype.itemsize
+        tile = self.tile
+        itemsize = self.conv.dtype.itemsize
         return Regions(
             zeros=max(tile.line.sources, tile.line.targets) * itemsize + LINE_BYTES,  # It may start in any bank.
             sources=tile.sources.elements * itemsize,

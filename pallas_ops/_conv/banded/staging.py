@@ -63,7 +63,9 @@ class Copier:
 
     def atoms(self, iteration: Int) -> Iterator[Atom]:
         """This thread's, in an iteration's tile. Each lies a constant offset from the first, which costs nothing."""
-        buffer, box, own = self.buffer, self._box, self._own
+        buffer = self.buffer
+        box = self._box
+        own = self._own
         corner = self._corner(iteration)
         first = Dims(*(start + place * size for start, place, size in zip(corner, own, buffer.atom, strict=True)))
         first_global = addresses.element(self._array, first, buffer.array.strides)

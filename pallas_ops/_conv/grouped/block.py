@@ -16,6 +16,8 @@ from pallas_ops._core.simt import Int, Pointer
 
 
 class Block:
+    """The block, as one of its threads sees it."""
+
     def __init__(self, plan: GroupedPlan, thread: simt.Thread) -> None:
         self.plan = plan
         self.work = plan.work
@@ -53,7 +55,7 @@ class Pipeline:
             if stages == 1:
                 simt.sync_block()  # frees the only stage
                 self._start(iteration)
-            simt.wait_copies(max(stages - 2, 0))
+            simt.wait_copies(max(stages - 2, 0))  # Only later tiles' copies may still be in flight.
             simt.sync_block()  # publishes this tile's stage, and frees the previous tile's
             if stages > 1:
                 self._start(iteration + (stages - 1))
@@ -76,8 +78,9 @@ def pixel_offset(buffer: Buffer, pixel: Box[Int]) -> Int:
     """Where a pixel's first channel is in a buffer."""
     column = pixel.column
     if buffer.interleave > 1:
-        place, phase = simt.divide(column, buffer.interleave)
-        column = place + phase * ceil_div(buffer.columns, buffer.interleave)
+        # With an interleave of 2, a row has its even columns first and then its odd ones.
+        quotient, remainder = simt.divide(column, buffer.interleave)
+        column = quotient + remainder * ceil_div(buffer.columns, buffer.interleave)
     row = pixel.plane * buffer.rows + pixel.row if buffer.planes > 1 else pixel.row
     return row * buffer.row_pitch + column * buffer.pixel_pitch
 

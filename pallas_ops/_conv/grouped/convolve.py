@@ -31,7 +31,8 @@ _WHOLE_WARP = (1, 2, 4, 8, 16)  # the bits of a lane's number
 
 def convolve(plan: GroupedPlan, operands: Operands[jax.Array]) -> jax.Array:
     assert operands.weights is not None
-    work, conv = plan.work, plan.work.conv
+    work = plan.work
+    conv = plan.work.conv
     weights = in_stream_order(work, operands.weights) if work.is_streamed else operands.weights
     copy_weights = weights.size // conv.copies
 
@@ -112,7 +113,9 @@ class _Warp:
 
     def _all_runs(self, sources: Pointer, results: Pointer, group: Int | None = None) -> Float:
         """Stores the results of all the pack's groups, or of one. Returns what is finite only if their sources are."""
-        plan, work, pitch = self.plan, self.work, self.plan.target_buffer.pixel_pitch
+        plan = self.plan
+        work = self.work
+        pitch = self.plan.target_buffer.pixel_pitch
         sources += self.pack * work.pack_sources
         results += self.lane.quad * pitch + self.pack * work.pack_targets + self.channel
 

@@ -33,7 +33,8 @@ type _Sums = Registers[Accumulator]  # [fragment of 16 rows, fragment of 8 targe
 
 def correlate(plan: GroupedPlan, operands: Operands[jax.Array]) -> jax.Array:
     """Returns the partial gradients."""
-    work, conv = plan.work, plan.work.conv
+    work = plan.work
+    conv = plan.work.conv
     source_elements = plan.source_buffer.elements  # after which a stage has its cotangents
 
     def body(thread: simt.Thread, inputs: Operands[Pointer], partials: Pointer, shared: Pointer) -> None:
@@ -111,7 +112,8 @@ class _Warp:
 
     def add_tile(self, sums: _Sums, sources: Pointer, cotangents: Pointer) -> _Sums:
         """Adds the products of this warp's runs of a tile."""
-        runs, warps = self.plan.runs, self.work.pixel_warps
+        runs = self.plan.runs
+        warps = self.work.pixel_warps
 
         def one_run(progress: _Progress) -> _Progress:
             run, sums = progress
@@ -172,7 +174,8 @@ class _Warp:
 
     def store(self, sums: _Sums, partial: Pointer) -> None:
         """Stores the sums whose source and target channels are in one group."""
-        work, conv = self.work, self.conv
+        work = self.work
+        conv = self.conv
         quad = self.lane.quad
         pack_target = self.first_target + self.lane.in_quad * 2
         first_group = (self.block.channel_tile * work.packs + self.pack) * work.pack_groups

@@ -75,7 +75,8 @@ def _held_products(plan: GroupedPlan) -> _Products:
 
 
 def _streamed_products(plan: GroupedPlan) -> _Products:
-    work, conv = plan.work, plan.work.conv
+    work = plan.work
+    conv = plan.work.conv
     loads = _ldmatrix_count(work)
     per_run = _STREAM_LDMATRIX_CYCLES + _STREAM_MMA_CYCLES * work.n_fragments * _imbalance(work)
     issuing = work.warps * (work.runs_at_once * per_run + _STREAM_WEIGHT_CYCLES * work.n_fragments)
@@ -102,7 +103,8 @@ def _copy_wait(plan: GroupedPlan, buffer: Buffer, *, is_load: bool) -> float:
 
 def _moved_bytes(plan: GroupedPlan) -> float:
     """What the pass moves, or costs as much as moving."""
-    conv, itemsize = plan.work.conv, plan.work.conv.dtype.itemsize
+    conv = plan.work.conv
+    itemsize = plan.work.conv.dtype.itemsize
     if conv.channels_first:
         _, rows, columns = plan.tilings
         adjacent = columns.targets * rows.targets if columns.count == 1 else columns.targets
@@ -113,7 +115,9 @@ def _moved_bytes(plan: GroupedPlan) -> float:
 
 
 def cycles(card: Card, plan: GroupedPlan) -> float:
-    work, sources, targets = plan.work, plan.source_buffer, plan.target_buffer
+    work = plan.work
+    sources = plan.source_buffer
+    targets = plan.target_buffer
     staged_bytes = _bytes(sources) + _bytes(targets)
 
     # One tile

@@ -163,7 +163,8 @@ class GroupedPlan:
 
     @functools.cached_property
     def source_buffer(self) -> Buffer:
-        work, conv = self.work, self.work.conv
+        work = self.work
+        conv = self.work.conv
         stride = conv.columns.period_sources
         return Buffer(
             planes=self.tilings.plane.sources,
@@ -182,7 +183,8 @@ class GroupedPlan:
     @functools.cached_property
     def target_buffer(self) -> Buffer:
         """For the targets or their cotangents. It is one row, with whole runs for each set of taps in turn."""
-        work, conv = self.work, self.work.conv
+        work = self.work
+        conv = self.work.conv
         pixels = conv.tap_sets * self.runs * MMA_M
         return Buffer(
             columns=pixels,
@@ -226,7 +228,8 @@ class GroupedPlan:
         return Needs(self.shared_bytes)
 
     def slower(self, card: Card) -> str | None:
-        work, conv = self.work, self.work.conv
+        work = self.work
+        conv = self.work.conv
         widest = 2 * FULL_WIDTH - 1 if conv.channels_first else _WIDEST
         if conv.width > widest or (len(conv.axes) == 3 and conv.width % FULL_WIDTH == 0):
             return cudnn_wins(conv)

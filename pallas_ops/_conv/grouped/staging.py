@@ -25,7 +25,8 @@ class _GlobalTile:
     """An iteration's tile, as it lies in the sources, or in the targets or their cotangents."""
 
     def __init__(self, block: Block, iteration: Int, array: Pointer, *, is_source: bool) -> None:
-        plan, conv = block.plan, block.conv
+        plan = block.plan
+        conv = block.conv
         column_tile, row_tile, plane_tile, image = block.scheduler.tile(iteration)
         spans = list(map(Span, plan.tilings, (plane_tile, row_tile, column_tile)))
         self.buffer = plan.source_buffer if is_source else plan.target_buffer
@@ -38,6 +39,7 @@ class _GlobalTile:
         self._channel_stride = math.prod(self._space) if conv.channels_first else 1
         self._pixel_stride = 1 if conv.channels_first else channels
         self._image_fits_int32 = channels * math.prod(self._space) < 2**31
+
         image_start = addresses.pixel(array, conv.source_shape if is_source else conv.target_shape, block.copy, image)
         first_channel = block.channel_tile * (self.buffer.packs * self.buffer.width)
         self._origin = image_start.at(first_channel, self._channel_stride)
@@ -49,7 +51,7 @@ class _GlobalTile:
         index = [start + own * span.axis.spacing for start, own, span in along_axes]
         has_pixel = simt.both(*map(simt.within, index, self._space), in_tile)
         channels_left = None
-        if buffer.is_padded:
+        if buffer.is_padded:  # The array has no padding between its packs.
             pack, in_pack = simt.divide(channel, buffer.padded_width)
             channel = pack * buffer.width + in_pack
             channels_left = buffer.width - in_pack
@@ -101,6 +103,7 @@ def store_targets(block: Block, iteration: Int, shared: Pointer, array: Pointer)
 
     def store(number: Int, channel: Int) -> None:
         pixel = unravel(number, tile.size)
+        # A target's place in its period gives its set of taps, and its period gives its place in that set's runs.
         tap_set: Int = 0
         in_set: Int = 0
         for tiling, index in zip(plan.tilings, pixel, strict=True):

@@ -64,7 +64,8 @@ class HeldWeights:
 
     def _load(self, weights: Pointer, pack: Int, target: Int) -> dict[_Chunk, Word]:
         """The words of one target channel of the pack. Those for padding, and for other groups, are zeros."""
-        work, conv = self.work, self.conv
+        work = self.work
+        conv = self.conv
         per_word = 4 // conv.dtype.itemsize
         group, in_group = simt.divide(target, conv.target_width)
         source = self.lane.in_quad * per_word - group * conv.source_width  # in that group, of the first chunk's word

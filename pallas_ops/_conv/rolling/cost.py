@@ -83,7 +83,9 @@ class Estimator:
         self._target_bytes = math.prod(conv.target_shape) * conv.dtype.itemsize * work.results
 
     def cycles(self, plan: RollingPlan) -> float:
-        card, work, conv = self.card, self.work, self.work.conv
+        card = self.card
+        work = self.work
+        conv = self.work.conv
         source_rows = _source_rows(plan.strips)
         iterations = math.ceil(source_rows / work.iteration.sources) * plan.images
         instructions = iterations * self._instructions + self._tap_instructions + plan.images * _IMAGE_INSTRUCTIONS
@@ -101,7 +103,9 @@ class Estimator:
 
     def floor(self, source_rows: float) -> float:
         """No plan that reads so many rows of each image takes less. It counts full waves, with no setup."""
-        card, work, conv = self.card, self.work, self.work.conv
+        card = self.card
+        work = self.work
+        conv = self.work.conv
         iterations = source_rows / work.iteration.sources
         threads = work.planes.count * work.columns.count * conv.batch * conv.copies * work.channel_threads
         busy = iterations * self._instructions * _INSTRUCTION_CYCLES * self._volume_slowdown
@@ -113,7 +117,9 @@ class Estimator:
 
     def _moved_bytes(self, rereads: float, waves: float) -> float:
         """What the pass moves, or costs as much as moving, if its halos make it read each source `rereads` times."""
-        work, sources, targets = self.work, self._source_bytes, self._target_bytes
+        work = self.work
+        sources = self._source_bytes
+        targets = self._target_bytes
         cached = _CACHED_SHARE * self.card.l2_bytes
         moved = sources * rereads + targets
         if not work.is_memory_bound or sources + targets <= cached:

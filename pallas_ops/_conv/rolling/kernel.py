@@ -50,7 +50,8 @@ def run(plan: RollingPlan, operands: Operands[jax.Array]) -> list[jax.Array]:
 
 
 def _thread(plan: RollingPlan, index: _Index, operands: Operands[Pointer], results: Results[Pointer]) -> None:
-    work, conv = plan.work, plan.work.conv
+    work = plan.work
+    conv = plan.work.conv
     channel = index.channel_tile * work.channels
     spans = Spans(
         rows=Span(plan.strips, index.strip),
@@ -73,6 +74,7 @@ def _thread(plan: RollingPlan, index: _Index, operands: Operands[Pointer], resul
         strip = Strip(work, spans, window, source, at_first_target(results.target), at_first_target(operands.cotangent))
         return strip.roll(gradient)
 
+    # The taps' sums go on from image to image, so a thread with several images leaves fewer partial gradients.
     gradient: Sums = {}
     if work.goal.gradient:
         gradient = dict.fromkeys(itertools.product(_tap_offsets(conv), range(work.channels)), ZERO)
@@ -82,7 +84,7 @@ def _thread(plan: RollingPlan, index: _Index, operands: Operands[Pointer], resul
         first_image = index.image_tile * plan.images
         gradient = lax.fori_loop(first_image, lax.min(first_image + plan.images, conv.batch), add_image, gradient)
 
-    if results.partials is not None:
+    if results.partials is not None:  # A partial gradient is laid out like the weights.
         partial = results.partials.at(_partial_number(plan, index), conv.weights)
         first_tap = partial + addresses.first_weight(conv, channel)
         for tap, offset in _tap_offsets(conv).items():
@@ -91,9 +93,8 @@ def _thread(plan: RollingPlan, index: _Index, operands: Operands[Pointer], resul
 
 def _tap_offsets(conv: Pass) -> dict[Pixel, Int]:
     """Where each tap of a channel is in the weights, from its first."""
-    taps = itertools.starmap(
-        Pixel, itertools.product(range(conv.rows.taps), range(conv.planes.taps), range(conv.columns.taps))
-    )
+    window = itertools.product(range(conv.rows.taps), range(conv.planes.taps), range(conv.columns.taps))
+    taps = itertools.starmap(Pixel, window)
     return {tap: addresses.weight_offset(conv, tap.plane * conv.rows.taps + tap.row, tap.column) for tap in taps}
 
 
@@ -102,6 +103,7 @@ def _load_window(conv: Pass, operands: Operands[Pointer], copy: Int, channel: In
     if operands.weights is None:
         return None
     first_tap = operands.weights.at(copy, conv.weights) + addresses.first_weight(conv, channel)
+    # A thread's channels are adjacent, so one access has them all.
     words = {tap: simt.load_words(first_tap + offset, channels) for tap, offset in _tap_offsets(conv).items()}
     taps = unpack_each(words, conv.dtype, channels)
     if operands.bias is None:

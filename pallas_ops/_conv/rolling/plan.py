@@ -151,7 +151,8 @@ class RollingPlan:
         return Needs()
 
     def slower(self, card: Card) -> str | None:
-        conv, goal = self.work.conv, self.work.goal
+        conv = self.work.conv
+        goal = self.work.goal
         if conv.taps > _FEW_TAPS:
             return None
         if conv.groups < _FEW_CHANNELS and goal.target and is_common(conv):
