@@ -1,7 +1,6 @@
 """The public function, and the checks on its input."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import numpy as np
@@ -13,11 +12,14 @@ from pallas_ops._core.request import Request
 from pallas_ops._pool.op import Pool
 
 
-def _output_size(output_size: Any, spatial: tuple[int, ...]) -> tuple[int, int]:
+def _is_size(size: object) -> bool:
+    return size is None or checks.is_integer(size)
+
+
+def _output_size(output_size: object, spatial: tuple[int, ...]) -> tuple[int, int]:
     sizes = output_size.tolist() if isinstance(output_size, np.ndarray) else output_size
     pair = (sizes, sizes) if checks.is_integer(sizes) else sizes
-    is_pair = isinstance(pair, tuple | list) and len(pair) == 2
-    if not is_pair or not all(size is None or checks.is_integer(size) for size in pair):
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(map(_is_size, pair))):
         raise ValueError(
             f"output_size must be an int or a pair of ints or None, known at trace time, but got {output_size!r}."
         )

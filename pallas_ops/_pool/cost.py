@@ -23,11 +23,13 @@ _BYTES_PER_CYCLE = 40  # Far above the real rate, since copies overlap the rest.
 
 def _bank_passes(gather: Gather, plan: StagedPlan) -> tuple[float, float]:
     """How many times the banks must serve a warp's load, and its store, on average over the first few warps."""
-    walk, rows, columns = plan.walk, gather.rows, gather.columns
+    own = plan.thread
+    rows, columns = gather.rows, gather.columns
     items = np.arange(min(round_up(plan.items(gather), WARP), 4 * WARP)) % plan.items(gather)
-    radices = (plan.groups, ceil_div(plan.band, walk.strip), plan.lanes(gather), walk.column_parts)
+    radices = (plan.groups, ceil_div(plan.band, own.strip), plan.lanes(gather), own.column_parts)
     group, strip, place, part = np.unravel_index(items.reshape(-1, WARP), radices)
-    row, (column, channel) = strip * walk.strip, np.divmod(place, gather.channels)
+    row = strip * own.strip
+    column, channel = np.divmod(place, gather.channels)
     pixel = row * rows.source // rows.target * columns.source + column * columns.source // columns.target + part
     loads = group * (gather.source_plane + plan.source_padding) + pixel * gather.channels + channel
     stores = group * (gather.target_plane + plan.target_padding) + row * gather.target_pitch + place
@@ -40,26 +42,34 @@ def _bank_passes(gather: Gather, plan: StagedPlan) -> tuple[float, float]:
 
 
 def _item_instructions(gather: Gather, plan: StagedPlan, rows: int, taps: int, shuffles: float) -> float:
-    walk, siblings = plan.walk, plan.siblings
+    own = plan.thread
+    siblings = plan.siblings
     windows = 1 if plan.whole_planes else siblings  # Sibling planes share a column's bounds, weights and predicates.
-    setup = 25 + windows * (25 + 10 * taps * gather.backward)
+    tap_weights = 10 * taps if gather.backward else 0
+    row_weight = 8 if gather.backward else 0
+    setup = 25 + windows * (25 + tap_weights)
     per_tap = 3 if gather.itemsize == 2 else 2
-    per_source_row = 5 / walk.unrolled_rows + 8 * gather.backward + siblings * (1 + taps * per_tap)
+    per_source_row = 5 / own.unrolled_rows + row_weight + siblings * (1 + taps * per_tap)
     per_target_row = 12 + siblings * (4 + 3 * shuffles)
-    return setup + rows * per_source_row + walk.strip * per_target_row
+    return setup + rows * per_source_row + own.strip * per_target_row
 
 
 def staged_cycles(card: Card, gather: Gather, plan: StagedPlan) -> float:
     """A rough time for the whole pass."""
-    walk, items, shared = plan.walk, plan.items(gather), sum(plan.stage_bytes(gather))
-    taps = round_up(ceil_div(gather.columns.longest, walk.column_parts), walk.unrolled_taps)
-    rows = max(gather.rows.span(walk.strip), walk.strip * walk.unrolled_rows * (walk.unrolled_rows > 1))
-    shuffles, warp_items = math.log2(walk.column_parts), ceil_div(items, WARP)
+    own = plan.thread
+    items = plan.items(gather)
+    shared = sum(plan.stage_bytes(gather))
+    taps = round_up(ceil_div(gather.columns.longest, own.column_parts), own.unrolled_taps)
+    rows = gather.rows.span(own.strip)
+    if own.unrolled_rows > 1:  # A round costs as much when some of its rows are skipped.
+        rows = max(rows, own.strip * own.unrolled_rows)
+    shuffles = math.log2(own.column_parts)
+    warp_items = ceil_div(items, WARP)
 
     item = _item_instructions(gather, plan, rows, taps, shuffles)
     issued = warp_items * item + 60 * plan.threads // WARP + 8 * shared / (WARP * VECTOR_BYTES)
     load_passes, store_passes = _bank_passes(gather, plan)
-    passes = warp_items * plan.siblings * (rows * taps * load_passes + walk.strip * (store_passes + shuffles))
+    passes = warp_items * plan.siblings * (rows * taps * load_passes + own.strip * (store_passes + shuffles))
     lifetime = _COPY_CYCLES + _DEPENDENT_CYCLES * ceil_div(items, plan.threads) * item
 
     blocks = ceil_div(plan.blocks(gather), card.multiprocessors)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES, Card, Needs
 from pallas_ops._core.integers import ceil_div, even_share, round_up
 from pallas_ops._pool.cost import staged_cycles
-from pallas_ops._pool.tiling import DirectPlan, StagedPlan, Walk
+from pallas_ops._pool.tiling import DirectPlan, StagedPlan, ThreadPlan
 from pallas_ops._pool.windows import Gather
 
 _MAX_AXIS = 2_000_000_000  # Positions along H, W and C are int32, with room for a loop to step past the end.
@@ -60,7 +60,8 @@ def limit(gather: Gather) -> str | None:
 
 def slower(card: Card, gather: Gather) -> str | None:
     """Why XLA is at least as fast at a forward pass and its gradient, whatever the batch, if it is."""
-    rows, columns, pixel_bytes = gather.rows, gather.columns, gather.channels * gather.itemsize
+    rows, columns = gather.rows, gather.columns
+    pixel_bytes = gather.channels * gather.itemsize
     if rows.source == rows.target and columns.source == columns.target:
         return "the output size is the input's, so there is nothing to compute"
     is_reduction = rows.source % rows.target == 0 and columns.source % columns.target == 0
@@ -75,12 +76,14 @@ def _is_narrow(pixel_bytes: int) -> bool:
     return pixel_bytes % (VECTOR_BYTES if pixel_bytes < LINE_BYTES else 4) != 0
 
 
-def _walk(gather: Gather, strip: int, loads: int, vector: int = 1, row_parts: int = 1, column_parts: int = 1) -> Walk:
-    """A walk that issues about `loads` loads together."""
+def _thread_plan(
+    gather: Gather, strip: int, loads: int, vector: int = 1, row_parts: int = 1, column_parts: int = 1
+) -> ThreadPlan:
+    """For a thread that issues about `loads` loads together."""
     taps = even_share(ceil_div(gather.columns.longest, column_parts), _MAX_TAPS)
     # Within a strip, a window's first row has often been read for the one before.
     rows = ceil_div(gather.rows.longest if strip == 1 else gather.rows.shortest, row_parts)
-    return Walk(strip, even_share(rows, loads // taps), taps, vector, row_parts, column_parts)
+    return ThreadPlan(strip, even_share(rows, loads // taps), taps, vector, row_parts, column_parts)
 
 
 def _window_parts(card: Card, gather: Gather, outputs: int) -> tuple[int, int]:
@@ -95,7 +98,8 @@ def _window_parts(card: Card, gather: Gather, outputs: int) -> tuple[int, int]:
 
 def direct_plan(card: Card, gather: Gather) -> DirectPlan:
     vector = math.gcd(gather.channels, VECTOR_BYTES // gather.itemsize)
-    vectors, outputs = gather.channels // vector, gather.planes * gather.target_plane // vector
+    vectors = gather.channels // vector
+    outputs = gather.planes * gather.target_plane // vector
     row_parts, column_parts = _window_parts(card, gather, outputs)
     longest_strip = _SHRINKING_STRIP if gather.rows.source > gather.rows.target else _GROWING_STRIP
     strip = even_share(gather.rows.target, min(longest_strip, outputs // _enough_threads(card)))
@@ -103,8 +107,8 @@ def direct_plan(card: Card, gather: Gather) -> DirectPlan:
     loads = _LOADS * VECTOR_BYTES // max(8, vector * gather.itemsize)
     if outputs * parts < _enough_threads(card):
         loads = _LONELY_LOADS
-    walk = _walk(gather, strip if parts == 1 else 1, loads, vector, row_parts, column_parts)
-    return DirectPlan(walk, threads=128, lanes=vectors if vectors % _LANES else _LANES)
+    thread = _thread_plan(gather, strip if parts == 1 else 1, loads, vector, row_parts, column_parts)
+    return DirectPlan(thread, threads=128, lanes=vectors if vectors % _LANES else _LANES)
 
 
 def _padding(plane: int, pitch: int, itemsize: int) -> int:
@@ -119,7 +123,8 @@ def _padding(plane: int, pitch: int, itemsize: int) -> int:
 
 def _tiles(gather: Gather, siblings: int, threads: int) -> Iterator[tuple[int, int]]:
     """Tiles of many sizes, as `(planes, band)`."""
-    plane_bytes, rows = (gather.source_plane + gather.target_plane) * gather.itemsize, gather.rows.target
+    plane_bytes = (gather.source_plane + gather.target_plane) * gather.itemsize
+    rows = gather.rows.target
     for budget in (1024 * kib for kib in _TILE_KIB):
         yield 1, even_share(rows, budget * rows // plane_bytes)
         if groups := min(budget // plane_bytes, gather.planes) // siblings:
@@ -133,19 +138,19 @@ def staged_candidates(card: Card, gather: Gather) -> Iterator[StagedPlan]:
     target_padding = _padding(gather.target_plane, gather.target_pitch, gather.itemsize)
     splits = [parts for parts in (1, 2, 4, 8, 16, 32) if 2 * parts <= gather.columns.longest + 1]
     for siblings, threads, parts in itertools.product(_SIBLINGS, (128, 256), splits):
-        walk = functools.partial(_walk, gather, loads=_SCALAR_LOADS // siblings, column_parts=parts)
+        for_strip = functools.partial(_thread_plan, gather, loads=_SCALAR_LOADS // siblings, column_parts=parts)
         for planes, band in dict.fromkeys(_tiles(gather, siblings, threads)):
             paddings = (source_padding, target_padding) if planes > 1 else (0, 0)
-            plan = StagedPlan(walk(band), threads, siblings, planes, band, *paddings)
-            if sum(plan.stage_bytes(gather)) > _max_tile_bytes(card) or (
-                planes == 1 and siblings > _MAX_SIBLING_COLUMNS
-            ):
+            plan = StagedPlan(for_strip(band), threads, siblings, planes, band, *paddings)
+            if sum(plan.stage_bytes(gather)) > _max_tile_bytes(card):
+                continue
+            if planes == 1 and siblings > _MAX_SIBLING_COLUMNS:
                 continue
             filling = ceil_div(band, max(1, threads // plan.items(gather)))  # gives each thread one item
             for strip in sorted({1, filling, band}):
                 # Lanes that share a window shuffle after each row, so their strips must be equally long.
                 if parts == 1 or band % strip == gather.rows.target % strip == 0:
-                    yield dataclasses.replace(plan, walk=walk(strip))
+                    yield dataclasses.replace(plan, thread=for_strip(strip))
 
 
 @functools.lru_cache(maxsize=256)

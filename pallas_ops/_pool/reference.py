@@ -1,6 +1,6 @@
 """Adaptive average pooling in plain JAX: the "xla" path and the specification."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,24 +15,40 @@ from pallas_ops._pool.windows import Axis
 _LONGEST_SCATTER = longest_sum(exact=True) // 2  # for each axis
 
 
-def _windows(source: Any, size: int) -> tuple[Any, Any, Any]:
-    """Each window's start and length, and a bound on the lengths."""
+type _Indices = jax.Array | np.ndarray
+
+
+class _Windows(NamedTuple):
+    starts: _Indices
+    lengths: _Indices
+    longest: int  # or a bound on it, if the axis has a symbolic length
+
+
+def _windows(source: int, size: int) -> _Windows:
     if jax.export.is_symbolic_dim(source):
-        whole, rest, i = *map(jnp.asarray, divmod(source, size)), jnp.arange(size, dtype=jnp.int32)
-        starts = i * whole + i * rest // size
-        return starts, (i + 1) * whole + ceil_div((i + 1) * rest, size) - starts, source // size + 2
+        return _symbolic_windows(source // size, source % size, size)
     edges = np.arange(size + 1, dtype=np.int64) * source
     index_type = np.int32 if source < 2**31 - 1 else np.int64
-    starts, stops = (edges[:-1] // size).astype(index_type), ceil_div(edges[1:], size).astype(index_type)
-    return starts, stops - starts, Axis(source, size).longest
+    starts = (edges[:-1] // size).astype(index_type)
+    stops = ceil_div(edges[1:], size).astype(index_type)
+    return _Windows(starts, stops - starts, Axis(source, size).longest)
+
+
+def _symbolic_windows(quotient: int, remainder: int, size: int) -> _Windows:
+    """Of an axis of `quotient * size + remainder`. In that form the products fit in 32 bits."""
+    whole, rest = jnp.asarray(quotient), jnp.asarray(remainder)
+    i = jnp.arange(size, dtype=jnp.int32)
+    starts = i * whole + i * rest // size
+    stops = (i + 1) * whole + ((i + 1) * rest + size - 1) // size
+    return _Windows(starts, stops - starts, quotient + 2)
 
 
 def _pool_axis(x: jax.Array, axis: int, size: int) -> jax.Array:
-    source, before, after = x.shape[axis], x.shape[:axis], x.shape[axis + 1 :]
+    source = x.shape[axis]
     if source == size:
         return x
     if source % size == 0:
-        return x.reshape(*before, size, source // size, *after).mean(axis + 1)
+        return x.reshape(*x.shape[:axis], size, source // size, *x.shape[axis + 1 :]).mean(axis + 1)
     if not jax.export.is_symbolic_dim(source) and size > source:
         # A gather's gradient adds an input's windows in turn, which loses accuracy over thousands. A repeat's does not.
         copies = size // source if size % source == 0 or size // source > _LONGEST_SCATTER else 1
@@ -47,14 +63,16 @@ def _upsample(repeated: jax.Array, axis: int, source: int, size: int) -> jax.Arr
     """From each input's `size // source` copies. A window has one or two inputs, and neighbours read other copies."""
     if repeated.shape[axis] == size:
         return repeated
-    (starts, lengths, longest), copies = _windows(source, size), size // source
+    starts, lengths, longest = _windows(source, size)
+    copies = size // source
     inputs = np.minimum(starts[:, None] + np.arange(longest, dtype=starts.dtype)[None], source - 1)
     return _gathered(repeated, axis, inputs * copies + np.arange(size, dtype=starts.dtype)[:, None] % copies, lengths)
 
 
-def _gathered(x: jax.Array, axis: int, positions: Any, lengths: Any) -> jax.Array:
+def _gathered(x: jax.Array, axis: int, positions: _Indices, lengths: _Indices) -> jax.Array:
     """The mean of the first `lengths` of each row of `positions`. The rest are masked, so that a NaN stays out."""
-    (size, longest), trailing = positions.shape, (1,) * (x.ndim - axis - 1)
+    size, longest = positions.shape
+    trailing = (1,) * (x.ndim - axis - 1)
     lengths = lengths.reshape(*(1,) * axis, size, 1, *trailing)
     inside = lax.broadcasted_iota(lengths.dtype, (*(1,) * axis, size, longest, *trailing), axis + 1) < lengths
     taps = jnp.take(x, positions, axis, mode="clip")
@@ -63,7 +81,8 @@ def _gathered(x: jax.Array, axis: int, positions: Any, lengths: Any) -> jax.Arra
 
 def pool(x: jax.Array, size: tuple[int, int], row_axis: int) -> jax.Array:
     """Pools the axes `row_axis` and `row_axis + 1` to `size`."""
-    y, axes = x.astype(widened(x.dtype)), list(enumerate(size, row_axis))
+    y = x.astype(widened(x.dtype))
+    axes = list(enumerate(size, row_axis))
     if not checks.shape_limit(x.shape[row_axis : row_axis + 2]):
         # The axis that shrinks more goes first, so that the intermediate is no larger than the input or the output.
         axes.sort(key=lambda pair: pair[1] / x.shape[pair[0]])

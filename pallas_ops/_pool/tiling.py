@@ -8,7 +8,7 @@ from pallas_ops._pool.windows import Gather
 
 
 @dataclasses.dataclass(frozen=True)
-class Walk:
+class ThreadPlan:
     """How a thread walks its windows."""
 
     strip: int  # consecutive target rows
@@ -21,14 +21,14 @@ class Walk:
 
 @dataclasses.dataclass(frozen=True)
 class DirectPlan:
-    walk: Walk
+    thread: ThreadPlan
     threads: int
     lanes: int  # neighbouring threads in one pixel; the next ones take the same channels of the next column
 
 
 @dataclasses.dataclass(frozen=True)
 class StagedPlan:
-    walk: Walk
+    thread: ThreadPlan
     threads: int
     siblings: int  # columns that one thread walks together
     planes: int  # in a tile; if several, a multiple of `siblings`
@@ -51,7 +51,7 @@ class StagedPlan:
 
     def items(self, gather: Gather) -> int:
         """The walks that a block's threads share out."""
-        return self.groups * ceil_div(self.band, self.walk.strip) * self.lanes(gather) * self.walk.column_parts
+        return self.groups * ceil_div(self.band, self.thread.strip) * self.lanes(gather) * self.thread.column_parts
 
     def blocks(self, gather: Gather) -> int:
         return ceil_div(gather.planes, self.planes) * ceil_div(gather.rows.target, self.band)

@@ -79,7 +79,8 @@ class Gather:
 
     def simplified(self) -> "Gather":
         """The same pass over the same memory, with an axis that keeps its size merged into a neighbour."""
-        gather, unit = self, Axis(1, 1)
+        gather = self
+        unit = Axis(1, 1)
         if self.columns.source == self.columns.target and self.source_pitch < 2**30:
             gather = dataclasses.replace(self, columns=unit, channels=self.source_pitch)
         if gather.rows == unit:  # Threads walk along rows, and tiles split them, so that is the place for a long axis.

@@ -39,20 +39,20 @@ def draw(rng, large):
 def branches(plans):
     found = {}
     for gather, tiling in plans:
-        walk, is_staged = tiling.walk, isinstance(tiling, StagedPlan)
+        thread, is_staged = tiling.thread, isinstance(tiling, StagedPlan)
         own = {
             "output": not gather.backward,
             "gradient": gather.backward,
-            "strips": walk.strip > 1,
-            "shared columns": walk.column_parts > 1,
-            "looped taps": walk.unrolled_taps * walk.column_parts < gather.columns.longest,
+            "strips": thread.strip > 1,
+            "shared columns": thread.column_parts > 1,
+            "looped taps": thread.unrolled_taps * thread.column_parts < gather.columns.longest,
         }
         if is_staged:
             own |= {"whole planes": tiling.whole_planes, "bands": tiling.band < gather.rows.target}
             own |= {"siblings": tiling.siblings > 1, "padded planes": tiling.source_padding + tiling.target_padding}
         else:
-            own |= {"vectors": walk.vector > 1, "shared rows": walk.row_parts > 1}
-        for name, taken in own.items():
+            own |= {"vectors": thread.vector > 1, "shared rows": thread.row_parts > 1}
+        for name, taken in thread.items():
             name = f"{'staged' if is_staged else 'direct'}, {name}"
             found[name] = found.get(name) or taken
     return {"staged, output": False, "direct, output": False} | found

@@ -14,7 +14,7 @@ from pallas_ops._pool.kernels import indexing
 from pallas_ops._pool.kernels.direct import gather_direct
 from pallas_ops._pool.kernels.staged import gather_staged
 from pallas_ops._pool.plan import plan_for
-from pallas_ops._pool.tiling import DirectPlan, StagedPlan, Walk
+from pallas_ops._pool.tiling import DirectPlan, StagedPlan, ThreadPlan
 from pallas_ops._pool.windows import Axis, Gather
 from tests.pool import oracle
 from tests.pool.checks import POOL_BOUNDS
@@ -41,28 +41,31 @@ def test_every_shape_has_a_plan_that_fits(planes, sizes, channels, itemsize):
     gather = Gather(planes, Axis(*sizes[:2]), Axis(*sizes[2:]), channels, itemsize, backward=False)
     card = CARDS[sorted(CARDS)[planes % len(CARDS)]]
     plan = plan_for(card, gather)
-    assert plan.tiling.walk.unrolled_rows * plan.tiling.walk.unrolled_taps <= 32 and not card.lacks(plan.needs)
+    assert plan.tiling.thread.unrolled_rows * plan.tiling.thread.unrolled_taps <= 32 and not card.lacks(plan.needs)
     if isinstance(plan.tiling, DirectPlan):
-        assert channels % (plan.tiling.lanes * plan.tiling.walk.vector) == 0
+        assert channels % (plan.tiling.lanes * plan.tiling.thread.vector) == 0
 
 
 def test_surplus_lanes_of_a_short_band_reach_the_shuffles():
     gather = Gather(2, Axis(9, 10), Axis(23, 2), channels=1, itemsize=4, backward=False)
-    plan = StagedPlan(Walk(2, 1, 3, column_parts=4), threads=128, siblings=1, planes=1, band=6)
+    plan = StagedPlan(ThreadPlan(2, 1, 3, column_parts=4), threads=128, siblings=1, planes=1, band=6)
     x = normal((2, 9, 23, 1))
     got = jax.jit(functools.partial(gather_staged, gather=gather, plan=plan))(x)
     assert_close(got.reshape(2, 10, 2, 1), oracle.pool(x, (10, 2)), POOL_BOUNDS["float32"])
 
 
 PLANS = {  # channels and a plan, in which a band or a strip of 0 stands for all rows
-    "direct strips": (16, DirectPlan(Walk(3, 2, 5, vector=8), threads=128, lanes=1)),
-    "direct, looping over taps": (6, DirectPlan(Walk(2, 1, 2, vector=2), threads=256, lanes=3)),
-    "direct parts": (3, DirectPlan(Walk(1, 2, 1, row_parts=3, column_parts=2), threads=128, lanes=3)),
-    "staged bands": (3, StagedPlan(Walk(2, 2, 5), threads=128, siblings=4, planes=1, band=3)),
-    "staged planes": (1, StagedPlan(Walk(3, 1, 5), threads=128, siblings=2, planes=4, band=0)),
-    "staged parts": (3, StagedPlan(Walk(1, 3, 1, column_parts=4), threads=256, siblings=3, planes=3, band=0)),
-    "staged parts in strips": (1, StagedPlan(Walk(0, 2, 3, column_parts=2), 128, siblings=2, planes=4, band=0)),
-    "staged padding": (8, StagedPlan(Walk(4, 1, 5), 128, 1, planes=2, band=0, source_padding=8, target_padding=24)),
+    "direct strips": (16, DirectPlan(ThreadPlan(3, 2, 5, vector=8), threads=128, lanes=1)),
+    "direct, looping over taps": (6, DirectPlan(ThreadPlan(2, 1, 2, vector=2), threads=256, lanes=3)),
+    "direct parts": (3, DirectPlan(ThreadPlan(1, 2, 1, row_parts=3, column_parts=2), threads=128, lanes=3)),
+    "staged bands": (3, StagedPlan(ThreadPlan(2, 2, 5), threads=128, siblings=4, planes=1, band=3)),
+    "staged planes": (1, StagedPlan(ThreadPlan(3, 1, 5), threads=128, siblings=2, planes=4, band=0)),
+    "staged parts": (3, StagedPlan(ThreadPlan(1, 3, 1, column_parts=4), threads=256, siblings=3, planes=3, band=0)),
+    "staged parts in strips": (1, StagedPlan(ThreadPlan(0, 2, 3, column_parts=2), 128, siblings=2, planes=4, band=0)),
+    "staged padding": (
+        8,
+        StagedPlan(ThreadPlan(4, 1, 5), 128, 1, planes=2, band=0, source_padding=8, target_padding=24),
+    ),
 }
 
 
@@ -73,8 +76,8 @@ def test_plan(name, rows, columns, backward):
     """Each size leaves a remainder: a short last strip, band, tile and set of siblings."""
     channels, plan = PLANS[name]
     if isinstance(plan, StagedPlan):
-        walk = dataclasses.replace(plan.walk, strip=plan.walk.strip or rows.target)
-        plan = dataclasses.replace(plan, walk=walk, band=plan.band or rows.target)
+        thread = dataclasses.replace(plan.thread, strip=plan.thread.strip or rows.target)
+        plan = dataclasses.replace(plan, thread=thread, band=plan.band or rows.target)
     kernel = gather_staged if isinstance(plan, StagedPlan) else gather_direct
     x = normal((5, rows.source, columns.source, channels), "float16")
     got = jax.jit(functools.partial(kernel, gather=Gather(5, rows, columns, channels, 2, backward), plan=plan))(x)

@@ -4,11 +4,11 @@ import jax.numpy as jnp
 
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Scalar
+from pallas_ops._core.simt import Float, Int
 from pallas_ops._pool.windows import Axis
 
 
-def edge(axis: Axis, position: Scalar) -> tuple[Scalar, Scalar]:
+def edge(axis: Axis, position: Int) -> tuple[Int, Int]:
     """Where the window of a target `position` starts, and where the one before it stops."""
     n, m = axis.ratio
     if m == 1:
@@ -24,12 +24,13 @@ def edge(axis: Axis, position: Scalar) -> tuple[Scalar, Scalar]:
     return start, stop
 
 
-def window(axis: Axis, position: Scalar) -> tuple[Scalar, Scalar]:
+def window(axis: Axis, position: Int) -> tuple[Int, Int]:
     """The start and the stop of a target `position`'s window."""
     return edge(axis, position)[0], edge(axis, position + 1)[1]
 
 
-def inverse_length(axis: Axis, start: Scalar, stop: Scalar) -> Scalar:
+def inverse_length(axis: Axis, start: Int, stop: Int) -> Float:
+    """One over a window's length, which is one of only two."""
     if axis.shortest == axis.longest:
         return 1 / axis.shortest
     return jnp.where(stop - start == axis.shortest, 1 / axis.shortest, 1 / axis.longest)
