@@ -15,6 +15,8 @@ from pallas_ops._core.explain import explain
 from pallas_ops._core.options import options
 from pallas_ops._pool.api import adaptive_avg_pool2d
 from pallas_ops._rnn.api import gru, gru_scan, lstm, lstm_scan
+from pallas_ops._scan.api import scan
+from pallas_ops._scan.associative import associative_scan
 
 __version__ = "0.3.0"
 
@@ -23,6 +25,7 @@ __all__ = [
     "adam",
     "adamw",
     "adaptive_avg_pool2d",
+    "associative_scan",
     "causal_conv1d",
     "chain",
     "conv2d",
@@ -35,6 +38,7 @@ __all__ = [
     "lstm_scan",
     "options",
     "partition",
+    "scan",
 ]
 
 

@@ -8,7 +8,7 @@ Data has every loop axis, and other operands have the group axes alone.
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -82,6 +82,7 @@ class Job[Kind: Op](abc.ABC):
     """What a call computes: an op, or one of its derivatives."""
 
     signature: Signature[Kind]
+    idle: frozenset[int] = dataclasses.field(default=frozenset(), kw_only=True)  # as `Planner` has it
 
     @property
     @abc.abstractmethod
@@ -100,6 +101,14 @@ class Job[Kind: Op](abc.ABC):
     def sums_shards(self) -> bool:
         """Whether each result is a sum over every label that it lacks, as a gradient is."""
         return False
+
+    def without_need_of(self, results: Iterable[int]) -> "Job[Kind]":
+        """After learning that nothing reads these results, or that their cotangents are zero."""
+        return dataclasses.replace(self, idle=self.idle.union(results))
+
+    def mapping(self, is_mapped: Sequence[bool]) -> "Job[Kind]":
+        """Before the first batch axis is added, which only the operands that are mapped have."""
+        return self
 
     @abc.abstractmethod
     def reference(self, call: "Call", *operands: jax.Array) -> Arrays:

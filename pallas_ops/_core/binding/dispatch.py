@@ -10,6 +10,7 @@ import jax
 
 from pallas_ops._core import checks, meshes, partitioner
 from pallas_ops._core.binding.call import Launch
+from pallas_ops._core.binding.op import SavingOp
 from pallas_ops._core.binding.planner import Planner
 from pallas_ops._core.binding.shard import Shard
 from pallas_ops._core.integers import ceil_div
@@ -56,15 +57,18 @@ def screen(shard: Shard, known: Known) -> Request:
         return signature.op.slower(request.card, *signature.unflatten(resized))
 
     reason = slower(copies=1)
-    if reason and known is Known.SO_FAR and not slower(copies=2):
-        return request  # A `vmap` over the weights would turn the scales, so it is too early to say.
+    # If a `vmap` over the weights would turn the scales, it is too early to say. But an op that saves cannot wait,
+    # because a derivative may commit it first.
+    may_wait = known is Known.SO_FAR and not isinstance(signature.op, SavingOp)
+    if reason and may_wait and not slower(copies=2):
+        return request
     return request.slower(reason)
 
 
 def decide(shard: Shard, request: Request) -> Launch | None:
     """Given what `screen` said of the final shard, plans the job. None means that all of it takes XLA."""
     job = shard.call.job
-    planner = Planner(request, shard.split, shard.operands)
+    planner = Planner(request, shard.split, shard.operands, job.idle)
     launch = None
     if request.reason:
         planner.leave("", request.reason)

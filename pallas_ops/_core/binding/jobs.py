@@ -7,7 +7,7 @@ arguments' tangents. Forward mode runs that. Reverse mode transposes it, which i
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 
@@ -41,6 +41,13 @@ class Forward(Job[Op]):
     def is_committed(self) -> bool:
         return self.saves
 
+    def mapping(self, is_mapped: Sequence[bool]) -> Job[Op]:
+        signature = self.signature
+        if not signature.op.runs_users_code:
+            return self
+        slots = tuple(slot._replace(is_data=flag) for slot, flag in zip(signature.arguments, is_mapped, strict=True))
+        return dataclasses.replace(self, signature=dataclasses.replace(signature, arguments=slots))
+
     def reference(self, call: Call, *operands: jax.Array) -> Arrays:
         op = self.signature.op
         function = op.reference_saving if self.saves and isinstance(op, SavingOp) else op.reference
@@ -48,8 +55,10 @@ class Forward(Job[Op]):
 
     def plan(self, planner: Planner, arguments: Types) -> Launch:
         op = self.signature.op
-        plan = op.plan(planner, *self.signature.unflatten(arguments))
-        function = op.forward_saving if self.saves and isinstance(op, SavingOp) else op.forward
+        make_plan, function = op.plan, op.forward
+        if self.saves and isinstance(op, SavingOp):
+            make_plan, function = op.plan_saving, op.forward_saving
+        plan = make_plan(planner, *self.signature.unflatten(arguments))
         return lambda *operands: function(plan, *self.signature.unflatten(operands))
 
     def jvp(self, call: Call, operands: Arrays, tangents: dict[int, jax.Array]) -> tuple[Arrays, Arrays] | None:
@@ -157,7 +166,7 @@ def _push_forward(call: Call, job: Tangent, kept: Arrays, tangents: Arrays) -> A
 
 
 def _pull_back(call: Call, job: Tangent, kept: Arrays, cotangents: Arrays) -> tuple[None, Arrays]:
-    return None, bind(call.doing(Backward(job.signature, job.moving)), *kept, *cotangents)
+    return None, bind(call.doing(Backward(job.signature, job.moving, idle=job.idle)), *kept, *cotangents)
 
 
 _push_forward.defvjp(lambda call, _, kept, tangents: (bind(call, *kept, *tangents), kept), _pull_back)
@@ -176,6 +185,9 @@ class Backward(_Derivative):
     @property
     def sums_shards(self) -> bool:
         return True
+
+    def without_need_of(self, results: Iterable[int]) -> "Backward":
+        return self  # Its results are not the op's outputs.
 
     def reference(self, call: Call, *operands: jax.Array) -> Arrays:
         arguments, _, cotangents = self.parts(operands)

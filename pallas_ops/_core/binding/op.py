@@ -13,7 +13,7 @@ import abc
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 
@@ -51,6 +51,10 @@ class Arguments[Data, Weights](NamedTuple):
 
 class Op[Data, Weights, Plan](abc.ABC):
     """An op with a forward kernel. Its derivatives are those of its reference."""
+
+    # Such an op broadcasts its arguments, so any that a `vmap` leaves unmapped comes without the batch axis. And it may
+    # make NaN of the zeros that pad an uneven shard, so it gets even shards only.
+    runs_users_code: ClassVar[bool] = False
 
     @abc.abstractmethod
     def reference(self, data: Data, weights: Weights) -> Arrays:
@@ -120,6 +124,10 @@ class SavingOp[Data, Weights, Plan, BackwardPlan](DifferentiableOp[Data, Weights
     @abc.abstractmethod
     def reference_saving(self, data: Data, weights: Weights) -> Arrays:
         """The outputs and then the residuals, in plain JAX. Under Auto mesh axes, the kernels may read these."""
+
+    def plan_saving(self, planner: Planner, data: Data, weights: Weights) -> Plan:
+        """The plan for `forward_saving`, if it needs one of its own."""
+        return self.plan(planner, data, weights)
 
     @abc.abstractmethod
     def forward_saving(self, plan: Plan, data: Data, weights: Weights) -> Arrays:

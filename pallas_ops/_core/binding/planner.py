@@ -17,6 +17,7 @@ class Planner:
     request: Request
     split: Split  # the mesh axes that divide each label
     operands: Sequence[ArrayType]  # as `explain` shows them
+    idle: frozenset[int]  # the outputs that nothing reads or, in a backward pass, whose cotangents are known zeros
     decisions: list[Decision] = dataclasses.field(default_factory=list)
 
     @property

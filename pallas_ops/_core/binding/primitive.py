@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 
 import jax
 from jax.experimental import jet
-from jax.extend.core import Primitive, mapped_aval
-from jax.interpreters import ad, batching, mlir, xla
+from jax.extend.core import JaxprEqn, Primitive, mapped_aval
+from jax.interpreters import ad, batching, mlir, partial_eval, xla
 
 from pallas_ops._core import meshes
 from pallas_ops._core.binding import dispatch, lowering
@@ -56,6 +56,8 @@ def result_types(*types: jax.core.ShapedArray, call: Call) -> list[jax.core.Shap
 
 
 def _batch(operands: Arrays, dims: Sequence[int | None], *, call: Call) -> tuple[Arrays, list[int]]:
+    if all(call.is_group):
+        call = call.doing(call.job.mapping([dim is not None for dim in dims]))
     job = call.job
     mapped = [slot for slot, dim in zip(job.operands, dims, strict=True) if dim is not None]
     size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
@@ -99,6 +101,7 @@ def _jvp(operands: Arrays, tangents: Sequence[jax.Array | ad.Zero], *, call: Cal
 
 def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, call: Call) -> list[jax.Array | None]:
     linear = tuple(number for number, x in enumerate(operands) if ad.is_undefined_primal(x))
+    call = call.doing(call.job.without_need_of(n for n, ct in enumerate(cotangents) if type(ct) is ad.Zero))
     cotangents = list(map(ad.instantiate_zeros, cotangents))
 
     def pull_back(function: Callable[..., Arrays], point: Arrays) -> tuple[Arrays, Callable[[Arrays], tuple[Arrays]]]:
@@ -117,6 +120,14 @@ def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, call: Call) -> l
     return [by_operand.get(number) for number in range(len(operands))]
 
 
+def _drop_dead_code(is_used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    if not any(is_used):
+        return [False] * len(equation.invars), None
+    call = equation.params["call"]
+    job = call.job.without_need_of(number for number, flag in enumerate(is_used) if not flag)
+    return [True] * len(equation.invars), equation.replace(params={"call": call.doing(job)})
+
+
 def _jet(operands: Arrays, series: Sequence[Arrays], *, call: Call) -> tuple[Arrays, Sequence[Arrays]]:
     """Taylor mode, through the reference. Its rules get their coefficients as `jet` has already scaled them."""
     return jet.jet(functools.partial(run_reference, call), operands, series, factorial_scaled=False)
@@ -127,6 +138,7 @@ call_p.def_abstract_eval(result_types)
 batching.primitive_batchers[call_p] = _batch
 ad.primitive_jvps[call_p] = _jvp
 ad.primitive_transposes[call_p] = _transpose
+partial_eval.dce_rules[call_p] = _drop_dead_code
 jet.jet_rules[call_p] = _jet  # type: ignore[assignment]
 mlir.register_lowering(call_p, functools.partial(lowering.lower, on_gpu=False))
 mlir.register_lowering(call_p, functools.partial(lowering.lower, on_gpu=True), platform="cuda")

@@ -45,7 +45,13 @@ class Shard:
                 leaders.append(
                     (tuple(None if label in of_data else label for label in labels(slot)), meshes.entries(t))
                 )
-        return meshes.choose(self.mesh, list(map(labels, self.call.slots)), leaders)
+        split = meshes.choose(self.mesh, list(map(labels, self.call.slots)), leaders)
+        if self.call.job.signature.op.runs_users_code:
+            for slot, t in self._known:
+                for label, size in zip(labels(slot), t.shape, strict=True):
+                    if size % meshes.size_of(self.mesh, split.get(label, ())):
+                        del split[label]
+        return split
 
     def specs(self, slots: Sequence[Slot]) -> list[jax.P]:
         return [meshes.spec_of(self.call.labels(slot), self.split) for slot in slots]

@@ -5,10 +5,11 @@ between threads: they are scalar JAX code (`jnp.where`, `lax.fori_loop`, `pl.whe
 one `plgpu.inline_mgpu` call. That gives them what Pallas's array operations lack: masked and gathered accesses,
 pointers chosen at run time, and stores to another block's shared memory straight from registers.
 
-`scalars.py` has the types of a kernel's values, and `registers.py` a small array of them.
+`scalars.py` has the types of a kernel's values, and `Registers` is a small array of them.
 Importing this package imports Pallas, so only kernel files may do it.
 """
 
+from pallas_ops._core.registers import Registers
 from pallas_ops._core.simt.arithmetic import (
     as_float,
     as_word,
@@ -47,10 +48,9 @@ from pallas_ops._core.simt.memory import (
 from pallas_ops._core.simt.messages import poll, post, take_ticket
 from pallas_ops._core.simt.pointer import Pointer
 from pallas_ops._core.simt.ptx import emit
-from pallas_ops._core.simt.registers import Registers
 from pallas_ops._core.simt.scalars import Bool, Float, Int, Scalar, Word
 from pallas_ops._core.simt.sums import Sums, across_lanes
-from pallas_ops._core.simt.warp import mma, shuffle_xor
+from pallas_ops._core.simt.warp import mma, shuffle, shuffle_xor
 
 __all__ = [
     "Bool",
@@ -88,6 +88,7 @@ __all__ = [
     "product_digits",
     "reciprocal",
     "send",
+    "shuffle",
     "shuffle_xor",
     "sqrt",
     "store",

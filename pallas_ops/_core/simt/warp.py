@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
+from pallas_ops._core.card import WARP
 from pallas_ops._core.simt.ptx import emit, vector
-from pallas_ops._core.simt.scalars import Float, Word
+from pallas_ops._core.simt.scalars import Float, Int, Word
 
 _MMA_KINDS = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32"}
 
@@ -16,6 +17,12 @@ def shuffle_xor(value: jax.Array, mask: int) -> jax.Array:
     """The `value` of the lane whose number is this one's XOR `mask`."""
     code = f"shfl.sync.bfly.b32 $0, $1, {mask}, 31, 0xffffffff;"
     return emit("shuffle_xor", code, [value.dtype], value, together=True, mask=mask)[0]
+
+
+def shuffle(value: jax.Array, source: Int, *, width: int) -> jax.Array:
+    """The `value` of lane `source % width`, among the `width` neighbouring lanes that this one belongs to."""
+    code = f"shfl.sync.idx.b32 $0, $1, $2, {(WARP - width) << 8 | 31}, 0xffffffff;"
+    return emit("shuffle", code, [value.dtype], value, source, together=True, width=width)[0]
 
 
 def mma(acc: Sequence[Float], a: Sequence[Word], b: Sequence[Word], dtype: DTypeLike) -> list[jax.Array]:

@@ -169,6 +169,12 @@ def shuffle_xor(block, value, *, mask):
 
 
 @instruction
+def shuffle(block, value, source, *, width):
+    block.active_warps("a shuffle")
+    return [block.each(value)[(block.index & -width) + (source & (width - 1))]]
+
+
+@instruction
 def mma(block, *operands, dtype):
     block.active_warps("mma")
     words = np.stack([block.each(word).view(np.uint32) for word in operands[:-4]])

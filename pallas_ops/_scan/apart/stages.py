@@ -1,0 +1,95 @@
+"""Runs a step that has been taken apart."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Var
+
+from pallas_ops._core.steps.translate import Atom
+from pallas_ops._core.trees import Arrays
+from pallas_ops._scan.apart.body import function_of, variables
+from pallas_ops._scan.apart.split import Counter, Delay, Loop, Split
+
+type RunLoop = Callable[[Loop, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]  # consts, init, xs -> carry, ys
+
+
+@dataclasses.dataclass
+class Run:
+    """One scan. Arrays with a value for each step have time first."""
+
+    split: Split
+    length: int
+    reverse: bool
+    recomputes: bool  # whether the step was under `jax.checkpoint`, as the work outside the loops then is
+    run_loop: RunLoop
+    known: dict[Var, jax.Array] = dataclasses.field(default_factory=dict)
+
+    def __call__(self, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
+        body = self.split.body
+        self.known.update(zip([*body.consts, *body.xs], [*consts, *xs], strict=True))
+        self.known.update((old, x) for old, x in zip(body.carry, init, strict=True) if old in self.split.fixed)
+        carry = list(init)
+        for stage in self.split.stages:
+            if isinstance(stage, Loop):
+                own = stage.body
+                starts = [init[number] for number in stage.carries]
+                finals, ys = self.run_loop(stage, self._once(own.consts), starts, self._each_step(own.xs))
+                self.known.update(zip(own.ys, ys, strict=True))
+                for number, final in zip(stage.carries, finals, strict=True):
+                    carry[number] = final
+            else:
+                start = init[stage.carry]
+                each, final = self._delayed(stage, start) if isinstance(stage, Delay) else self._counted(stage, start)
+                self.known[body.carry[stage.carry]] = each
+                carry[stage.carry] = final
+        return carry, self._each_step(body.ys)
+
+    def _delayed(self, stage: Delay, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The carry before each step, and after the last."""
+        (new,) = self._each_step([self.split.body.new_carry[stage.carry]])
+        if self.reverse:
+            return lax.concatenate([new[1:], lax.expand_dims(start, [0])], 0), new[0]
+        return lax.concatenate([lax.expand_dims(start, [0]), new[:-1]], 0), new[-1]
+
+    def _counted(self, stage: Counter, start: jax.Array) -> tuple[jax.Array, jax.Array]:
+        (increment,) = self._once([stage.increment])
+        counts = jax.vmap(lambda steps: start + steps * increment)(lax.iota(start.dtype, self.length + 1))
+        return counts[-2::-1] if self.reverse else counts[:-1], counts[-1]
+
+    def _compute(self, wanted: Sequence[Var]) -> None:
+        """Adds some variables to `known`. Either they are all fixed, or none is."""
+        body = self.split.body
+        fixed = self.split.fixed
+        missing = [variable for variable in wanted if variable not in self.known]
+        if not missing:
+            return
+        is_fixed = missing[0] in fixed
+        equations = [body.equations[number] for number in body.needed_for(missing, known=self.known)]
+        equations = [equation for equation in equations if (equation.outvars[0] in fixed) == is_fixed]
+        made = {result for equation in equations for result in equation.outvars}
+        inputs = [x for x in variables(atom for equation in equations for atom in equation.invars) if x not in made]
+        function = function_of(inputs, equations, missing)
+        if not is_fixed:
+            self._compute([variable for variable in inputs if variable in fixed])
+            axes = [None if variable in fixed else 0 for variable in inputs]
+            function = jax.vmap(jax.checkpoint(function) if self.recomputes else function, axes)
+        self.known.update(zip(missing, function(*(self.known[variable] for variable in inputs)), strict=True))
+
+    def _once(self, atoms: Sequence[Atom]) -> list[jax.Array]:
+        """The values of some that are the same in every step."""
+        self._compute(variables(atoms))
+        return [self.known[x] if isinstance(x, Var) else jnp.asarray(x.val, x.aval.dtype) for x in atoms]
+
+    def _each_step(self, atoms: Sequence[Atom]) -> list[jax.Array]:
+        changing = [variable for variable in variables(atoms) if variable not in self.split.fixed]
+        self._compute(changing)
+
+        def value(atom: Atom) -> jax.Array:
+            if isinstance(atom, Var) and atom in changing:
+                return self.known[atom]
+            return lax.broadcast(*self._once([atom]), [self.length])
+
+        return list(map(value, atoms))

@@ -1,0 +1,103 @@
+"""`associative_scan`: lax's interface in front of the kernels."""
+
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend import core
+from jax.lax import associative_scan as lax_associative_scan  # by now, since users may put ours in its place
+
+from pallas_ops._core import checks, meshes, scopes
+from pallas_ops._core.options import Implementation
+from pallas_ops._core.request import Request
+from pallas_ops._core.steps.moves import Unsupported
+from pallas_ops._core.trees import Arrays, PyTree
+from pallas_ops._scan.apart.body import Flattener
+from pallas_ops._scan.lanes.kind import Lanes
+from pallas_ops._scan.lanes.segments import Associative
+
+
+def associative_scan[Elements](
+    fn: Callable[[Elements, Elements], Elements],
+    elems: Elements,
+    reverse: bool = False,
+    axis: int = 0,
+    *,
+    implementation: Implementation = None,
+) -> Elements:
+    """`jax.lax.associative_scan`, on the kernels of `scan`.
+
+    The arguments, results and errors are lax's. The kernels apply `fn` once for each element, from first to last. Where
+    the arrays have too few other elements to fill the GPU, they cut `axis` into segments that run side by side.
+
+    Args:
+      implementation: `"mosaic"` for the kernels, `"xla"` for lax, or None for the faster.
+
+    Raises:
+      NotImplementedError: If `"mosaic"` was asked for and the kernels cannot serve the call.
+
+    Example:
+      >>> associative_scan(jnp.maximum, jnp.array([1.0, 3.0, 2.0, 5.0])).tolist()
+      [1.0, 3.0, 3.0, 5.0]
+    """
+    leaves, tree = jax.tree.flatten(elems)
+    arrays = [x for x in leaves if isinstance(x, jax.Array | np.ndarray)]
+    request = Request.of("associative_scan", implementation, [x for x in arrays if isinstance(x, jax.Array)])
+    request = request.limited(checks.shape_limit(*(x.shape for x in arrays)))
+    if not (callable(fn) and checks.is_integer(axis) and len(arrays) == len(leaves) and _have_time(arrays, axis)):
+        request = request.without_kernels("its arrays are empty")  # or else lax has an error for them
+
+    if not request.reason:
+        time_axis = axis % arrays[0].ndim
+        xs = [jnp.moveaxis(x, time_axis, 0) for x in arrays]
+        try:
+            loop, consts = _as_loop(fn, tree, xs, bool(reverse), time_axis)
+            request = loop.screen(request)
+        except Unsupported as lack:
+            request = request.limited(f"the kernels lack {lack}")
+    if request.reason:
+        with scopes.on_xla():
+            return request.on_xla(arrays, lax_associative_scan(fn, elems, reverse, axis))
+
+    # Until it has started, the carry only has to be an element on which `fn` has a finite slope.
+    init = [jnp.zeros((), jnp.int32), *(lax.stop_gradient(x[-1 if reverse else 0]) for x in xs)]
+    with meshes.entered(xs):
+        _, ys = loop.run(request, consts, init, xs)
+    return jax.tree.unflatten(tree, [jnp.moveaxis(y, 0, time_axis) for y in ys])
+
+
+def _have_time(arrays: Sequence[jax.Array | np.ndarray], axis: int) -> bool:
+    """Whether they all have the same steps, and elements. lax counts a negative axis in the first array."""
+    if not arrays or not -arrays[0].ndim <= axis < arrays[0].ndim:
+        return False
+    axis %= arrays[0].ndim
+    return all(x.shape[axis : axis + 1] == (arrays[0].shape[axis],) and 0 not in x.shape for x in arrays)
+
+
+def _as_loop(
+    fn: Callable[[PyTree, PyTree], PyTree], tree: jax.tree_util.PyTreeDef, xs: Arrays, reverse: bool, time_axis: int
+) -> tuple[Lanes, Arrays]:
+    """The loop, and the arrays that `fn` closes over."""
+
+    def step(has_started: jax.Array, totals: Arrays, elements: Arrays) -> Arrays:
+        # `fn` expects the time axis, here with one element.
+        pair = (jax.tree.unflatten(tree, [jnp.expand_dims(x, time_axis) for x in own]) for own in (totals, elements))
+        combined = jax.tree.leaves(fn(*pair))
+        types = [(jnp.shape(y), jnp.result_type(y)) for y in combined]
+        if types != [(jnp.expand_dims(x, time_axis).shape, x.dtype) for x in elements]:
+            raise Unsupported("a function whose results have other shapes or dtypes than its arguments")
+        new = [jnp.where(has_started != 0, y.squeeze(time_axis), x) for y, x in zip(combined, elements, strict=True)]
+        return [jnp.ones_like(has_started), *new, *new]
+
+    length = len(xs[0])
+    types = [core.mapped_aval(length, 0, jax.typeof(x).update(weak_type=False)) for x in xs]
+    flag = ShapedArray((), np.dtype(np.int32))
+    jaxpr = jax.make_jaxpr(step)(flag, types, types)
+    if jaxpr.effects:
+        raise Unsupported("effects, such as printing")
+    flattener = Flattener()
+    body = flattener.body(jaxpr, consts=0, carries=1 + len(xs))
+    return Lanes.of(body, Associative, length, reverse, time_axis), list(flattener.captured.values())

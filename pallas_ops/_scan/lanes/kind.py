@@ -1,0 +1,159 @@
+"""Says which loops are of this kind, how far they should grow, and how their arrays reach the op."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Var, unmapped_aval
+
+from pallas_ops._core import binding
+from pallas_ops._core.card import WARP
+from pallas_ops._core.request import Request
+from pallas_ops._core.steps import translate
+from pallas_ops._core.steps.moves import Unsupported
+from pallas_ops._core.steps.program import Builder
+from pallas_ops._core.trees import Arrays
+from pallas_ops._scan.apart.body import Body, size
+from pallas_ops._scan.lanes import axes
+from pallas_ops._scan.lanes.op import Data, Loop
+from pallas_ops._scan.lanes.step import Inputs, Outputs, Sized, Step
+
+_RENAMINGS = "broadcast_in_dim", "reshape", "squeeze", "transpose"
+
+
+def sized(loop: Body) -> Sized:
+    """The step alone, with no derivative. Raises `Unsupported` if the kernels cannot take it."""
+    builder = Builder()
+    values = {x: translate.new_input(builder, x.aval) for x in (*loop.consts, *loop.carry, *loop.xs) if _is_taken(x)}
+    for equation in loop.equations:
+        if not values.keys() >= {x for x in equation.invars if isinstance(x, Var)}:
+            dtypes = ", ".join(dict.fromkeys(str(x.aval.dtype) for x in equation.invars if not _is_taken(x)))
+            raise Unsupported(f"{dtypes} values, for {translate.where(equation)}")
+        translate.translate_equation(builder, equation, values)
+
+    def numbers(atoms: Sequence[translate.Atom]) -> list[int]:
+        for atom in atoms:
+            translate.kind_of(atom.aval.dtype)
+        return [part.number for atom in atoms for part in translate.parts(translate.read(builder, atom, values))]
+
+    carry, new_carry, ys = map(numbers, (loop.carry, loop.new_carry, loop.ys))
+    found = Sized(builder.program, axes.find(builder.program, ys, carry, zip(carry, new_carry, strict=True)))
+    found.check_limits(carry)
+    return found
+
+
+def _is_taken(atom: translate.Atom) -> bool:
+    return str(atom.aval.dtype) in translate.KINDS
+
+
+@dataclasses.dataclass
+class Judge:
+    """Lets a loop take on the work that it can do without giving up many lanes, or doing it many times over."""
+
+    current: Sized
+
+    def lets_grow(self, loop: Body, grown: Body, joining: Sequence[JaxprEqn], *, is_before: bool) -> bool:
+        if is_before and not self._is_for_each_lane(*joining):
+            return False
+        try:
+            new = sized(grown)
+        except Unsupported:
+            return False
+        old = self.current
+        has_same_lanes = math.prod(new.axes.lanes) == math.prod(old.axes.lanes)
+        # A sum over a short lane, such as over Mamba's states, saves storing every term.
+        is_short_sum = not is_before and len(grown.carry) == len(loop.carry) and _is_short(new)
+        if not ((has_same_lanes or is_short_sum) and _largest(new) <= _largest(old) and _has_every_lane(new, grown)):
+            return False
+        self.current = new
+        return True
+
+    def _is_for_each_lane(self, equation: JaxprEqn) -> bool:
+        """Work on an input that lanes share would be done again by each of them, and a product needs tensor cores."""
+        name = equation.primitive.name
+        result = size(equation.outvars[0])
+        if name == "dot_general" and equation.params["dimension_numbers"][0][0]:
+            return False
+        is_no_reduction = all(size(operand) <= result for operand in equation.invars)
+        return name in _RENAMINGS or (is_no_reduction and result >= math.prod(self.current.axes.lanes))
+
+
+def _is_short(step: Sized) -> bool:
+    return step.least_spread <= WARP and max(step.elements(step.least_spread)) <= 8
+
+
+def _largest(step: Sized) -> int:
+    return max(math.prod(step.program[number].shape) for number in step.axes.roles)
+
+
+def _has_every_lane(step: Sized, loop: Body) -> bool:
+    return all(size(carry) >= math.prod(step.axes.lanes) for carry in loop.carry)
+
+
+# The kernels' arrays are floats and int32. A complex array is two of them, and a mask is integers.
+
+
+def _real_types(types: Sequence[ShapedArray]) -> list[ShapedArray]:
+    def real(t: ShapedArray) -> list[ShapedArray]:
+        if t.dtype == np.complex64:
+            return [t.update(dtype=np.dtype(np.float32), weak_type=False)] * 2
+        return [t.update(dtype=np.dtype(np.int32) if t.dtype == np.bool_ else t.dtype, weak_type=False)]
+
+    return [part for t in types for part in real(t)]
+
+
+def _to_real(arrays: Arrays) -> Arrays:
+    def real(x: jax.Array) -> Arrays:
+        if x.dtype == np.complex64:
+            return [lax.real(x), lax.imag(x)]
+        return [lax.convert_element_type(x, np.int32 if x.dtype == np.bool_ else x.dtype)]
+
+    return [part for x in arrays for part in real(jnp.asarray(x))]
+
+
+def _from_real(arrays: Arrays, types: Sequence[ShapedArray]) -> Arrays:
+    parts = iter(arrays)
+    return [
+        lax.complex(next(parts), next(parts)) if t.dtype == np.complex64 else next(parts).astype(t.dtype) for t in types
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Lanes:
+    """One loop, as an op."""
+
+    op: Loop
+    inputs: Inputs[ShapedArray]  # of one step, as the user has them
+    outputs: Outputs[ShapedArray]
+
+    @classmethod
+    def of(cls, loop: Body, make: type[Loop], length: int, reverse: bool, time_axis: int) -> "Lanes":
+        """Raises `Unsupported` if the kernels cannot take it."""
+        inputs = Inputs(loop.consts, loop.carry, loop.xs).map(lambda x: x.aval)
+        outputs = Outputs(loop.carry, loop.ys).map(lambda y: y.aval)
+
+        def on_real_arrays(real: Inputs[jax.Array]) -> Outputs[jax.Array]:
+            results = loop.function(*Inputs._make(map(_from_real, real, inputs)).flat)
+            return Outputs._make(map(_to_real, Outputs.of(results, len(loop.carry))))
+
+        step = Step.trace(on_real_arrays, Inputs._make(map(_real_types, inputs)))
+        return cls(make(step, length, reverse, time_axis), inputs, outputs)
+
+    def screen(self, request: Request) -> Request:
+        consts, carry, xs = map(_real_types, self.inputs)
+        xs = [unmapped_aval(self.op.length, self.op.time_in(t.ndim), t) for t in xs]
+        return binding.screen(request, self.op, Data(carry, xs), consts)
+
+    def run(self, request: Request, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
+        """Time comes first. The op has it where the user's arrays lie, so XLA cancels these transposes."""
+        op = self.op
+        placed = [jnp.moveaxis(x, 0, op.time_in(x.ndim - 1)) for x in _to_real(xs)]
+        results = binding.run(request, op, Data(_to_real(init), placed), _to_real(consts))
+        carry, ys = Outputs.of(results, len(op.step.outputs.carry))
+        ys = [jnp.moveaxis(y, op.time_in(y.ndim - 1), 0) for y in ys]
+        return _from_real(carry, self.outputs.carry), _from_real(ys, self.outputs.ys)
