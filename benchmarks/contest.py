@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -57,9 +58,10 @@ class Program:
     def first_results(self, sets: list[PyTree]) -> list[jax.Array]:
         return jax.tree.leaves(self.compiled(sets[: self.copies])[0])
 
-    def time_us(self, sets: list[PyTree]) -> float:
+    def time_us(self, sets: list[PyTree], few_repeats: bool = False) -> float:
         own = sets[: self.copies]
-        return timing.median_us(lambda: self.compiled(own), jax.block_until_ready) / self.copies
+        timer = timing.few_repeats_us if few_repeats else timing.median_us
+        return timer(lambda: self.compiled(own), jax.block_until_ready) / self.copies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,14 +70,21 @@ class Contest(Case):
 
     rounds: ClassVar[int] = 1  # Contenders that are close take several turns each, and the median counts.
     warmed: ClassVar[tuple[str, ...]] = ()  # the contenders that can take seconds over their first run
+    few_repeats: ClassVar[bool] = False  # of a call that takes long
 
     @abc.abstractmethod
     def entries(self) -> list[Entry]:
-        """What is timed."""
+        """What is timed. If a contender has several entries for one part, the fastest counts."""
 
     def bound(self) -> float:
         """On the relative error of each result. XLA's float32 products are TF32."""
+        if self.has_spikes():
+            return 5e-2
         return 2e-3 if self.dtype == "float32" else 2e-2
+
+    def has_spikes(self) -> bool:
+        """Rounding flips a few of millions of spikes, so no single element can be checked."""
+        return False
 
     def weigh(self, entry: Entry, program: Program) -> dict[str, float]:
         """Any figures of the program's memory. The largest over a contender's parts is recorded."""
@@ -130,12 +139,13 @@ class _Heat:
         references = [self.singles.get(reference, self.programs[reference]) for reference in entry.expected]
         want = [array for program in references for array in program.first_results(sets)]
         deviations = self.comparers[entry](tuple(self.programs[entry].first_results(sets)), tuple(want))
-        return max(values.checked_error([of_array], self.contest.bound()) for of_array in deviations)
+        bound = self.contest.bound()
+        return max(values.checked_error([own], bound, norm_only=self.contest.has_spikes()) for own in deviations)
 
     def _time_us(self, entry: Entry, sets: list[PyTree]) -> float:
         if entry.may_be_slow and (once := self.singles[entry].time_us(sets)) > timing.SLOW_US:
             return once
-        return self.programs[entry].time_us(sets)
+        return self.programs[entry].time_us(sets, self.contest.few_repeats)
 
     def measure(self) -> Row:
         copies = max(entry.copies for entry in self.timed)
@@ -147,5 +157,6 @@ class _Heat:
         for entry in self.timed * self.contest.rounds:
             times[entry].append(self._time_us(entry, sets[entry.inputs]))
         for entry, samples in times.items():
-            self.row.record(entry.contender, **{entry.part: statistics.median(samples)})
+            least = self.row.figures.setdefault(entry.part, {})
+            least[entry.contender] = min(statistics.median(samples), least.get(entry.contender, math.inf))
         return self.row

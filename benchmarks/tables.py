@@ -15,7 +15,7 @@ _FIGURES = {  # each one's heading, and its unit
     "scratch_bytes": ("Scratch MB", 1e6),
     "scratch_over_input": ("Scratch / input", 1),
     "compile_s": ("Compile, s", 1),
-    "lower_s": ("Of it, tracing and lowering", 1),
+    "lower_s": ("Tracing and lowering, s", 1),
 }
 
 

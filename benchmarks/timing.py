@@ -1,4 +1,4 @@
-"""How JAX and PyTorch programs are timed. All times are medians, in microseconds."""
+"""How JAX and PyTorch programs are timed. All times are in microseconds."""
 
 import math
 import statistics
@@ -17,6 +17,7 @@ _SAMPLES = 5
 _SAMPLE_SECONDS = 0.006  # at least, and up to twice this
 _CALL_US = 800  # A jitted call must last several times its dispatch, which can cost over 100 µs.
 _MAX_COPIES = 16
+_LONG_SECONDS = 0.02  # Dispatch and the wait are about 1% of a call this long.
 
 
 def repeats_adding(duration: float, seconds: Callable[[int], float]) -> int:
@@ -49,6 +50,18 @@ def median_us[T](enqueue: Callable[[], T], wait: Callable[[T], object]) -> float
 
     extra = repeats_adding(_SAMPLE_SECONDS, queue_of)
     return slope_us(queue_of, extra, _SAMPLES if extra > 1 else 3)
+
+
+def few_repeats_us[T](enqueue: Callable[[], T], wait: Callable[[T], object]) -> float:
+    """`median_us`, but a long call runs only three times, and the fastest counts."""
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        wait(enqueue())
+        return time.perf_counter() - start
+
+    least = min(seconds() for _ in range(3))
+    return least * 1e6 if least > _LONG_SECONDS else median_us(enqueue, wait)
 
 
 def copies_for(expected_us: float) -> int:

@@ -34,7 +34,10 @@ def _noise() -> jax.Array:
 def _drawer(like: jax.ShapeDtypeStruct) -> Compiled:
     def draw(noise: jax.Array, start: jax.Array, scale: jax.Array) -> jax.Array:
         index = (jax.lax.iota(np.uint32, like.size) + start) % _NOISE_SIZE
-        return (noise[index] * scale).reshape(like.shape).astype(like.dtype)
+        drawn = noise[index]
+        if jnp.issubdtype(like.dtype, jnp.complexfloating):
+            drawn = jax.lax.complex(drawn, noise[_NOISE_SIZE - 1 - index])
+        return (drawn * scale).reshape(like.shape).astype(like.dtype)
 
     noise = jax.ShapeDtypeStruct((_NOISE_SIZE,), np.float32)
     return compiling.untuned(jax.jit(draw).lower(noise, np.uint32(0), np.float32(1)))
@@ -61,9 +64,9 @@ class Inputs:
 
 
 def _deviations(got: jax.Array, want: jax.Array) -> jax.Array:
-    want = want.astype(jnp.float32)
-    arrays = got.astype(jnp.float32) - want, want
-    return jnp.stack([*(jnp.sum(x**2) for x in arrays), *(jnp.max(jnp.abs(x)) for x in arrays)])
+    want = want.astype(jnp.promote_types(want.dtype, jnp.float32))
+    magnitudes = jnp.abs(got.astype(want.dtype) - want), jnp.abs(want)
+    return jnp.stack([*(jnp.sum(x**2) for x in magnitudes), *map(jnp.max, magnitudes)])
 
 
 @functools.cache
@@ -75,13 +78,13 @@ def comparer(got: PyTree, want: PyTree) -> Compiled:
     return compiling.untuned(jax.jit(functools.partial(jax.tree.map, _deviations)).lower(got, want))
 
 
-def checked_error(deviations: Sequence[jax.Array], bound: float) -> float:
+def checked_error(deviations: Sequence[jax.Array], bound: float, *, norm_only: bool = False) -> float:
     """‖got − want‖ / ‖want‖ over some arrays together. Raises if it, or any element, is too far off."""
     squared_errors, squares, largest_errors, largest = np.array(jax.device_get(deviations), np.float64).T
     error = float(np.sqrt(squared_errors.sum() / np.maximum(squares.sum(), 1e-60)))
     if not error <= bound:
         raise AssertionError(f"wrong values: a relative error of {error:.3g} exceeds {bound}")
     worst = np.max(largest_errors / np.maximum(largest, 1e-30))
-    if not worst <= _ELEMENT_BOUNDS * bound:
+    if not (norm_only or worst <= _ELEMENT_BOUNDS * bound):
         raise AssertionError(f"wrong values: an element is off by {worst:.3g} of its array's largest")
     return error

@@ -1,7 +1,7 @@
-"""Turns an NNX model and its loss into a pure training step. Nothing here runs on a device."""
+"""Turns a model and its loss into a pure training step. Nothing here runs on a device."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypedDict
 
 import jax
@@ -63,6 +63,28 @@ def training[M: nnx.Module](
 
     arrays = [np.zeros(x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else np.asarray(x) for x in leaves]
     return Training(step, arrays, batches)
+
+
+def drawn(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+    """Matrices, or stacks of them, with the usual scale."""
+    rng = np.random.default_rng(0)
+    return {name: rng.standard_normal(s, np.float32) * np.float32(s[-2] ** -0.5) for name, s in shapes.items()}
+
+
+def plain_training(
+    parameters: PyTree, loss: Callable[[PyTree, PyTree], jax.Array], batches: list[PyTree], *, learning_rate: float
+) -> Training:
+    """Trains a pure function with optax's AdamW."""
+    tx = optax.adamw(learning_rate)
+
+    def step(state: PyTree, batch: PyTree) -> tuple[PyTree, jax.Array]:
+        parameters, moments = state
+        value, grads = jax.value_and_grad(loss)(parameters, batch)
+        updates, moments = tx.update(grads, moments, parameters)
+        return (optax.apply_updates(parameters, updates), moments), value
+
+    moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(tx.init, parameters))
+    return Training(step, (parameters, moments), batches)
 
 
 def tinted_images(batch: int, size: int, dtype: str) -> list[tuple[np.ndarray, np.ndarray]]:

@@ -4,21 +4,26 @@ import dataclasses
 import importlib
 import itertools
 import math
+import time
 from collections.abc import Mapping, Sequence
 
 import jax
+from jax.stages import Compiled
 
 from benchmarks import compiling, timing
 from benchmarks.case import Case, Prepared, workloads
 from benchmarks.models import HOISTED, Training
 from benchmarks.rows import EDITED, OURS, Row
 
-CURVE_STEPS = 20
+_CURVE_STEPS, _FEW_STEPS = 20, 6
 
 
 @dataclasses.dataclass(frozen=True)
 class Model(Case):
-    """Each side compiles in a process of its own, and so gains nothing from another's autotuning."""
+    """If `alone`, each side compiles in a process of its own, and so gains nothing from another's autotuning.
+
+    If not, it is measured as quickly as can be: it compiles beside other cases, and trains for only a few steps.
+    """
 
     module: str  # in `benchmarks.models`. It needs Flax, so only workers import it. Its builder has the row's name.
     sizes: Mapping[str, int | list[int]]
@@ -35,11 +40,21 @@ class Model(Case):
     def prepare(self) -> Prepared:
         builder = getattr(importlib.import_module(f"benchmarks.models.{self.module}"), self.workload.replace("-", "_"))
         training = builder(self.side, self.dtype, **self.sizes)
-        return Prepared(lambda: self._measure(training))
+        jitted = jax.jit(training.step, donate_argnums=0)
 
-    def _measure(self, training: Training) -> Row:
-        jax.jit(lambda x: x + 1)(0.0)  # so that the time does not include XLA's start-up
-        step, seconds = compiling.timed(jax.jit(training.step, donate_argnums=0), training.state, training.batches[0])
+        def compile_and_measure() -> Row:
+            jax.jit(lambda x: x + 1)(0.0)  # so that the time does not include XLA's start-up
+            return self._measure(training, *compiling.timed(jitted, training.state, training.batches[0]))
+
+        if self.alone:
+            return Prepared(compile_and_measure)
+        start = time.perf_counter()
+        lowered = jitted.lower(training.state, training.batches[0])
+        seconds = {"lower_s": time.perf_counter() - start}
+        step = compiling.tuned(lowered)
+        return Prepared(lambda: self._measure(training, step, seconds))
+
+    def _measure(self, training: Training, step: Compiled, seconds: Mapping[str, float]) -> Row:
         state, batches = jax.block_until_ready(jax.device_put((training.state, training.batches)))
         stream = itertools.cycle(batches)
         losses = []
@@ -50,11 +65,13 @@ class Model(Case):
             losses.append(loss)
             return loss
 
-        step_us = timing.median_us(advance, jax.block_until_ready)
-        while len(losses) < CURVE_STEPS:
+        timer = timing.median_us if self.alone else timing.few_repeats_us
+        steps = _CURVE_STEPS if self.alone else _FEW_STEPS
+        step_us = timer(advance, jax.block_until_ready)
+        while len(losses) < steps:
             advance()
-        curve = [float(loss) for loss in losses[:CURVE_STEPS]]
-        before = curve[(CURVE_STEPS - 1) % len(batches)]  # on the last step's batch
+        curve = [float(loss) for loss in losses[:steps]]
+        before = curve[(steps - 1) % len(batches)]  # on the last step's batch
         if not (all(map(math.isfinite, curve)) and curve[-1] < before):
             raise AssertionError(f"{self.side} does not train: its losses are {curve}")
         peak = compiling.memory_bytes(step, "argument", "output", "temp") - compiling.memory_bytes(step, "alias")
@@ -64,10 +81,10 @@ class Model(Case):
         return row
 
 
-def _model(name: str, title: str, module: str, *baselines: str) -> Model:
+def _model(name: str, title: str, module: str, *baselines: str, alone: bool = True) -> Model:
     workload, dtype = name.split("/")
     sizes = workloads("models")[name]
-    return Model(workload, dtype, module, sizes, baselines, headline=f"Training {title}", alone=True)
+    return Model(workload, dtype, module, sizes, baselines, headline=f"Training {title}", alone=alone)
 
 
 TABLES = {
@@ -85,5 +102,8 @@ TABLES = {
     "unmodified_models": [
         _model("keras-mobilenet/bfloat16", "Keras's MobileNet", "unmodified", "the unmodified model", EDITED),
         _model("equinox-convmixer/float32", "an Equinox ConvMixer", "unmodified", "the unmodified model", EDITED),
+    ],
+    "language_models": [
+        _model("mamba/bfloat16", "Mamba-1", "language", "lax.associative_scan", alone=False),
     ],
 }

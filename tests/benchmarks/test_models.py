@@ -19,6 +19,7 @@ SMALL = {
     "convnext/float32": {"batch": 2, "size": 16, "widths": (4, 8), "depths": (1, 0)},
     "mednext/bfloat16": {"batch": 1, "size": 4, "widths": (4,)},
     "equinox-convmixer/float32": {"batch": 2, "size": 6, "width": 4, "depth": 1},
+    "mamba/bfloat16": {"batch": 2, "time": 6, "width": 16, "layers": 2},
 }
 
 

@@ -43,6 +43,17 @@ def test_waiting_for_a_turn_is_no_compile_time(monkeypatch):
     assert 0 < Program(Entry("any", jnp.negative, Inputs(Normal((2,), "float32"))), 1).compile_s < 500
 
 
+def test_a_long_call_runs_three_times_and_the_fastest_counts(monkeypatch):
+    durations = [0.9, 0.5, 0.6]
+    clock = [0.0]
+
+    def wait(_):
+        clock[0] += durations.pop()
+
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
+    assert timing.few_repeats_us(lambda: None, wait) == pytest.approx(5e5) and not durations
+
+
 def test_stalls_do_not_make_a_time_negative():
     stalls = iter([0, 1, 0, 1, 0, 1])
     assert timing.slope_us(lambda repeats: 1e-3 * repeats + next(stalls, 0), 4, 3) == pytest.approx(1000)
