@@ -86,3 +86,41 @@ def mamba(side: str, dtype: str, *, batch: int, time: int, width: int, layers: i
     }
     parameters, loss = _model(layer, shapes, dtype, layers, width)
     return plain_training(parameters, loss, _texts(batch, time), learning_rate=1e-4)
+
+
+def griffin(side: str, dtype: str, *, batch: int, time: int, width: int, layers: int) -> Training:
+    """Every layer is a recurrent block and a gated MLP. Ours is the `lax.scan` version, under `accelerate`."""
+
+    def step(h: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        decay, value = inputs
+        h = decay * h + value
+        return h, h.astype(dtype)
+
+    def rglru(x: jax.Array, weights: Weights) -> jax.Array:
+        recurrence_gate, input_gate = jnp.split(jax.nn.sigmoid(_dense(x, weights["gates"])), 2, -1)
+        decays = jnp.exp(-8 * jax.nn.softplus(weights["rates"] - 4)[None] * recurrence_gate)
+        values = (jnp.sqrt(1.001 - decays**2) * input_gate * x).astype(dtype)
+        if side == "lax.associative_scan":
+            states = _steps.linear_states(partial(lax.associative_scan, axis=1), decays, values.astype(jnp.float32))
+            return states.astype(dtype)
+        _, states = lax.scan(step, jnp.zeros((batch, width)), (decays.swapaxes(0, 1), values.swapaxes(0, 1)))
+        return states.swapaxes(0, 1)
+
+    def layer(residual: jax.Array, weights: Weights) -> jax.Array:
+        x, gate = jnp.split(_dense(_normalised(residual), weights["in"]), 2, -1)
+        residual += _dense(rglru(_convolved(x, weights["taps"]), weights) * jax.nn.gelu(gate), weights["out"])
+        x, gate = jnp.split(_dense(_normalised(residual), weights["up"]), 2, -1)
+        return residual + _dense(x * jax.nn.gelu(gate), weights["down"])
+
+    shapes: Shapes = {
+        "in": (width, 2 * width),
+        "taps": (_TAPS, width),
+        "gates": (width, 2 * width),
+        "rates": (1, width),
+        "out": (width, width),
+        "up": (width, 6 * width),
+        "down": (3 * width, width),
+    }
+    parameters, loss = _model(layer, shapes, dtype, layers, width)
+    loss = pallas_ops.accelerate(loss) if side == OURS else loss
+    return plain_training(parameters, loss, _texts(batch, time), learning_rate=1e-4)

@@ -16,7 +16,7 @@ from jax import lax
 import pallas_ops
 from benchmarks.models import HOISTED, Training
 from benchmarks.models.training import Options, cross_entropy, initialised, training
-from benchmarks.rows import OURS
+from benchmarks.rows import EDITED, OURS
 from benchmarks.suites._recurrent import scan
 from pallas_ops import convert
 from pallas_ops._core.trees import PyTree
@@ -25,6 +25,7 @@ _LAYERS, _WORDS, _TAGS = 2, 10_000, 17
 _OBSERVATION, _ACTIONS, _MINIBATCHES, _EPISODE_STEPS = 32, 8, 4, 50
 _MELS, _PHONES = 80, 40
 _UNROLL = 8
+_agent = functools.partial(training, learning_rate=2.5e-4, max_grad_norm=0.5)
 
 type Cell = nnx.GRUCell | nnx.OptimizedLSTMCell
 type Draw = Callable[[np.random.Generator], tuple[np.ndarray, np.ndarray]]
@@ -176,23 +177,21 @@ class ActorCritic(nnx.Module):
         return jnp.mean(0.25 * (values - batch["returns"]) ** 2 - gain - 0.01 * entropy)
 
 
-def ppo(side: str, dtype: str, *, seeds: int, batch: int, time: int, hidden: int) -> Training:
-    """One epoch over a recorded rollout, in minibatches of `batch` environments, for every seed at once."""
-    make = functools.partial(ActorCritic, hidden, side, dtype)
-    train = functools.partial(training, ours=side == OURS, learning_rate=2.5e-4, max_grad_norm=0.5)
-    agents = [train(initialised(make, seed), ActorCritic.loss, []) for seed in range(seeds)]
+def _ppo(agents: list[Training], minibatches: int, batch: int, time: int, hidden: int) -> Training:
+    """One pass over a recorded rollout, in minibatches of `batch` environments, for every seed's agent at once."""
+    seeds = len(agents)
 
     def step(state: PyTree, rollout: PyTree) -> tuple[PyTree, jax.Array]:
         state, losses = jax.vmap(functools.partial(lax.scan, agents[0].step))(state, rollout)
         return state, losses.mean()
 
     rng = np.random.default_rng(1)
-    shape = (seeds, _MINIBATCHES, time, batch)
+    shape = (seeds, minibatches, time, batch)
     observations = rng.standard_normal((*shape, _OBSERVATION), np.float32)
     actions = rng.integers(_ACTIONS, size=shape, dtype=np.int32)
     previous = np.roll(observations, 1, axis=2)  # What is rewarded was seen a step earlier.
     rollout = {
-        "carry": np.zeros((seeds, _MINIBATCHES, batch, hidden), np.float32),
+        "carry": np.zeros((seeds, minibatches, batch, hidden), np.float32),
         "observations": observations,
         "resets": rng.random(shape) < 1 / _EPISODE_STEPS,
         "actions": actions,
@@ -202,3 +201,17 @@ def ppo(side: str, dtype: str, *, seeds: int, batch: int, time: int, hidden: int
     }
     state = [np.stack(leaves) for leaves in zip(*(agent.state for agent in agents), strict=True)]
     return Training(step, state, [rollout])
+
+
+def ppo(side: str, dtype: str, *, seeds: int, batch: int, time: int, hidden: int) -> Training:
+    make = functools.partial(ActorCritic, hidden, side, dtype)
+    agents = [_agent(initialised(make, seed), ActorCritic.loss, [], ours=side == OURS) for seed in range(seeds)]
+    return _ppo(agents, _MINIBATCHES, batch, time, hidden)
+
+
+def flax_ppo(side: str, dtype: str, *, seeds: int, minibatches: int, batch: int, time: int, hidden: int) -> Training:
+    """Ours is the scanned cell under `accelerate`, and the edited model calls `gru`. Every side keeps optax."""
+    make = functools.partial(ActorCritic, hidden, OURS if side == EDITED else "a scanned cell", dtype)
+    loss = pallas_ops.accelerate(ActorCritic.loss) if side == OURS else ActorCritic.loss
+    agents = [_agent(initialised(make, seed), loss, [], ours=False) for seed in range(seeds)]
+    return _ppo(agents, minibatches, batch, time, hidden)

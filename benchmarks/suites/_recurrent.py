@@ -68,7 +68,12 @@ def _lstm_step(state: tuple[jax.Array, jax.Array], a: jax.Array, product: Produc
 
 
 def scan(
-    *args: PyTree, unroll: int = 1, precision: str | None = None, resets: jax.Array | None = None, reverse: bool = False
+    *args: PyTree,
+    unroll: int = 1,
+    precision: str | None = None,
+    resets: jax.Array | None = None,
+    reverse: bool = False,
+    loop: Callable[..., tuple[PyTree, jax.Array]] = lax.scan,
 ) -> tuple[PyTree, jax.Array]:
     """A `lax.scan` as it is usually written, all in one dtype, with the input projection hoisted out."""
     x, kernel, recurrent_kernel, bias, recurrent_bias, start = args
@@ -80,7 +85,7 @@ def scan(
         return cell(state, gates, lambda h: jnp.dot(h, recurrent_kernel, precision=precision) + recurrent_bias[None])
 
     gates = jnp.dot(x, kernel, precision=precision) + bias[None, None]
-    return lax.scan(step, start, (gates, resets), unroll=unroll, reverse=reverse)
+    return loop(step, start, (gates, resets), unroll=unroll, reverse=reverse)
 
 
 def exact(*args: PyTree) -> tuple[PyTree, jax.Array]:

@@ -166,3 +166,32 @@ def lru(sizes: Sizes) -> Recurrence:
 
     xs = dataclasses.replace(sizes.sequence(), dtype="complex64")
     return Recurrence(step, (sizes.parameter(),) * 2, sizes.state(dtype="complex64"), xs, associative)
+
+
+def _product(value: jax.Array, matrix: jax.Array, like: jax.Array) -> jax.Array:
+    """In the sequence's dtype, as mixed-precision training has it."""
+    return value.astype(like.dtype) @ matrix.astype(like.dtype)
+
+
+def elman(sizes: Sizes) -> Recurrence:
+    def step(u: jax.Array, h: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        h = jnp.tanh(_widened(x) + _product(h, u, x))
+        return h, h.astype(x.dtype)
+
+    u = sizes.parameter(sizes.channels, scale=sizes.channels**-0.5)
+    return Recurrence(step, u, sizes.state(), sizes.sequence())
+
+
+def spiking_cell(sizes: Sizes) -> Recurrence:
+    """Each spike raises its neuron's threshold for a while."""
+
+    def step(u: jax.Array, carry: PyTree, x: jax.Array) -> tuple[PyTree, jax.Array]:
+        v, adaptation, z = carry
+        v = 0.9 * v + x + _product(z, u, x) - z
+        adaptation = 0.95 * adaptation + z
+        z = spike(v - 1 - 0.1 * adaptation)
+        return (v, adaptation, z), z.astype(x.dtype)
+
+    # The coupling is weak, so that a spike which rounding flips dies out, and does not change its whole row.
+    u = sizes.parameter(sizes.channels, scale=0.03 * sizes.channels**-0.5)
+    return Recurrence(step, u, (sizes.state(),) * 3, sizes.sequence(), has_spikes=True)

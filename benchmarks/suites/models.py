@@ -105,5 +105,10 @@ TABLES = {
     ],
     "language_models": [
         _model("mamba/bfloat16", "Mamba-1", "language", "lax.associative_scan", alone=False),
+        _model("griffin/bfloat16", "Griffin", "language", "lax.scan", "lax.associative_scan", alone=False),
+    ],
+    "scanned_models": [
+        _model("spiking/float32", "a spiking network", "spiking", "the unmodified model", alone=False),
+        _model("flax-ppo/float32", "PPO under `accelerate`", "recurrent", "the unmodified model", EDITED, alone=False),
     ],
 }

@@ -12,9 +12,9 @@ from jax import lax
 import pallas_ops
 from benchmarks import compiling, timing
 from benchmarks.case import Case, workloads
-from benchmarks.contest import Contest, Entry, Function, Program, with_gradients
+from benchmarks.contest import DTYPES, Contest, Entry, Function, Program, with_gradients
 from benchmarks.rows import OURS
-from benchmarks.suites import _steps
+from benchmarks.suites import _recurrent, _steps, recurrent
 from benchmarks.suites._steps import Recurrence, Sizes
 from benchmarks.values import Inputs
 from pallas_ops._core.trees import PyTree
@@ -115,6 +115,23 @@ class TypicalLoop(Loop):
         return {"scratch_bytes": compiling.memory_bytes(single.compiled, "temp")}
 
 
+@dataclasses.dataclass(frozen=True)
+class WrittenOut(Contest):
+    """A GRU or an LSTM as a step of `pallas_ops.scan`, beside the op that is built in. The variant is the cell."""
+
+    sizes: _recurrent.Sizes
+    rounds = 3
+
+    def describe(self) -> str:
+        return str(self.sizes)
+
+    def entries(self) -> list[Entry]:
+        inputs = Inputs(*self.sizes.arguments(self.variant, self.dtype))
+        built_in = Entry("the built-in op", with_gradients(_recurrent.ours), inputs, self.sizes.copies())
+        layer = with_gradients(partial(_recurrent.scan, loop=pallas_ops.scan))
+        return [Entry(OURS, layer, inputs, built_in.copies, expected=[built_in]), built_in]
+
+
 def _typical(name: str, build: Callable[[Sizes], Recurrence], headline: str, is_associative: bool = False) -> Loop:
     sizes = Sizes(**workloads("scan")[name])
     return TypicalLoop(name, sizes.dtype, build, sizes, is_associative, headline=headline)
@@ -147,7 +164,18 @@ _SWEEP = {  # the lengths for each number of lanes
     10_000: (2, 100, 10_000),
     1_000_000: (2, 10, 100),
 }
+_IN_FLOAT32 = ("long-h64", "rl-h128", "max-h1024")  # of the GRU's workloads, which all run in bfloat16
 TABLES = {
     "scan_lanes": [*_LANES, *(_batch_major(case) for case in _LANES if case.sizes.batch > 1)],
     "scan_sweep": [_point(lanes, time) for lanes, times in _SWEEP.items() for time in times],
+    "scan_cells": [
+        _typical("elman", _steps.elman, "`scan`, with a matrix product"),
+        _typical("spiking-cell", _steps.spiking_cell, "`scan`, with a matrix product"),
+    ],
+    "scan_built_in": [
+        WrittenOut(name, dtype, sizes, variant=cell)
+        for cell in ("gru", "lstm")
+        for name, sizes in recurrent.SIZES.items()
+        for dtype in (DTYPES if name in _IN_FLOAT32 else DTYPES[:1])
+    ],
 }

@@ -19,12 +19,13 @@ SMALL = {
     "convnext/float32": {"batch": 2, "size": 16, "widths": (4, 8), "depths": (1, 0)},
     "mednext/bfloat16": {"batch": 1, "size": 4, "widths": (4,)},
     "equinox-convmixer/float32": {"batch": 2, "size": 6, "width": 4, "depth": 1},
-    "mamba/bfloat16": {"batch": 2, "time": 6, "width": 16, "layers": 2},
+    "spiking/float32": {"batch": 4, "time": 30, "inputs": 20, "hidden": 16},
+    "flax-ppo/float32": {"seeds": 2, "minibatches": 2, "batch": 3, "time": 9, "hidden": 8},
 }
 
 
-def measured(name, sizes):
-    case = dataclasses.replace(MODELS[name], sizes=sizes)
+def measured(name, sizes, **changes):
+    case = dataclasses.replace(MODELS[name], sizes=sizes, **changes)
     row = case.row()
     for side in case.sides():
         row.add(side.prepare().measure())
@@ -39,6 +40,15 @@ def measured(name, sizes):
 def test_all_sides_have_the_same_loss_curve(name, monkeypatch):
     monkeypatch.setattr(recurrent, "_UNROLL", 1)
     assert measured(name, SMALL[name]).loss_gap() < (1e-3 if name.endswith("float32") else 2e-2)
+
+
+@pytest.mark.parametrize("name", ["mamba/bfloat16", "griffin/bfloat16"])
+@pytest.mark.slow
+def test_a_language_models_loops_agree_in_float32(name):
+    """In so few steps a tiny model's loss moves too little for bfloat16 to tell."""
+    with jax.default_matmul_precision("highest"):
+        row = measured(name, {"batch": 2, "time": 6, "width": 16, "layers": 2}, dtype="float32")
+    assert row.loss_gap() < 1e-3
 
 
 def test_the_keras_model_trains_alike(monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import tables, timing
 from benchmarks.rows import OURS
-from benchmarks.suites import scan
+from benchmarks.suites import _recurrent, scan
 from tests.support.accuracy import assert_close
 
 CASES = {case.row().stem: case for cases in scan.TABLES.values() for case in cases}
@@ -30,7 +30,7 @@ def check_row(case, peers):
     row = case.prepare().measure()
     case.summarise(row)
     assert set(row.figures["us"]) == {OURS, *peers} and (row.speedup is None) == (not peers)
-    assert row.ours("error") < (2e-2 if case.dtype == "bfloat16" else 1e-4)
+    assert row.ours("error") < (1e-4 if (case.dtype, jax.default_backend()) == ("float32", "cpu") else case.bound())
     assert row.stem in tables.of_rows([row])
 
 
@@ -44,6 +44,8 @@ def check_row(case, peers):
         ("mamba/batch-major", set()),
         ("lru/batch-major", set()),
         ("l100-t10", {scan.SCAN}),
+        ("elman", SCANS),
+        ("spiking-cell", SCANS),
     ],
 )
 @pytest.mark.slow
@@ -59,3 +61,9 @@ def test_the_associative_peer_is_the_same_recurrence(stem):
     entries = {entry.contender: entry for entry in case.entries()}
     arguments = entries[OURS].inputs.make(0)
     assert_close(*(jax.jit(entries[who].function)(*arguments) for who in (scan.ASSOCIATIVE, scan.SCAN)), 1e-5)
+
+
+@pytest.mark.slow
+def test_a_cell_written_as_a_step_matches_the_built_in_op():
+    case = dataclasses.replace(CASES["rl-h128/lstm"], sizes=_recurrent.Sizes(2, 9, 3, 4))
+    check_row(case, {"the built-in op"})
