@@ -95,3 +95,14 @@ def torch_us(calls: Sequence[Callable[[], object]]) -> float:
             call()
         graph.capture_end()
     return median_us(graph.replay, lambda _: torch.cuda.synchronize()) / len(calls)
+
+
+def torch_eager_us(call: Callable[[], object]) -> float:
+    """For a call that copies from the host, which a CUDA graph cannot capture."""
+    import torch
+
+    call()
+    torch.cuda.synchronize()
+    if Turns.are_taken:  # This run was for autotuning.
+        return math.nan
+    return median_us(call, lambda _: torch.cuda.synchronize())

@@ -195,3 +195,13 @@ def spiking_cell(sizes: Sizes) -> Recurrence:
     # The coupling is weak, so that a spike which rounding flips dies out, and does not change its whole row.
     u = sizes.parameter(sizes.channels, scale=0.03 * sizes.channels**-0.5)
     return Recurrence(step, u, (sizes.state(),) * 3, sizes.sequence(), has_spikes=True)
+
+
+def crf(sizes: Sizes) -> Recurrence:
+    """The forward algorithm, with a channel for each tag."""
+
+    def step(transitions: jax.Array, alpha: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        alpha = jax.nn.logsumexp(alpha[:, :, None] + transitions[None], 1) + x
+        return alpha, alpha
+
+    return Recurrence(step, sizes.parameter(sizes.channels), sizes.state(), sizes.sequence())

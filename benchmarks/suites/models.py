@@ -110,5 +110,6 @@ TABLES = {
     "scanned_models": [
         _model("spiking/float32", "a spiking network", "spiking", "the unmodified model", alone=False),
         _model("flax-ppo/float32", "PPO under `accelerate`", "recurrent", "the unmodified model", EDITED, alone=False),
+        _model("ctc-speech/bfloat16", "LSTMs with CTC", "speech", "the unmodified model", alone=False),
     ],
 }

@@ -7,22 +7,24 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax import lax
 
 import pallas_ops
 from benchmarks import compiling, timing
 from benchmarks.case import Case, workloads
 from benchmarks.contest import DTYPES, Contest, Entry, Function, Program, with_gradients
-from benchmarks.rows import OURS
+from benchmarks.rows import OURS, Row
 from benchmarks.suites import _recurrent, _steps, recurrent
 from benchmarks.suites._steps import Recurrence, Sizes
-from benchmarks.values import Inputs
+from benchmarks.values import Inputs, Normal
 from pallas_ops._core.trees import PyTree
 
 SCAN, CHECKPOINTED, ASSOCIATIVE = "lax.scan", "checkpointed lax.scan", "lax.associative_scan"
 _UNROLLS = (8, 16)
 _EXPONENTIALS_PER_US = 3.7e6  # on an H100
-_OUR_STEP_US, _PEER_STEP_US = 0.05, 4.0  # roughly, the latency of a step, forward and backward
+_OUR_STEP_US, _ROW_STEP_US, _PEER_STEP_US = 0.05, 0.5, 4.0  # roughly, the latency of a step, forward and backward
 
 
 def _checkpointed_scan(step: Function, start: PyTree, xs: PyTree, unroll: int) -> PyTree:
@@ -132,6 +134,60 @@ class WrittenOut(Contest):
         return [Entry(OURS, layer, inputs, built_in.copies, expected=[built_in]), built_in]
 
 
+@dataclasses.dataclass(frozen=True)
+class Ctc(Contest):
+    """`optax.ctc_loss` and the gradient of its logits, with no padding."""
+
+    time: int
+    batch: int
+    channels: int  # the classes, of which the first is the blank
+    labels: int
+    few_repeats = True
+
+    def describe(self) -> str:
+        return f"{self.time}×{self.batch}×{self.channels}×{self.labels}"
+
+    def bound(self) -> float:
+        """Gradients come from differences of log-probabilities in the thousands, and optax's products are TF32."""
+        return 2e-2
+
+    def _labels(self) -> np.ndarray:
+        return np.random.default_rng(0).integers(1, self.channels, (self.batch, self.labels), np.int32)
+
+    def entries(self) -> list[Entry]:
+        def passes(loss: Function, logits: jax.Array, cotangent: jax.Array, *rest: jax.Array) -> PyTree:
+            return with_gradients(lambda logits: loss(logits, *rest))([logits], cotangent)
+
+        inputs = Inputs(
+            Normal((self.batch, self.time, self.channels), self.dtype),
+            Normal((self.batch,), self.dtype),
+            np.zeros((self.batch, self.time), np.float32),
+            self._labels(),
+            np.zeros((self.batch, self.labels), np.float32),
+        )
+        peer = Entry(SCAN, partial(passes, optax.ctc_loss), inputs)
+        copies = timing.copies_for(self.time * _ROW_STEP_US)
+        return [
+            Entry(OURS, partial(passes, pallas_ops.accelerate(optax.ctc_loss)), inputs, copies, expected=[peer]),
+            peer,
+        ]
+
+    def measure_torch(self, row: Row) -> None:
+        import torch
+
+        logits = timing.torch_normal((self.time, self.batch, self.channels), self.dtype).requires_grad_()
+        cotangent = timing.torch_normal((self.batch,), self.dtype)
+        labels = torch.from_numpy(self._labels()).to(logits.device, torch.int64)
+        steps = torch.full((self.batch,), self.time)
+        counts = torch.full((self.batch,), self.labels)
+
+        def both() -> Sequence[torch.Tensor]:
+            losses = torch.nn.functional.ctc_loss(logits.log_softmax(-1), labels, steps, counts, reduction="none")
+            return torch.autograd.grad(losses, logits, cotangent)
+
+        row.record("PyTorch", us=timing.torch_eager_us(both))
+
+
 def _typical(name: str, build: Callable[[Sizes], Recurrence], headline: str, is_associative: bool = False) -> Loop:
     sizes = Sizes(**workloads("scan")[name])
     return TypicalLoop(name, sizes.dtype, build, sizes, is_associative, headline=headline)
@@ -147,6 +203,12 @@ def _point(lanes: int, time: int) -> Case:
     return Loop(f"l{lanes}-t{time}", sizes.dtype, _steps.mingru, sizes, headline="`scan`, 1 to 1,000,000 lanes")
 
 
+def _crf(variant: str, **changes: int) -> Case:
+    sizes = Sizes(**workloads("scan")["crf"] | changes)
+    return Loop("crf", sizes.dtype, _steps.crf, sizes, variant=variant)
+
+
+_CTC = Ctc("ctc", **workloads("scan")["ctc"])
 _LANES = [
     _typical("mingru", _steps.mingru, "`scan`, lane by lane"),
     _typical("rglru", _steps.rglru, "`scan`, lane by lane"),
@@ -177,5 +239,15 @@ TABLES = {
         for cell in ("gru", "lstm")
         for name, sizes in recurrent.SIZES.items()
         for dtype in (DTYPES if name in _IN_FLOAT32 else DTYPES[:1])
+    ],
+    "scan_rows": [
+        dataclasses.replace(_CTC, headline="`optax.ctc_loss` under `accelerate`"),
+        dataclasses.replace(_CTC, variant="row of 8", labels=7),
+        dataclasses.replace(_CTC, variant="row of 2048", labels=2047, time=2560, batch=8, channels=32),
+        dataclasses.replace(_CTC, variant="batch of 1", batch=1),
+        _typical("crf", _steps.crf, "`scan`, on a CRF"),
+        _crf("row of 8", channels=8),
+        _crf("row of 64", channels=64),
+        _crf("batch of 1", batch=1),
     ],
 }

@@ -21,6 +21,7 @@ SMALL = {
     "equinox-convmixer/float32": {"batch": 2, "size": 6, "width": 4, "depth": 1},
     "spiking/float32": {"batch": 4, "time": 30, "inputs": 20, "hidden": 16},
     "flax-ppo/float32": {"seeds": 2, "minibatches": 2, "batch": 3, "time": 9, "hidden": 8},
+    "ctc-speech/bfloat16": {"batch": 2, "time": 8, "hidden": 16, "layers": 2},
 }
 
 

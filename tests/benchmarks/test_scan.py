@@ -46,6 +46,7 @@ def check_row(case, peers):
         ("l100-t10", {scan.SCAN}),
         ("elman", SCANS),
         ("spiking-cell", SCANS),
+        ("crf/row of 8", {scan.SCAN}),
     ],
 )
 @pytest.mark.slow
@@ -67,3 +68,8 @@ def test_the_associative_peer_is_the_same_recurrence(stem):
 def test_a_cell_written_as_a_step_matches_the_built_in_op():
     case = dataclasses.replace(CASES["rl-h128/lstm"], sizes=_recurrent.Sizes(2, 9, 3, 4))
     check_row(case, {"the built-in op"})
+
+
+@pytest.mark.slow
+def test_ctc_is_checked_and_timed():
+    check_row(dataclasses.replace(CASES["ctc"], time=9, batch=2, channels=5, labels=3), {scan.SCAN})

@@ -103,6 +103,7 @@ def test_a_compile_time_is_measured(table, stem, changes, contenders):
         ("causal", "griffin", {"x": (2, 9, 4), "dtype": "bfloat16"}, "torch.compile"),
         ("pool", "vgg", {"x": (2, 5, 6, 3), "out": (2, 4)}, "PyTorch"),
         ("adamw_steps", "policy/step", {}, "PyTorch"),
+        ("scan_rows", "ctc", {"time": 9, "batch": 2, "channels": 5, "labels": 3}, "PyTorch"),
     ],
 )
 @pytest.mark.slow
@@ -111,6 +112,7 @@ def test_pytorchs_programs_run(table, stem, changes, peer, monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr(timing, "torch_normal", lambda shape, dtype: torch.randn(shape, dtype=getattr(torch, dtype)))
     monkeypatch.setattr(timing, "torch_us", lambda calls: len([call() for call in calls]))
+    monkeypatch.setattr(timing, "torch_eager_us", lambda call: len(call()))
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager", fullgraph=True))
     case = dataclasses.replace(CASES[table, stem], **changes)
     case.measure_torch(row := case.row())
