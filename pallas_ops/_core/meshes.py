@@ -29,7 +29,7 @@ type Split = dict[Label | None, Names]  # the mesh axes that divide each label
 
 def sharding_of(array: jax.Array | ArrayType) -> jax.NamedSharding:
     """What its type tells, which is the Explicit axes alone."""
-    sharding = (jax.typeof(array) if isinstance(array, jax.Array) else array).sharding
+    sharding = (array if isinstance(array, jax.ShapeDtypeStruct | jax.core.ShapedArray) else jax.typeof(array)).sharding
     assert isinstance(sharding, jax.NamedSharding)
     return sharding
 

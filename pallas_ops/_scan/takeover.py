@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend import core
 from jax.extend.core import primitives
@@ -118,6 +119,8 @@ def _judge_of(core: Body) -> lanes.Judge:
 
 def run(request: Request, scan: Scan, takeover: Takeover, operands: Arrays) -> Arrays:
     """What the equation would give."""
+
+    operands = list(map(jnp.asarray, operands))
 
     def run_loop(loop: Loop, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
         return takeover.loops[loop].run(request, consts, init, xs)
