@@ -1,9 +1,26 @@
-"""What `import pallas_ops` offers and costs."""
+"""What `import pallas_ops` offers and costs, and how its modules stand on each other."""
 
+import ast
+import functools
+import graphlib
 import subprocess
 import sys
+from pathlib import Path
 
 import pallas_ops
+
+PACKAGE = Path(pallas_ops.__file__).parent
+
+# From the ground up. A part may import those on lower floors, and none on its own.
+FLOORS = [
+    ["_core"],
+    ["_adamw", "_causal", "_conv", "_pool", "_rnn"],
+    ["_convert", "_scan"],
+    ["_accelerate", "_layers", "convert"],
+    ["__init__", "equinox", "linen", "nnx"],
+    ["_check", "_demo"],
+    ["check", "demo"],
+]
 
 
 def test_the_public_names():
@@ -31,3 +48,46 @@ print(*sys.modules)
     modules = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout.split()
     assert "pallas_ops" in modules
     assert not {"flax", "equinox", "torch", "keras", "jax.experimental.pallas", "pallas_ops._core.simt"} & set(modules)
+
+
+def modules():
+    for path in PACKAGE.rglob("*.py"):
+        parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+        yield ".".join(parts).removesuffix(".__init__"), path
+
+
+@functools.cache
+def imports():
+    """What each module imports of the package, even inside a function or for type checkers alone."""
+    paths = dict(modules())
+    found = {name: set() for name in paths}
+    for name, path in paths.items():
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                found[name].update(alias.name for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{name} has a relative import"
+                for alias in node.names:
+                    submodule = f"{node.module}.{alias.name}"
+                    found[name].add(submodule if submodule in paths else node.module)
+    return {name: imported & paths.keys() for name, imported in found.items()}
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert "pallas_ops._rnn.api" in imports()["pallas_ops"]
+    graphlib.TopologicalSorter(imports()).prepare()  # Its error lists the circle.
+
+
+def test_imports_go_down_the_floors():
+    floor_of = {part: number for number, parts in enumerate(FLOORS) for part in parts}
+
+    def part_of(module):
+        return module.split(".")[1] if "." in module else "__init__"
+
+    climbing = [
+        f"{name} imports {other}"
+        for name, imported in imports().items()
+        for other in imported
+        if part_of(other) != part_of(name) and floor_of[part_of(other)] >= floor_of[part_of(name)]
+    ]
+    assert climbing == []
