@@ -110,6 +110,9 @@ def posts(t):
         simt.post((own + offset).view(dtype), t.values[offset - 2 :][:count], np.uint32(1))
     ticket = simt.take_ticket(t.zeros.at(t.thread.block) + 16 * WARPGROUP, t.thread.index == 0)
     later = simt.take_ticket(t.zeros.at(t.thread.block) + 16 * WARPGROUP, t.thread.index == 0)
+    both = t.zeros + (16 * WARPGROUP + 2)
+    simt.take_ticket(both, t.thread.index == 0)
+    simt.await_tickets(both, 2, t.thread.index == 0, nanoseconds=10**10)
     return [
         ticket,
         later,

@@ -45,7 +45,7 @@ from pallas_ops._core.simt.memory import (
     sync_warp,
     wait_copies,
 )
-from pallas_ops._core.simt.messages import poll, post, take_ticket
+from pallas_ops._core.simt.messages import await_tickets, poll, post, take_ticket
 from pallas_ops._core.simt.pointer import Pointer
 from pallas_ops._core.simt.ptx import emit
 from pallas_ops._core.simt.scalars import Bool, Float, Int, Scalar, Word
@@ -65,6 +65,7 @@ __all__ = [
     "across_lanes",
     "as_float",
     "as_word",
+    "await_tickets",
     "both",
     "commit_copies",
     "copy_async",

@@ -13,7 +13,7 @@ import numpy as np
 from pallas_ops._core.simt.arithmetic import pack
 from pallas_ops._core.simt.pointer import Pointer
 from pallas_ops._core.simt.ptx import emit, words_operand
-from pallas_ops._core.simt.scalars import Bool, Float, Word
+from pallas_ops._core.simt.scalars import Bool, Float, Int, Word
 
 _DATA = np.uint32(0xFFFFFFFE)
 
@@ -23,6 +23,19 @@ def take_ticket(counter: Pointer, where: Bool) -> jax.Array:
     prepare, address = counter.operand(2)
     code = f"{prepare} mov.b32 $0, 0; @$1 atom.relaxed.gpu.global.add.u32 $0, {address}, 1;"
     return emit("take_ticket", code, [jnp.int32], where, *counter.words, offset=counter.offset)[0]
+
+
+def await_tickets(counter: Pointer, count: Int, where: Bool, *, nanoseconds: int) -> None:
+    """Waits until `count` tickets have been taken. If that takes too long, it ends the launch with a CUDA error."""
+    prepare, address = counter.operand(2)
+    code = (
+        f"{prepare} .reg .b32 taken; .reg .b64 start, waited; .reg .pred p; @!$0 bra DONE; "
+        "mov.u64 start, %globaltimer; "
+        f"AGAIN: ld.relaxed.gpu.global.u32 taken, {address}; setp.ge.u32 p, taken, $1; @p bra DONE; "
+        "mov.u64 waited, %globaltimer; sub.s64 waited, waited, start; "
+        f"setp.lt.s64 p, waited, {nanoseconds}; @p bra AGAIN; trap; DONE:"
+    )
+    emit("await_tickets", code, [], where, count, *counter.words, offset=counter.offset)
 
 
 def _without_last_bit(word: Word) -> Word:

@@ -13,6 +13,9 @@ from pallas_ops._rnn.kernels.exchange import Exchange, ThroughL2, WithinBlock, W
 from pallas_ops._rnn.tiling import Buffers, Plan
 
 _COUNTER_WORDS = 32  # One would do, but this keeps the inboxes after it aligned.
+# How long a team waits for its last block. That may have to wait for another team, whose step takes microseconds.
+_PATIENCE_NS = 10 * 10**9
+_PATIENCE_NS_PER_STEP = 10**6
 
 
 class Context(NamedTuple):
@@ -64,6 +67,8 @@ def _join_team(plan: Plan, thread: simt.Thread, counter: Pointer, ticket: Pointe
 
     The hardware may start them in any order, so teams of fixed blocks could fill the card while each waits for a block
     that has no room. This way only the newest team can be incomplete, and the others finish and make room for it.
+    Other launches may hold that room and wait in the same way, so a team's first block gives up in the end. A team that
+    is complete never waits for anything else, and its steps need no deadline.
     """
     # One thread takes the block's number, and tells the others through shared memory.
     is_first_thread = thread.index == 0
@@ -71,4 +76,6 @@ def _join_team(plan: Plan, thread: simt.Thread, counter: Pointer, ticket: Pointe
     simt.sync_block()
     (number,) = simt.load(ticket)
     team, rank = simt.divide(number, plan.team)
+    patience = _PATIENCE_NS + _PATIENCE_NS_PER_STEP * plan.layer.steps
+    simt.await_tickets(counter, number + plan.team, is_first_thread & (rank == 0), nanoseconds=patience)
     return dataclasses.replace(thread, block=team, rank=rank)

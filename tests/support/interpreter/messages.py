@@ -29,6 +29,15 @@ def take_ticket(block, where, *address, offset):
 
 
 @instruction
+def await_tickets(block, where, count, *address, offset):
+    """There is no clock here. A wait that would run out is reported as a deadlock."""
+    if (block.active & where).any():
+        array, threads, places = _words(block, address, offset, 1, block.active & where)
+        while (array.data.view(np.int32)[places[:, 0]] < block.each(count)[threads]).any():
+            yield
+
+
+@instruction
 def post(block, low, high, *words, offset):
     array, threads, places = _words(block, (low, high), offset, len(words), block.active)
     if len(np.unique(places)) < places.size:
