@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_ops._core import simt
+from pallas_ops._core.card import WARP
 from pallas_ops._core.simt import Bool, Int, Pointer, Scalar
 from pallas_ops._scan.lanes.axes import ROW
 from pallas_ops._scan.lanes.layout import Axis, Layout
@@ -20,7 +21,7 @@ class Position:
     def __init__(self, plan: Plan, thread: simt.Thread) -> None:
         self.plan = plan
         self.number = thread.index
-        self.is_worker: Bool = plan.workers == plan.threads or thread.index < plan.workers
+        self.is_worker: Bool = plan.workers == plan.threads or _first_of_warp(thread) < plan.workers
         self.block = simt.digits(thread.block, plan.grid[::-1])[::-1]
         # Neighbouring threads share a lane, and then come the neighbours along the last lane.
         self.part, *in_tile, surplus = simt.digits(thread.index, [plan.spread, *plan.tile[::-1], 1])
@@ -65,6 +66,11 @@ class Position:
         is_own = simt.both(self.is_first_part(layout), self.is_first_along(layout.shared_lanes))
         for (address, exists), value in zip(self._elements(array, layout), values, strict=True):
             simt.store(address, [value], simt.both(exists, is_own))
+
+
+def _first_of_warp(thread: simt.Thread) -> jax.Array:
+    """From a shuffle, the compiler sees that a warp branches as one. Else it gathers the warp before every shuffle."""
+    return simt.shuffle(thread.index, 0, width=WARP)
 
 
 def offset(index: Sequence[int], strides: Sequence[int]) -> int:
