@@ -153,16 +153,17 @@ def biquad(sizes: Sizes) -> Recurrence:
 
 
 def lru(sizes: Sizes) -> Recurrence:
-    def eigenvalues(parameters: PyTree, x: jax.Array) -> jax.Array:
+    def eigenvalues(parameters: PyTree) -> jax.Array:
         nu, theta = parameters
-        return jnp.broadcast_to(jnp.exp(jax.lax.complex(-jnp.exp(nu - 2), theta)), x.shape)
+        return jnp.exp(jax.lax.complex(-jnp.exp(nu - 2), theta))[None]
 
     def step(parameters: PyTree, h: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        h = eigenvalues(parameters, x) * h + x
+        h = eigenvalues(parameters) * h + x
         return h, h.real
 
     def associative(scan: AssociativeScan, parameters: PyTree, xs: jax.Array) -> jax.Array:
-        return linear_states(scan, eigenvalues(parameters, xs), xs).real
+        decays = jnp.expand_dims(eigenvalues(parameters), sizes.axis).repeat(sizes.time, sizes.axis)  # one for the batch
+        return linear_states(scan, decays, xs).real
 
     xs = dataclasses.replace(sizes.sequence(), dtype="complex64")
     return Recurrence(step, (sizes.parameter(),) * 2, sizes.state(dtype="complex64"), xs, associative)

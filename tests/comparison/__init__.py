@@ -19,6 +19,7 @@ from tests.comparison.transforms import TRANSFORMS
 from tests.conv import draws as conv
 from tests.pool import draws as pool
 from tests.rnn import draws as rnn
+from tests.scan import draws as scan
 from tests.support.accuracy import assert_close
 
 
@@ -26,11 +27,18 @@ def _recurrent(cell):
     return types.SimpleNamespace(draw=functools.partial(rnn.draw, cell=cell), branches=rnn.branches)
 
 
+def _loops(kind):
+    return types.SimpleNamespace(draw=functools.partial(scan.draw, kind=kind), branches=scan.branches)
+
+
 OPS = {
     "conv": conv,
     "causal": causal,
     "gru": _recurrent("gru"),
     "lstm": _recurrent("lstm"),
+    "lanes": _loops(scan.lanes),
+    "rows": _loops(scan.rows),
+    "associative": _loops(scan.associative),
     "pool": pool,
     "adamw": adamw,
 }

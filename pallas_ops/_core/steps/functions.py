@@ -121,8 +121,9 @@ def cbrt(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    shrunk = expm1(abs(x) * -2)
-    return with_sign_of(x, shrunk * reciprocal(shrunk + 2))
+    """Near ±1 it rounds only once, because slopes and GELU take their digits from what is left to 1."""
+    series = x * polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835])
+    return (abs(x) < 0.3).select(series, with_sign_of(x, 1 - 2 * logistic(abs(x) * -2)))
 
 
 def cosh(x: Value) -> Value:
