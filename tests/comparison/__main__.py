@@ -16,6 +16,7 @@ def main():
     parser.add_argument("--ops", nargs="+", choices=OPS, default=[*OPS], help="repeat one to draw it more often")
     parser.add_argument("--card", choices=CARDS, help="run this card's plans")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--candidates", type=int, default=8, help="draws to plan for each one that runs")
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--replay", type=int, nargs="+", metavar="SEED", help="run only these cases of the first op")
     args = parser.parse_args()

@@ -12,15 +12,13 @@ import jax
 import tests.conftest  # noqa: F401
 from tests.comparison import aimed
 
-_CANDIDATES = 8  # for each case that runs
-
 
 def _work(worker, args, messages):
     warnings.filterwarnings("ignore", ".*nu_dtype")
     counts, seeds = collections.Counter(), itertools.count((args.seed * 1000 + worker) * 100_000)
     settings = {"large": jax.default_backend() == "gpu", "card": args.card}
     for op in itertools.islice(itertools.cycle(args.ops), worker, None):
-        candidates = list(itertools.islice(seeds, _CANDIDATES))
+        candidates = list(itertools.islice(seeds, args.candidates))
         messages.put((worker, "started", (op, candidates)))
         try:
             draw = aimed(op, candidates, counts, **settings)

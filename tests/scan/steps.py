@@ -31,8 +31,12 @@ def _with_half_the_gradient(x):
 _with_half_the_gradient.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent / 2,))
 
 
+def _at_least_float32(x):
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
 def _turned(a, b):
-    z = lax.complex(*(x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in (a, b)))
+    z = lax.complex(_at_least_float32(a), _at_least_float32(b))
     return ((z * (0.25 + 0.5j)).real + jnp.exp(1j * z.imag).imag / 4).astype(a.dtype)
 
 
@@ -77,7 +81,7 @@ def _paired(rng, x, matrix):
     return pick(
         rng,
         lambda: nn.logsumexp(x[..., None] + matrix[None, None], -2) - round(math.log(x.shape[-1])),
-        lambda: (x[..., None] * nn.softmax(matrix, 0)[None, None]).sum(-2),
+        lambda: (x[..., None] * nn.softmax(_at_least_float32(matrix), 0).astype(x.dtype)[None, None]).sum(-2),
         lambda: jnp.tanh(x[..., None] / 2 + x[..., None, :] / 4).mean(-1),
     )()
 
@@ -209,7 +213,7 @@ class RandomAssociative:
         return Arrays(data, normal(4, self.dtype, [self.seed, seed, 1]), None, normal(self._shape, self.dtype, seed))
 
     def function(self, associative_scan, data, weights, _):
-        a, x = data.astype(jnp.promote_types(data.dtype, jnp.float32))
+        a, x = _at_least_float32(data)
         weights = weights.astype(a.dtype)
         gate = nn.sigmoid(a + weights[0] / 4 + 2)
         x = x * weights[1] + jnp.tanh(a * weights[2] + weights[3])

@@ -66,8 +66,7 @@ def check(functions, *arrays, floor=1e-36, bound=EXACT_FLOAT32):
     def all_of_them(*args):
         return [function(*args) for function in functions.values()]
 
-    with jax.default_device(jax.devices("cpu")[0]):
-        narrow = jax.device_get(jax.jit(jax.vmap(all_of_them))(*arrays))
+    narrow = jax.device_get(jax.jit(jax.vmap(all_of_them))(*arrays))
     results = zip(functions, in_a_kernel(all_of_them, *arrays), in_float64(jax.vmap(all_of_them), *arrays), narrow, strict=True)
     wrong = {}
     for name, got, exact, xla in results:

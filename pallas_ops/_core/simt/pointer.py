@@ -13,7 +13,7 @@ from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import arith, llvm, memref
 
 from pallas_ops._core import compat
 from pallas_ops._core.simt.ptx import as_scalar, emit, scalar_types
@@ -83,7 +83,7 @@ class AddressOf:
         if self.space == "shared":
             words = [llvm.ptrtoint(i32, utils.memref_ptr(ref))]
         else:
-            address = llvm.ptrtoint(i64, utils.memref_ptr(ref))
+            address = arith.index_castui(i64, memref.extract_aligned_pointer_as_index(ref))
             words = [arith.trunci(i32, address), arith.trunci(i32, arith.shrui(address, utils.c(32, i64)))]
         return [as_scalar(word, jnp.int32) for word in words]
 

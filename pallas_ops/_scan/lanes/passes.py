@@ -38,8 +38,9 @@ class BackwardPass(Pass):
         program = self.program
         late = program.following_from(joined([*self.cotangents.flat, *self.sums]))
         changing = program.following_from(joined([*self.inputs.carry, *self.inputs.xs]))
-        needed = late.intersection(program.needed_for(joined(self.gradients.flat)))
-        return tuple(sorted({operand for number in needed for operand in program[number].operands} & (changing - late)))
+        results = joined(self.gradients.flat)
+        operands = (program[number].operands for number in late.intersection(program.needed_for(results)))
+        return tuple(sorted(set(results).union(*operands) & (changing - late)))
 
 
 def joined(arrays: Iterable[Numbers | None]) -> list[int]:

@@ -19,32 +19,34 @@ from pallas_ops._scan.lanes.step import MOST_SPREAD, Inputs, Outputs, Step
 from pallas_ops._scan.lanes.threads import EXCHANGES
 
 _FLOAT32 = np.dtype(np.float32)
-_LONGEST_CHUNK = 16  # Saved states then add a sixteenth to the traffic, and a barrier is a small part of a chunk.
-_STATE_REGISTERS = 96  # for the states of a chunk, which the backward pass holds all at once
-_REUSED_REGISTERS = 144  # for all that the steps of a chunk compute, if it holds that too
+_LONGEST_CHUNK = 32  # The barrier and the first loads of a chunk take as long as ten simple steps.
+_HELD_REGISTERS = 208  # for the consts, their gradients, and what the backward pass holds of a chunk's steps
 _CHUNK_INSTRUCTIONS = 8_000  # A chunk is unrolled, and should stay within the instruction cache.
 _CHUNK_BYTES = 24 * 1024  # of one warp's boxes, or one lane's, so that two of each fit on any card
 _BYTES_IN_FLIGHT = 48 * 1024  # on a multiprocessor: its share of the memory's rate, over a load's latency
+_SHORT_LINE = 16  # lanes. Memory is slower if fewer neighbours are read together.
 _MOST_STAGES = 12
 _MOST_EXCHANGED = 8  # values that a thread gives to other warps between two barriers
 _MOST_RESIDENT = 4  # blocks on a multiprocessor that are worth leaving shared memory for
 _MOST_POSITIONS = 2**30  # along any axis, and the most blocks, since they are int32
 
 
+@functools.lru_cache(maxsize=128)
 def chunk_for(step: Step, length: int) -> int:
     """The steps between two saved states. Residuals depend on it, so it cannot depend on the lanes or the card."""
     sized = step.sized
     spread = sized.least_spread
-    state = sum(sized.elements(spread, step.inputs.carry))
+    fullest = passes.backward(step, spread, step.inputs.map(lambda _: True), step.outputs.map(lambda _: True))
+    of_consts = len(passes.joined([*fullest.inputs.consts, *fullest.sums]))
     streams = sized.elements(spread, [*step.inputs.xs, *step.inputs.xs, *step.outputs.ys])
     most = min(
         _LONGEST_CHUNK,
         power_of_two(length),
-        _STATE_REGISTERS // state,
-        _CHUNK_INSTRUCTIONS // sum(sized.elements(spread)),
+        (_HELD_REGISTERS - of_consts) // max(1, len(fullest.reused)),
+        _CHUNK_INSTRUCTIONS // len(fullest.program.operations),
         _CHUNK_BYTES // max(1, 4 * max(WARP, spread) * sum(map(power_of_two, streams))),
     )
-    return power_of_two(most + 1) // 2 or 1
+    return power_of_two(max(1, most) + 1) // 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -132,11 +134,6 @@ class Plan[Code: Pass]:
     @property
     def blocks(self) -> int:
         return math.prod(self.grid)
-
-    @property
-    def reuses(self) -> bool:
-        """Whether a backward pass keeps what it recomputes of a chunk's steps, or only their states."""
-        return isinstance(self.code, BackwardPass) and len(self.code.reused) * self.problem.chunk <= _REUSED_REGISTERS
 
     # The layout of each array. None is for one that the kernel does not touch.
 
@@ -259,6 +256,15 @@ class Plan[Code: Pass]:
         written = self.gradients.xs if isinstance(self.code, BackwardPass) else [*self.saved, *self.outputs.ys]
         return sum(layout.box_bytes * layout.copies for layout in written if layout)
 
+    @property
+    def traffic(self) -> float:
+        """In bytes for a lane's chunk. A block's part of a sum is written, and then XLA reads it."""
+        is_backward = isinstance(self.code, BackwardPass)
+        streams = [*self.inputs.xs, *self.outputs.ys, *(self.gradients.xs if is_backward else [])]
+        own = sum(layout.box_bytes for layout in streams if layout and not layout.shared_lanes)
+        summed = sum(layout.box_bytes for layout in streams if layout and layout.is_summed)
+        return (own + 2 * summed) / math.prod(self.tile)
+
     @functools.cached_property
     def exchanged(self) -> int:
         """The most values that a thread gives to other warps at once."""
@@ -284,23 +290,29 @@ def _spread(card: Card, problem: Problem) -> int:
     sized = problem.step.sized
     spread = sized.least_spread
     lanes = math.prod(problem.lanes)
-    while 1 < spread < MOST_SPREAD and sized.run(spread) > 1 and 2 * lanes * spread <= card.multiprocessors * WARPGROUP:
+    most = min(MOST_SPREAD, card.multiprocessors * WARPGROUP // lanes) if sized.has_long_row else 1
+    while 2 * spread <= most and sized.run(spread) > 1:
         spread *= 2
     return spread
 
 
-def _tile(lanes: Shape, room: int) -> Shape:
+def _tile(lanes: Shape, room: int, longest_line: int) -> Shape:
     """Takes as much as it can of the last lanes, whose elements are most likely neighbours in memory."""
     extents = [1] * len(lanes)
     for lane in range(len(lanes) - 1, SEGMENT, -1):
-        extents[lane] = min(room, power_of_two(lanes[lane]))
+        extents[lane] = min(room, longest_line, power_of_two(lanes[lane]))
         room //= extents[lane]
     return tuple(extents)
 
 
 def _plan[Code: Pass](card: Card, problem: Problem, code: Code, saves: bool) -> Plan[Code]:
-    tiles = (_tile(problem.lanes, max(1, workers // code.spread)) for workers in (WARPGROUP, WARPGROUP // 2, WARP))
-    plans = [Plan(problem, code, saves, tile, stages=2) for tile in tiles]
+    def with_tile(workers: int, longest_line: int) -> Plan[Code]:
+        return Plan(problem, code, saves, _tile(problem.lanes, max(1, workers // code.spread), longest_line), stages=2)
+
+    def candidate(workers: int) -> Plan[Code]:
+        """Short lines leave room for other lanes. If those share an input, a block sums more of its gradient."""
+        long, short = with_tile(workers, workers), with_tile(workers, _SHORT_LINE)
+        return short if short.traffic < 0.8 * long.traffic and short.blocks <= long.blocks else long
 
     def rounds(plan: Plan[Code]) -> int:
         return ceil_div(plan.blocks, card.multiprocessors)
@@ -308,8 +320,9 @@ def _plan[Code: Pass](card: Card, problem: Problem, code: Code, saves: bool) -> 
     def cost(plan: Plan[Code]) -> float:
         """The lanes of the busiest multiprocessor. A larger tile has longer lines, so it wins a near tie."""
         lanes = math.prod(plan.tile)
-        return rounds(plan) * (lanes + 8 / code.spread)
+        return rounds(plan) * (lanes + 16 / code.spread)
 
+    plans = list(map(candidate, (WARPGROUP, WARPGROUP // 2, WARP)))
     fitting = [plan for plan in plans if not card.lacks(plan.needs)] or plans[-1:]
     plan = min(fitting, key=cost)
     if not plan.stage_bytes:

@@ -85,10 +85,14 @@ class Sized:
         """How many elements a thread has of some arrays, or of every array."""
         return [math.prod(self.held_shape(n, spread)) for n in (self.axes.roles if numbers is None else numbers)]
 
+    @property
+    def has_long_row(self) -> bool:
+        return self.axes.row > _SHORT_ROW
+
     @functools.cached_property
     def least_spread(self) -> int:
         """The fewest threads that should share a lane."""
-        if self.axes.row <= _SHORT_ROW or max(self.elements(1)) <= 2 * _RUN:
+        if not self.has_long_row or max(self.elements(1)) <= 2 * _RUN:
             return 1
         spread = 2
         while spread < MOST_SPREAD and self.run(spread) > 1 and max(self.elements(spread)) > _RUN:

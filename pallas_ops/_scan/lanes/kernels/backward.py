@@ -1,8 +1,8 @@
 """Every gradient of the loop, in one launch.
 
 A thread takes the chunks from last to first. It runs a chunk's steps again from the saved state, with the very
-instructions of the forward pass, so that it takes the same branches. Then it goes back through them. It sums the
-consts' gradients over time in its registers, and XLA sums those over the lanes.
+instructions of the forward pass, so that it takes the same branches, and keeps in registers what their gradients need.
+Then it goes back through them. It sums the consts' gradients over time in its registers, and XLA sums those over the lanes.
 """
 
 import functools
@@ -67,12 +67,9 @@ class _Backward:
         consts = pipeline.load(operands.inputs.consts, plan.inputs.consts)
         self.fixed = {code.part: pipeline.position.part} | known(code.inputs.consts, consts)
 
-        # If registers are short, the way back computes a step for the third time, from its state alone.
-        self.kept = code.reused if plan.reuses else tuple(joined(code.inputs.carry))
-        inputs = {code.part, *joined(code.inputs.flat)}
-        self.again = Routine(code.program, inputs, [*joined(code.outputs.carry), *self.kept])
+        self.again = Routine(code.program, {code.part, *joined(code.inputs.flat)}, [*joined(code.outputs.carry), *code.reused])
         late = joined([*code.cotangents.flat, *code.sums])
-        self.back = Routine(code.program, {*inputs, *self.kept, *late}, joined(code.gradients.flat))
+        self.back = Routine(code.program, {code.part, *joined(code.inputs.consts), *code.reused, *late}, joined(code.gradients.flat))
 
     def run(self) -> None:
         plan, pipeline = self.plan, self.pipeline
@@ -95,20 +92,16 @@ class _Backward:
             if layout
         }
 
-    def _x(self, chunk: Chunk, step: int, routine: Routine) -> Known:
-        numbers = self.plan.code.inputs.xs
-        needed = (place for place in self.xs if not routine.inputs.isdisjoint(numbers[place] or ()))
-        return known(numbers, {place: chunk.read[self.xs[place]](step) for place in needed})
-
     def _run_again(self, chunk: Chunk) -> dict[int, Known]:
         """What the way back needs of each step."""
         code = self.plan.code
         carry = {place: chunk.read[boxes](0) for place, boxes in self.saved.items()}
         kept = {}
         for step in chunk.steps:
-            given = self.fixed | known(code.inputs.carry, carry) | self._x(chunk, step, self.again)
+            x = {place: chunk.read[boxes](step) for place, boxes in self.xs.items()}
+            given = self.fixed | known(code.inputs.carry, carry) | known(code.inputs.xs, x)
             values = self.again(given, chunk.exchange)
-            kept[step] = {number: values[number] for number in self.kept}
+            kept[step] = {number: values[number] for number in code.reused}
             new = picked(code.outputs.carry, values)
             carry = {place: kept_if(chunk.is_valid(step), new[place], old) for place, old in carry.items()}
         return kept
@@ -117,14 +110,12 @@ class _Backward:
         code = self.plan.code
         d_carry, d_consts = carried
         kept = self._run_again(chunk)
-        for boxes in self.xs.values():
-            chunk.read[boxes].forget()
 
         def go_back(sums: State) -> State:
             nonlocal d_carry
             for step in reversed(chunk.steps):
                 d_y = {place: chunk.read[boxes](step) for place, boxes in self.d_ys.items()}
-                given = self.fixed | self._x(chunk, step, self.back) | kept[step] | known(code.sums, sums)
+                given = self.fixed | kept[step] | known(code.sums, sums)
                 given |= known(code.cotangents.carry, d_carry)
                 given |= known(code.cotangents.ys, self._counted_once(d_y, self.plan.outputs.ys))
                 values = self.back(given, chunk.exchange)

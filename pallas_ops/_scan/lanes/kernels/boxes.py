@@ -113,10 +113,6 @@ class Reader:
     def __call__(self, step: int) -> list[jax.Array]:
         return list(map(self._element, self.boxes.offsets(step)))
 
-    def forget(self) -> None:
-        """Loading an element again is cheaper than a register that holds it for a whole chunk."""
-        self.vectors.clear()
-
     def _element(self, place: int) -> jax.Array:
         width = self.boxes.layout.own_vector
         vector, index = divmod(place, width)

@@ -87,13 +87,15 @@ class Routine:
                 self.rounds.setdefault(depth[number], {})[number] = operation
 
         # Before each round, a block of PTX computes what it exchanges, and keeps whatever else later ones use.
+        # Only 32-bit values leave a block, so the next one computes a float64 again.
         self.kept: dict[int, list[int]] = {}
         done = set(self.inputs)
         for round in sorted(self.rounds):
             operands = {operand for operation in self.rounds[round].values() for operand in operation.operands}
             block = {n for n in program.needed_for(operands, done) if n not in done and program[n].operands}
-            self.kept[round] = sorted(n for n in block if n in results or not users[n] <= block)
-            done |= block | self.rounds[round].keys()
+            narrow = {number for number in block if program[number].kind != "f64"}
+            self.kept[round] = sorted(n for n in narrow if n in results or not users[n] <= narrow)
+            done |= narrow | self.rounds[round].keys()
 
     def __call__(self, given: Known, exchange: Exchange) -> Known:
         known = {number: given[number] for number in self.inputs}
