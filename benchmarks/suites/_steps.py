@@ -162,7 +162,9 @@ def lru(sizes: Sizes) -> Recurrence:
         return h, h.real
 
     def associative(scan: AssociativeScan, parameters: PyTree, xs: jax.Array) -> jax.Array:
-        decays = jnp.expand_dims(eigenvalues(parameters), sizes.axis).repeat(sizes.time, sizes.axis)  # one for the batch
+        decays = jnp.expand_dims(eigenvalues(parameters), sizes.axis).repeat(
+            sizes.time, sizes.axis
+        )  # one for the batch
         return linear_states(scan, decays, xs).real
 
     xs = dataclasses.replace(sizes.sequence(), dtype="complex64")

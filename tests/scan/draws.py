@@ -41,7 +41,9 @@ def lanes(rng, large):
 
 
 def rows(rng, large):
-    coupling = pick(rng, ("shifts",), ("shifts", "shifts"), ("shifts", "sums"), ("sums",), ("pairs",), ("pairs", "shifts"))
+    coupling = pick(
+        rng, ("shifts",), ("shifts", "shifts"), ("shifts", "sums"), ("sums",), ("pairs",), ("pairs", "shifts")
+    )
     row = size(rng, (64 if large else 12) if "pairs" in coupling else 2048 if large else 150, 5)
     shape = size(rng, min(300, 20_000 // row) if large else 2), pick(rng, 1, 1, 3), row
     return _loop(rng, large, shape, coupling, most_carries=1 if "pairs" in coupling else 2)

@@ -48,7 +48,11 @@ def with_gradients(function):
 
         def cotangent(y):
             is_float = jnp.issubdtype(y.dtype, jnp.floating)
-            return normal(y.shape, "bfloat16", y.size).astype(y.dtype) if is_float else np.zeros(y.shape, jax.dtypes.float0)
+            return (
+                normal(y.shape, "bfloat16", y.size).astype(y.dtype)
+                if is_float
+                else np.zeros(y.shape, jax.dtypes.float0)
+            )
 
         gradients = jax.tree.leaves(pull_back(jax.tree.map(cotangent, results)))
         return results, _as_reals([x for x in gradients if x.dtype != jax.dtypes.float0])

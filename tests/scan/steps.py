@@ -146,10 +146,15 @@ class RandomLoop:
                 value = pick(rng, *ELEMENTWISE)(*jnp.broadcast_arrays(*pair))
                 values.append(value)
             for kind in self.coupling:
-                value = _paired(rng, value, weights[3].astype(wide)) if kind == "pairs" else _COUPLINGS[kind](rng, value)
+                value = (
+                    _paired(rng, value, weights[3].astype(wide)) if kind == "pairs" else _COUPLINGS[kind](rng, value)
+                )
             new_states.append(0.75 * value + 0.25 * xs[0].astype(wide))
 
-        outputs = [pick(rng, new_states[-1], values[-1]), (new_states[0] * values[rng.integers(len(xs))]).mean(-1, keepdims=True)]
+        outputs = [
+            pick(rng, new_states[-1], values[-1]),
+            (new_states[0] * values[rng.integers(len(xs))]).mean(-1, keepdims=True),
+        ]
         outputs = [y.astype(xs[0].dtype) for y in pick(rng, outputs, outputs[:1], outputs[:1], outputs[1:], [])]
         return (new_states, count + 1, xs[0]), outputs
 
@@ -188,7 +193,9 @@ def _in_logarithms(earlier, later):
 
 
 def _with_matrices(earlier, later):
-    return jnp.matmul(later[0], earlier[0], precision="highest"), (later[0] * earlier[1]).sum(-1)[..., None, :] + later[1]
+    return jnp.matmul(later[0], earlier[0], precision="highest"), (later[0] * earlier[1]).sum(-1)[..., None, :] + later[
+        1
+    ]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -47,11 +47,15 @@ def in_a_kernel(function, *arrays):
         place = thread.block * WARPGROUP + thread.index
         loaded = [simt.load(source + place)[0] for source in sources]
         known = {x.number: value != 0 if x.kind == "pred" else value for x, value in zip(given, loaded, strict=True)}
-        for target, value in zip(targets, ptx.evaluate(builder.program, known, [y.number for y in wanted]), strict=True):
+        for target, value in zip(
+            targets, ptx.evaluate(builder.program, known, [y.number for y in wanted]), strict=True
+        ):
             simt.store(target + place, [value])
 
     outputs = [jax.ShapeDtypeStruct((count,), {"f32": np.float32, "s32": np.int32}[y.kind]) for y in wanted]
-    found = jax.jit(lambda planes: simt.launch(body, name="table", blocks=count // WARPGROUP, inputs=planes, outputs=outputs))
+    found = jax.jit(
+        lambda planes: simt.launch(body, name="table", blocks=count // WARPGROUP, inputs=planes, outputs=outputs)
+    )
     parts = (np.asarray(y)[: len(arrays[0])] for y in found(planes))
     return [next(parts) + 1j * next(parts) if flag else next(parts) for flag in is_complex]
 
@@ -67,7 +71,9 @@ def check(functions, *arrays, floor=1e-36, bound=EXACT_FLOAT32):
         return [function(*args) for function in functions.values()]
 
     narrow = jax.device_get(jax.jit(jax.vmap(all_of_them))(*arrays))
-    results = zip(functions, in_a_kernel(all_of_them, *arrays), in_float64(jax.vmap(all_of_them), *arrays), narrow, strict=True)
+    results = zip(
+        functions, in_a_kernel(all_of_them, *arrays), in_float64(jax.vmap(all_of_them), *arrays), narrow, strict=True
+    )
     wrong = {}
     for name, got, exact, xla in results:
         with np.errstate(all="ignore"):
@@ -76,7 +82,9 @@ def check(functions, *arrays, floor=1e-36, bound=EXACT_FLOAT32):
             is_close = np.isfinite(got) & np.isfinite(exact) & (abs(got - exact) <= allowed)
         is_right = is_close | (got == xla) | (got == exact) | (np.isnan(got) & (np.isnan(exact) | np.isnan(xla)))
         if not is_right.all():
-            wrong[name] = [(*(x[n].item() for x in arrays), got[n].item(), exact[n].item()) for n in np.flatnonzero(~is_right)[:3]]
+            wrong[name] = [
+                (*(x[n].item() for x in arrays), got[n].item(), exact[n].item()) for n in np.flatnonzero(~is_right)[:3]
+            ]
     assert not wrong
 
 
@@ -145,7 +153,11 @@ def test_complex_numbers():
 
 @pytest.mark.parametrize(
     ("rules", "checked"),
-    [(table.FLOAT, OF_ONE_FLOAT | OF_TWO_FLOATS), (table.INTEGER, OF_INTEGERS | OF_ONE_FLOAT), (table.COMPLEX, OF_COMPLEX)],
+    [
+        (table.FLOAT, OF_ONE_FLOAT | OF_TWO_FLOATS),
+        (table.INTEGER, OF_INTEGERS | OF_ONE_FLOAT),
+        (table.COMPLEX, OF_COMPLEX),
+    ],
     ids=["float", "integer", "complex"],
 )
 def test_every_rule_is_checked(rules, checked):

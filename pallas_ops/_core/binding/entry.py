@@ -37,7 +37,7 @@ def screen(request: Request, op: Op, data: PyTree, weights: PyTree, *, batch_ndi
     """
     types = [x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in jax.tree.leaves((data, weights))]
     for dtype in dict.fromkeys(t.dtype for t in types):
-        if jnp.issubdtype(dtype, jnp.inexact):
+        if jnp.issubdtype(dtype, jnp.inexact) and not op.runs_users_code:
             request = request.limited(checks.dtype_limit(dtype))
     request = request.limited(checks.shape_limit(*(t.shape for t in types)))
     if request.reason:

@@ -53,7 +53,7 @@ class Op[Data, Weights, Plan](abc.ABC):
     """An op with a forward kernel. Its derivatives are those of its reference."""
 
     # Such an op broadcasts its arguments, so any that a `vmap` leaves unmapped comes without the batch axis. And it may
-    # make NaN of the zeros that pad an uneven shard, so it gets even shards only.
+    # make NaN of the zeros that pad an uneven shard, so it gets even shards only. It checks its own dtypes.
     runs_users_code: ClassVar[bool] = False
 
     @abc.abstractmethod

@@ -6,8 +6,6 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var, unmapped_aval
 
@@ -19,7 +17,7 @@ from pallas_ops._core.steps.moves import Unsupported
 from pallas_ops._core.steps.program import Builder
 from pallas_ops._core.trees import Arrays
 from pallas_ops._scan.apart.body import Body, size
-from pallas_ops._scan.lanes import axes
+from pallas_ops._scan.lanes import axes, planes
 from pallas_ops._scan.lanes.op import Data, Loop
 from pallas_ops._scan.lanes.step import Inputs, Outputs, Sized, Step
 
@@ -95,41 +93,12 @@ def _has_every_lane(step: Sized, loop: Body) -> bool:
     return all(size(carry) >= math.prod(step.axes.lanes) for carry in loop.carry)
 
 
-# The kernels' arrays are floats and int32. A complex array is two of them, and a mask is integers.
-
-
-def _real_types(types: Sequence[ShapedArray]) -> list[ShapedArray]:
-    def real(t: ShapedArray) -> list[ShapedArray]:
-        if t.dtype == np.complex64:
-            return [t.update(dtype=np.dtype(np.float32), weak_type=False)] * 2
-        return [t.update(dtype=np.dtype(np.int32) if t.dtype == np.bool_ else t.dtype, weak_type=False)]
-
-    return [part for t in types for part in real(t)]
-
-
-def _to_real(arrays: Arrays) -> Arrays:
-    def real(x: jax.Array) -> Arrays:
-        if x.dtype == np.complex64:
-            return [lax.real(x), lax.imag(x)]
-        return [lax.convert_element_type(x, np.int32 if x.dtype == np.bool_ else x.dtype)]
-
-    return [part for x in arrays for part in real(jnp.asarray(x))]
-
-
-def _from_real(arrays: Arrays, types: Sequence[ShapedArray]) -> Arrays:
-    parts = iter(arrays)
-    return [
-        lax.complex(next(parts), next(parts)) if t.dtype == np.complex64 else next(parts).astype(t.dtype) for t in types
-    ]
-
-
 @dataclasses.dataclass(frozen=True)
 class Lanes:
     """One loop, as an op."""
 
     op: Loop
-    inputs: Inputs[ShapedArray]  # of one step, as the user has them
-    outputs: Outputs[ShapedArray]
+    outputs: Outputs[ShapedArray]  # of one step, as the user has them
 
     @classmethod
     def of(cls, loop: Body, make: type[Loop], length: int, reverse: bool, time_axis: int) -> "Lanes":
@@ -137,23 +106,27 @@ class Lanes:
         inputs = Inputs(loop.consts, loop.carry, loop.xs).map(lambda x: x.aval)
         outputs = Outputs(loop.carry, loop.ys).map(lambda y: y.aval)
 
-        def on_real_arrays(real: Inputs[jax.Array]) -> Outputs[jax.Array]:
-            results = loop.function(*Inputs._make(map(_from_real, real, inputs)).flat)
-            return Outputs._make(map(_to_real, Outputs.of(results, len(loop.carry))))
+        def on_planes(given: Inputs[jax.Array]) -> Outputs[jax.Array]:
+            consts = planes.joined(given.consts, inputs.consts)
+            carry = planes.joined(given.carry, inputs.carry)
+            xs = [x.astype(t.dtype) for x, t in zip(given.xs, inputs.xs, strict=True)]
+            return Outputs._make(map(planes.split, Outputs.of(loop.function(*consts, *carry, *xs), len(carry))))
 
-        step = Step.trace(on_real_arrays, Inputs._make(map(_real_types, inputs)))
-        return cls(make(step, length, reverse, time_axis), inputs, outputs)
+        types = Inputs(
+            planes.types(inputs.consts), planes.types(inputs.carry), list(map(planes.stored_type, inputs.xs))
+        )
+        return cls(make(Step.trace(on_planes, types), length, reverse, time_axis), outputs)
 
     def screen(self, request: Request) -> Request:
-        consts, carry, xs = map(_real_types, self.inputs)
+        consts, carry, xs = map(list, self.op.step.input_types)
         xs = [unmapped_aval(self.op.length, self.op.time_in(t.ndim), t) for t in xs]
         return binding.screen(request, self.op, Data(carry, xs), consts)
 
     def run(self, request: Request, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
         """Time comes first. The op has it where the user's arrays lie, so XLA cancels these transposes."""
         op = self.op
-        placed = [jnp.moveaxis(x, 0, op.time_in(x.ndim - 1)) for x in _to_real(xs)]
-        results = binding.run(request, op, Data(_to_real(init), placed), _to_real(consts))
+        placed = [jnp.moveaxis(planes.stored(x), 0, op.time_in(x.ndim - 1)) for x in xs]
+        results = binding.run(request, op, Data(planes.split(init), placed), planes.split(consts))
         carry, ys = Outputs.of(results, len(op.step.outputs.carry))
         ys = [jnp.moveaxis(y, op.time_in(y.ndim - 1), 0) for y in ys]
-        return _from_real(carry, self.outputs.carry), _from_real(ys, self.outputs.ys)
+        return planes.joined(carry, self.outputs.carry), planes.joined(ys, self.outputs.ys)

@@ -11,6 +11,7 @@ import itertools
 import math
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from pallas_ops._core.card import VECTOR_BYTES
@@ -45,6 +46,11 @@ class Layout:
     lane_bits: tuple[int, ...] = ()
     warp_bits: tuple[int, ...] = ()
     is_summed: bool = False
+    is_complex: bool = False  # Then `dtype` is that of its two parts, and the last of `axes` is theirs.
+
+    @property
+    def array_type(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.shape, np.complex64 if self.is_complex else self.dtype)
 
     @property
     def copies(self) -> int:

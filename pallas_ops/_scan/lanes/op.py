@@ -104,12 +104,13 @@ class Loop[ForwardPlan, BackwardPlan](binding.SavingOp[Data, Arrays, ForwardPlan
         def of_states(numbers: Sequence[int]) -> list[binding.Axes]:
             return [_axes(self._labels(number)) for number in numbers]
 
-        def of_streams(numbers: Sequence[int]) -> list[binding.Axes]:
-            return [_axes(self._with_time(self._labels(number), None)) for number in numbers]
+        def of_stream(number: int, like: jax.core.ShapedArray) -> binding.Axes:
+            return _axes(self._with_time(self._labels(number)[: like.ndim], None))
 
-        inputs, outputs = self.step.inputs, self.step.outputs
-        of_outputs = [*of_states(outputs.carry), *of_streams(outputs.ys)]
-        return Data(of_states(inputs.carry), of_streams(inputs.xs)), of_states(inputs.consts), of_outputs
+        step = self.step
+        of_xs = list(map(of_stream, step.inputs.xs, step.input_types.xs))
+        of_outputs = [*of_states(step.outputs.carry), *map(of_stream, step.outputs.ys, step.output_types.ys)]
+        return Data(of_states(step.inputs.carry), of_xs), of_states(step.inputs.consts), of_outputs
 
     def residual_axes(self, number: int, ndim: int) -> binding.Axes:
         return _axes([None, *self._labels(self.step.inputs.carry[number])])
@@ -121,7 +122,7 @@ class Loop[ForwardPlan, BackwardPlan](binding.SavingOp[Data, Arrays, ForwardPlan
             groups, *batch = x.shape[: x.ndim - ndim]
             return jax.ShapeDtypeStruct((*segments, groups, *(batch or [1]), *x.shape[x.ndim - ndim :]), x.dtype)
 
-        ranks = self.step.inputs.map(lambda number: len(self.step.sized.program[number].shape))
+        ranks = self.step.input_types.map(lambda t: t.ndim)
         return Inputs(
             tuple(with_batch(x, ndim, 1) for x, ndim in zip(consts, ranks.consts, strict=True)),
             tuple(with_batch(x, ndim, 1) for x, ndim in zip(data.init, ranks.carry, strict=True)),

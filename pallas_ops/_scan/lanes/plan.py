@@ -147,17 +147,20 @@ class Plan[Code: Pass]:
                 return Axis(ROW, size, self.spread * run, run)
             return Axis(role, size, self.tile[role]) if role >= 0 else Axis(HELD, size, power_of_two(size), size)
 
-        axes = tuple(axis(*pair) for pair in zip(roles, like.shape, strict=True) if pair[0] == TIME or pair[1] > 1)
+        is_complex = like.dtype == np.complex64
+        sizes = (*like.shape, 2) if is_complex else like.shape
+        axes = tuple(axis(role, size) for role, size in zip(roles, sizes, strict=True) if role == TIME or size > 1)
         present = {SEGMENT if own.role == TIME else own.role for own in axes}
         shared = tuple(lane for lane, size in enumerate(self.problem.lanes) if size > 1 and lane not in present)
-        return Layout(like.shape, like.dtype, axes, shared)
+        return Layout(like.shape, _FLOAT32 if is_complex else like.dtype, axes, shared, is_complex=is_complex)
 
     def _state(self, number: int, like: jax.ShapeDtypeStruct) -> Layout:
         return self._layout(like, [SEGMENT, GROUP, BATCH, *self.problem.roles(number)])
 
     def _stream(self, number: int, like: jax.ShapeDtypeStruct) -> Layout:
         roles = self.problem.roles(number)
-        roles.insert(time_position(self.problem.time_axis, len(roles)), TIME)
+        in_step = like.ndim - len([GROUP, BATCH, TIME])
+        roles.insert(time_position(self.problem.time_axis, in_step), TIME)
         return self._layout(like, [GROUP, BATCH, *roles], self.problem.chunk)
 
     def _read_stream(self, number: int, like: jax.ShapeDtypeStruct) -> Layout:
@@ -192,6 +195,7 @@ class Plan[Code: Pass]:
             lane_bits=tuple(bit for bit in bits if bit < WARP),
             warp_bits=tuple(bit for bit in bits if bit >= WARP),
             is_summed=True,
+            is_complex=layout.is_complex,
         )
 
     def _bits_of(self, lane: int) -> list[int]:

@@ -28,6 +28,7 @@ from pallas_ops._core.card import Card
 from pallas_ops._core.integers import ceil_div
 from pallas_ops._core.trees import Arrays, PyTree
 from pallas_ops._scan.lanes import plan as planning
+from pallas_ops._scan.lanes import planes
 from pallas_ops._scan.lanes.op import Arguments, Data, Loop, filled, is_wanted, launch_cotangents
 from pallas_ops._scan.lanes.passes import BackwardPass, Numbers, Pass
 from pallas_ops._scan.lanes.plan import Plan, Problem
@@ -62,9 +63,10 @@ class _Problems(NamedTuple):
         streams = tuple(jax.eval_shape(_as_streams, states))
         starts = dataclasses.replace(
             whole,
+            step=whole.step.with_planes,
             length=count,
             time_axis=0,
-            chunk=planning.chunk_for(whole.step, count),
+            chunk=planning.chunk_for(whole.step.with_planes, count),
             inputs=whole.inputs._replace(xs=streams),
             outputs=whole.outputs._replace(ys=streams),
         )
@@ -116,9 +118,9 @@ class Associative(Loop[ForwardPlans, BackwardPlans]):
         flag = jnp.ones_like(data.init[0])
 
         def combine(earlier: Arrays, later: Arrays) -> Arrays:
-            return list(self.step.function(Inputs(weights, [flag, *earlier], later)).ys)
+            return list(self.step.with_planes.function(Inputs(weights, [flag, *earlier], later)).ys)
 
-        ys = lax_associative_scan(jax.vmap(combine), self.time_first(data.xs), self.reverse)
+        ys = lax_associative_scan(jax.vmap(combine), self.time_first(planes.split(data.xs)), self.reverse)
         return self.with_time_in_place(Outputs([flag, *(y[0 if self.reverse else -1] for y in ys)], ys))
 
     def _plan(self, planner: binding.Planner, data: Data, weights: Arrays, saves: bool) -> ForwardPlans:
@@ -176,7 +178,7 @@ class Associative(Loop[ForwardPlans, BackwardPlans]):
         local = planning.backward(card, problems.main, nothing._replace(carry=(True,) * len(data.init)), from_ys)
         flows = _are_used(local.code.gradients.carry)
         # In place of an input's gradient, this step gives the cotangent that later steps send to its output.
-        step = whole.step
+        step = problems.starts.step
         gradients = step.gradients._replace(xs=step.cotangents.carry[1:])
         tapped = dataclasses.replace(step, digest=f"{step.digest}, tapped", gradients=gradients)
         ends = planning.backward(

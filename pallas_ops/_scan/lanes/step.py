@@ -9,14 +9,16 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
 
 from pallas_ops._core.integers import ceil_div, power_of_two
-from pallas_ops._core.steps import translate
+from pallas_ops._core.steps import moves, translate
+from pallas_ops._core.steps.complex import Complex
 from pallas_ops._core.steps.moves import Unsupported
-from pallas_ops._core.steps.program import Builder, Program
+from pallas_ops._core.steps.program import Builder, Program, Value
 from pallas_ops._core.trees import Arrays, Shape
-from pallas_ops._scan.lanes import axes
+from pallas_ops._scan.lanes import axes, planes
 from pallas_ops._scan.lanes.axes import HELD, ROW, Axes
 
 MOST_SPREAD = 512  # threads for one lane. More would each have fewer than 128 registers.
@@ -111,11 +113,15 @@ class Sized:
 
 @dataclasses.dataclass(frozen=True)
 class Step:
-    """Its arrays are real, and go by the numbers of their operations. Steps with the same `digest` are equal."""
+    """Its arrays go by the numbers of their operations. Steps with the same `digest` are equal.
+
+    Only `xs` may be complex. In the program, such an array has one more axis, for its two parts.
+    """
 
     digest: str
     function: Function = dataclasses.field(compare=False, repr=False)
     sized: Sized = dataclasses.field(compare=False, repr=False)
+    input_types: Inputs[ShapedArray] = dataclasses.field(compare=False, repr=False)
     output_types: Outputs[ShapedArray] = dataclasses.field(compare=False, repr=False)
     inputs: Inputs[int] = dataclasses.field(compare=False, repr=False)
     outputs: Outputs[int] = dataclasses.field(compare=False, repr=False)
@@ -136,9 +142,10 @@ class Step:
             raise Unsupported(f"a derivative for its step ({type(error).__name__}: {error})") from error
 
         builder = Builder()
-        arguments = [translate.new_input(builder, t) for t in (*types.flat, *seeds)]
+        stored = [_new_input(builder, t) for t in (*types.flat, *seeds)]
+        arguments = list(map(_as_argument, stored, (*types.flat, *seeds)))
         count = len(types.flat)
-        given = _numbers(arguments)
+        given = _numbers(stored)
         of_plain = _numbers(translate.translate(builder, plain, arguments[:count]))
         of_derivative = _numbers(translate.translate(builder, derivative, arguments))
         inputs = types.map(lambda _: next(given))
@@ -160,15 +167,35 @@ class Step:
         sized.check_limits(inputs.carry)
         # The text has what the program forgets, such as dtypes, shardings and the names of derivative rules.
         digest = hashlib.sha256(repr((program, inputs, pairs, str(plain))).encode()).hexdigest()
-        return cls(digest, function, sized, output_types, inputs, outputs, differentiated, cotangents, gradients)
+        return cls(digest, function, sized, types, output_types, inputs, outputs, differentiated, cotangents, gradients)
+
+    @functools.cached_property
+    def with_planes(self) -> "Step":
+        """The same step with real `xs`."""
+        types = self.input_types
+
+        def on_planes(inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
+            return self.function(inputs._replace(xs=planes.joined(inputs.xs, types.xs)))
+
+        real = planes.types(types.xs)
+        return self if len(real) == len(types.xs) else Step.trace(on_planes, types._replace(xs=real))
 
 
 def _is_float(array: jax.Array | ShapedArray) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.floating))
+    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+
+
+def _new_input(builder: Builder, like: ShapedArray) -> Value:
+    return builder.input(translate.kind_of(like.dtype), (*like.shape, 2) if like.dtype == np.complex64 else like.shape)
+
+
+def _as_argument(x: Value, like: ShapedArray) -> translate.Number:
+    return Complex(*moves.unstack(x, like.ndim)) if like.dtype == np.complex64 else x
 
 
 def _numbers(values: Sequence[translate.Number]) -> Iterator[int]:
-    return (part.number for value in values for part in translate.parts(value))
+    for x in values:
+        yield (moves.stack(x.real, x.imag, axis=len(x.real.shape)) if isinstance(x, Complex) else x).number
 
 
 def _with_gradients(function: Function, inputs: Inputs[jax.Array], cotangents: Arrays) -> Arrays:

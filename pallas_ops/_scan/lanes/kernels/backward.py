@@ -67,9 +67,13 @@ class _Backward:
         consts = pipeline.load(operands.inputs.consts, plan.inputs.consts)
         self.fixed = {code.part: pipeline.position.part} | known(code.inputs.consts, consts)
 
-        self.again = Routine(code.program, {code.part, *joined(code.inputs.flat)}, [*joined(code.outputs.carry), *code.reused])
+        self.again = Routine(
+            code.program, {code.part, *joined(code.inputs.flat)}, [*joined(code.outputs.carry), *code.reused]
+        )
         late = joined([*code.cotangents.flat, *code.sums])
-        self.back = Routine(code.program, {code.part, *joined(code.inputs.consts), *code.reused, *late}, joined(code.gradients.flat))
+        self.back = Routine(
+            code.program, {code.part, *joined(code.inputs.consts), *code.reused, *late}, joined(code.gradients.flat)
+        )
 
     def run(self) -> None:
         plan, pipeline = self.plan, self.pipeline

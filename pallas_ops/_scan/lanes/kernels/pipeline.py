@@ -50,7 +50,7 @@ class Pipeline:
         found = {}
         for place, (array, layout) in enumerate(zip(arrays, layouts, strict=True)):
             if array and layout:
-                found[place] = Boxes(self.position, layout, array, self.free)
+                found[place] = Boxes(self.position, layout, array.view(layout.dtype), self.free)
                 self.free += slots * layout.copies * layout.box_bytes
         return found
 
@@ -142,7 +142,7 @@ def picked(numbers: Sequence[Numbers | None], values: Known) -> State:
 
 def used(arrays: Iterable[jax.Array], layouts: Iterable[Layout | None]) -> list[jax.Array | None]:
     """The arrays that a kernel reads, in the dtypes that it reads them in."""
-    return [None if layout is None else x.astype(layout.dtype) for x, layout in zip(arrays, layouts, strict=True)]
+    return [None if own is None else x.astype(own.array_type.dtype) for x, own in zip(arrays, layouts, strict=True)]
 
 
 def launch(plan: Plan, name: str, body: Callable[..., None], inputs: PyTree, outputs: PyTree) -> PyTree:
@@ -158,5 +158,5 @@ def launch(plan: Plan, name: str, body: Callable[..., None], inputs: PyTree, out
         threads=plan.threads,
         shared_bytes=plan.needs.shared_bytes,
         inputs=inputs,
-        outputs=jax.tree.map(lambda layout: jax.ShapeDtypeStruct(layout.shape, layout.dtype), outputs),
+        outputs=jax.tree.map(lambda layout: layout.array_type, outputs),
     )
