@@ -48,6 +48,7 @@ def test_links(page):
         "adam",
         "adamw",
         "adaptive_avg_pool2d",
+        "associative_scan",
         "causal_conv1d",
         "chain",
         "conv2d",
@@ -55,6 +56,7 @@ def test_links(page):
         "explain",
         "options",
         "partition",
+        "scan",
     ],
 )
 def test_docstring_examples(name):

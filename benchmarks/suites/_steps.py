@@ -162,9 +162,8 @@ def lru(sizes: Sizes) -> Recurrence:
         return h, h.real
 
     def associative(scan: AssociativeScan, parameters: PyTree, xs: jax.Array) -> jax.Array:
-        decays = jnp.expand_dims(eigenvalues(parameters), sizes.axis).repeat(
-            sizes.time, sizes.axis
-        )  # one for the batch
+        # As in S5, the gate is repeated over time, and the batch shares it.
+        decays = jnp.expand_dims(eigenvalues(parameters), sizes.axis).repeat(sizes.time, sizes.axis)
         return linear_states(scan, decays, xs).real
 
     xs = dataclasses.replace(sizes.sequence(), dtype="complex64")

@@ -65,6 +65,41 @@ def causal(x: tuple[int, ...], taps: int, dtype: str) -> Case:
     return Case(f"causal_conv1d, {taps} taps", _with_gradients(layer), shapes, dtype, _BOUNDS[dtype])
 
 
+def selective_scan(x: tuple[int, int, int], states: int, dtype: str) -> Case:
+    def layer(x: jax.Array, b: jax.Array, a: jax.Array) -> jax.Array:
+        def step(h: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            x, b = (each.astype(h.dtype) for each in inputs)
+            h = jax.nn.sigmoid(x[..., None] + a[None]) * h + x[..., None] * b[:, None]
+            return h, h.mean(-1).astype(a.dtype)
+
+        start = jnp.zeros((*x.shape[1:], states), jnp.promote_types(x.dtype, jnp.float32))
+        return pallas_ops.scan(step, start, (x, b))[1]
+
+    shapes = [x, (*x[:2], states), (x[2], states)]
+    return Case(f"scan, {states} states a lane", _with_gradients(layer), shapes, dtype, _BOUNDS[dtype])
+
+
+def row_scan(x: tuple[int, int, int]) -> Case:
+    def step(row: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        row = jnp.logaddexp(row, jnp.roll(row, 1, -1)) / 2 + x
+        return row, row
+
+    def layer(x: jax.Array) -> jax.Array:
+        return pallas_ops.scan(step, x[0], x)[1]
+
+    return Case(f"scan, rows of {x[2]}", _with_gradients(layer), [x], "float32", _BOUNDS["float32"])
+
+
+def associative_scan(x: tuple[int, ...]) -> Case:
+    def combine(earlier: PyTree, later: PyTree) -> PyTree:
+        return later[0] * earlier[0], later[0] * earlier[1] + later[1]
+
+    def layer(a: jax.Array, x: jax.Array) -> jax.Array:
+        return pallas_ops.associative_scan(combine, (jax.nn.sigmoid(a), x))[1]
+
+    return Case(f"associative_scan, {x[0]:,} steps", _with_gradients(layer), [x, x], "float32", _BOUNDS["float32"])
+
+
 def pool(x: tuple[int, ...], size: int, dtype: str) -> Case:
     layer = functools.partial(pallas_ops.adaptive_avg_pool2d, output_size=size)
     return Case(f"adaptive_avg_pool2d, {x[-1]} channels", _with_gradients(layer), [x], dtype, _BOUNDS[dtype])
@@ -90,6 +125,9 @@ CASES = [
     conv("groups of 8", (128, 28, 28, 256), (3, 3, 8, 256), "bfloat16"),
     conv("channel multiplier", (32, 56, 56, 32), (3, 3, 1, 64), "float32"),
     causal((8, 2048, 1024), 4, "bfloat16"),
+    selective_scan((256, 4, 512), 16, "bfloat16"),
+    row_scan((256, 32, 200)),
+    associative_scan((32_768, 64)),
     pool((64, 27, 27, 576), 12, "float32"),
     pool((64, 500, 375, 3), 224, "bfloat16"),
     adamw(24, 200_000),

@@ -60,7 +60,7 @@ def associative_scan[Elements](
             request = request.limited(f"the kernels lack {lack}")
     if request.reason:
         with scopes.on_xla():
-            return request.on_xla(arrays, lax_associative_scan(fn, elems, reverse, axis))
+            return request.on_xla(list(map(jax.typeof, arrays)), lax_associative_scan(fn, elems, reverse, axis))
 
     # Until it has started, the carry only has to be an element on which `fn` has a finite slope.
     init = [jnp.zeros((), jnp.int32), *(lax.stop_gradient(x[-1 if reverse else 0]) for x in xs)]

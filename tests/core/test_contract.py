@@ -65,7 +65,7 @@ TRANSFORMS = {
     "compile-time evaluation": _at_compile_time,
 }
 OF_LINEAR_OPS = {"linear_transpose": _transposed, "gmres": _solved, "jet": _jet}
-KERNEL_OPS = "gru", "lstm", "depthwise", "general", "causal", "pool", "adamw"
+KERNEL_OPS = "gru", "lstm", "depthwise", "general", "causal", "scan", "associative", "pool", "adamw"
 
 
 @pytest.fixture(autouse=True)
@@ -150,7 +150,7 @@ def test_export_with_symbolic_lengths(function, shape):
 
 
 @pytest.mark.lowering
-@pytest.mark.parametrize("name", ["gru", "depthwise", "causal", "pool", "adamw"])
+@pytest.mark.parametrize("name", ["gru", "depthwise", "causal", "scan", "pool", "adamw"])
 def test_an_export_has_kernels_only_for_a_named_card(name, plug_in):
     op, weight = OPS[name]
     plug_in(offline.device("NVIDIA H100 80GB HBM3", "9.0", 132, 227))

@@ -16,6 +16,8 @@ from pallas_ops._adamw.kernels import arguments
 from pallas_ops._core import devices, simt
 from pallas_ops._core.card import WARPGROUP
 from pallas_ops._core.simt.products import add_products
+from pallas_ops._core.steps import ptx
+from pallas_ops._core.steps.program import Builder
 from tests.conv.layers import Layer
 from tests.support import resources
 from tests.support.data import normal
@@ -38,6 +40,19 @@ def sums_from_one_start(t):
     products = [(key, rest[key + k], rest[6 + k]) for k in range(3) for key in range(3)]
     products = [(*term, t.values[n] > 0) if n % 2 else term for n, term in enumerate(products)]
     return [*add_products(dict.fromkeys(range(3), a), products).values(), *simt.fma(rest[:3], rest[3:6], [b] * 3)]
+
+
+def shuffles(t):
+    swapped = [simt.shuffle_xor(t.values[0], mask) for mask in (1, 2, 4, 8, 16, 21)]
+    return swapped + [simt.shuffle(t.values[1], 3 * t.thread.index - 7, width=width) for width in (2, 8, 32)]
+
+
+def a_step(t):
+    """`tests/scan/test_primitives.py` has every operation of such a block."""
+    builder = Builder()
+    a, b = builder.input("f32"), builder.input("f32")
+    results = [(a * b + a).number, (a < b).select(a, -b).number]
+    return ptx.evaluate(builder.program, {a.number: t.values[0], b.number: t.values[1]}, results)
 
 
 def products(t):
@@ -127,7 +142,8 @@ PROGRAMS = {  # with the relative and absolute error that the ISA allows, if any
     "exp2": (lambda t: [simt.exp2(x * 2.0**i) for i, x in enumerate(t.values, -12)], (3 * ULP, 0)),
     "reciprocal": (lambda t: [simt.reciprocal(x * 9.0**i) for i, x in enumerate(t.values, -8)], (2 * ULP, 0)),
     "sqrt": (lambda t: [simt.sqrt(abs(x) * 9.0**i) for i, x in enumerate(t.values, -8)], (3 * ULP, 0)),
-    "shuffles": (lambda t: [simt.shuffle_xor(t.values[0], mask) for mask in (1, 2, 4, 8, 16, 21)], None),
+    "shuffles": (shuffles, None),
+    "a step": (a_step, None),
     "products": (products, (0, 1e-5)),
     "addresses": (addresses, None),
     "accesses": (accesses, None),

@@ -44,6 +44,24 @@ def causal(x, kernel, implementation=None):
     return outputs + carry.sum(-2, keepdims=True)
 
 
+def scan(x, weight, implementation=None):
+    def step(h, x):
+        gate = jax.nn.sigmoid(x * jax.lax.broadcast_to_rank(weight, x.ndim))
+        h = gate * h + jnp.tanh(x[..., :1] * h) / 2
+        return h, h
+
+    h, ys = pallas_ops.scan(step, x[..., 0, :], x, axis=-2, implementation=implementation)
+    return ys + h[..., None, :]
+
+
+def associative(x, weight, implementation=None):
+    def combine(earlier, later):
+        return later[0] * earlier[0], later[0] * earlier[1] + later[1]
+
+    elements = jax.nn.sigmoid(x * weight), x
+    return pallas_ops.associative_scan(combine, elements, axis=-2, implementation=implementation)[1]
+
+
 def pool(x, weight, implementation=None):
     return pallas_ops.adaptive_avg_pool2d(x * weight, 3, implementation=implementation)
 
@@ -61,6 +79,8 @@ OPS = {
     "general": (general, normal((3, 3, 2, 4), seed=1, scale=0.2)),
     "batch second": (functools.partial(general, layout="CNHW"), normal((3, 3, 2, 4), seed=1, scale=0.2)),
     "causal": (causal, normal((3, 4), seed=1, scale=0.5)),
+    "scan": (scan, normal(4, seed=1)),
+    "associative": (associative, normal((), seed=1)),
     "pool": (pool, normal((), seed=1)),
     "adamw": (adamw, normal((), seed=1)),
 }

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import jax
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend import core, source_info_util
 
 from pallas_ops._core.steps import moves, table
@@ -37,6 +38,11 @@ BODIES = {
     "custom_jvp_call": "call_jaxpr",
     "custom_vjp_call": "call_jaxpr",
 }
+
+
+def type_of(atom: Atom) -> ShapedArray:
+    assert isinstance(atom.aval, ShapedArray)
+    return atom.aval
 
 
 def kind_of(dtype: np.dtype) -> Kind:
@@ -74,7 +80,7 @@ def translate(builder: Builder, jaxpr: core.Jaxpr, arguments: Sequence[Number]) 
 
 def read(builder: Builder, atom: Atom, values: Mapping[core.Var, Number]) -> Number:
     if isinstance(atom, core.Literal):
-        return _constant(builder, np.asarray(atom.val).astype(atom.aval.dtype))
+        return _constant(builder, np.asarray(atom.val).astype(type_of(atom).dtype))
     return values[atom]
 
 
@@ -82,6 +88,7 @@ def translate_equation(builder: Builder, equation: core.JaxprEqn, values: dict[c
     """Adds its results to `values`, which has its operands."""
     name = equation.primitive.name
     operands = [read(builder, atom, values) for atom in equation.invars]
+    results: Sequence[Number]
     if name in BODIES:
         results = translate(builder, equation.params[BODIES[name]], operands)
     else:
@@ -90,7 +97,7 @@ def translate_equation(builder: Builder, equation: core.JaxprEqn, values: dict[c
         except Unsupported as lack:
             raise Unsupported(f"{lack}, for {where(equation)}" if str(lack) else where(equation)) from None
     for variable, result in zip(equation.outvars, results, strict=True):
-        values[variable] = _joined([moves.full(part, variable.aval.shape) for part in parts(result)])
+        values[variable] = _joined([moves.full(part, type_of(variable).shape) for part in parts(result)])
 
 
 def _constant(builder: Builder, value: jax.typing.ArrayLike) -> Number:
@@ -109,7 +116,7 @@ def _apply(builder: Builder, equation: core.JaxprEqn, operands: Sequence[Number]
     name = equation.primitive.name
     params = equation.params
     for variable in equation.outvars:
-        kind_of(variable.aval.dtype)
+        kind_of(type_of(variable).dtype)
     if name in _IDENTITIES:
         return operands
     if name in moves.LINEAR:
@@ -119,7 +126,7 @@ def _apply(builder: Builder, equation: core.JaxprEqn, operands: Sequence[Number]
         return [_OTHERS[name](equation, *operands)]
     if name in moves.REDUCTIONS and isinstance(operands[0], Value):
         return [moves.reduce(moves.REDUCTIONS[name], operands[0], params["axes"])]
-    rules = table.BY_DTYPE.get(str(equation.invars[0].aval.dtype), {}) if operands else {}
+    rules = table.BY_DTYPE.get(str(type_of(equation.invars[0]).dtype), {}) if operands else {}
     if name not in rules:
         raise Unsupported
     settings = [params[table.PARAMETERS[name]]] if name in table.PARAMETERS else []
@@ -133,7 +140,7 @@ def _on_each_part(rule: Callable[..., Value | list[Value]], operands: Sequence[N
 
 def _convert(equation: core.JaxprEqn, x: Number) -> Number:
     """Nothing is rounded to 16 bits until it is stored."""
-    dtype = equation.outvars[0].aval.dtype
+    dtype = type_of(equation.outvars[0]).dtype
     if dtype == np.complex64:
         return x if isinstance(x, Complex) else Complex(x.to("f32"), x.builder.constant(0, "f32"))
     if isinstance(x, Complex) and dtype == np.bool_:
@@ -142,7 +149,7 @@ def _convert(equation: core.JaxprEqn, x: Number) -> Number:
 
 
 def _bitcast(equation: core.JaxprEqn, x: Value) -> Value:
-    dtypes = equation.invars[0].aval.dtype, equation.outvars[0].aval.dtype
+    dtypes = type_of(equation.invars[0]).dtype, type_of(equation.outvars[0]).dtype
     if not all(dtype in (np.float32, np.int32) for dtype in dtypes):
         raise Unsupported
     return x.builder.apply("bitcast", x, kind=kind_of(dtypes[1]))
@@ -158,7 +165,7 @@ def _select(_equation: core.JaxprEqn, which: Value, first: Number, *others: Numb
 
 def _dot(equation: core.JaxprEqn, lhs: Number, rhs: Number) -> Number:
     lhs, rhs = _convert(equation, lhs), _convert(equation, rhs)
-    if equation.outvars[0].aval.dtype == np.bool_:
+    if type_of(equation.outvars[0]).dtype == np.bool_:
         raise Unsupported
     dot = functools.partial(moves.dot_general, dimension_numbers=equation.params["dimension_numbers"])
     if isinstance(lhs, Complex) and isinstance(rhs, Complex):

@@ -9,7 +9,7 @@ import jax
 from jax.extend import core
 from jax.extend.core import JaxprEqn, Var
 
-from pallas_ops._core.steps.translate import BODIES, Atom
+from pallas_ops._core.steps.translate import BODIES, Atom, type_of
 from pallas_ops._core.trees import Arrays
 
 _TRANSPARENT = "jit", "closed_call", "remat2"  # Calls with derivative rules of their own stay whole.
@@ -54,7 +54,7 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
 
 
 def size(atom: Atom) -> int:
-    return math.prod(atom.aval.shape)
+    return math.prod(type_of(atom).shape)
 
 
 def function_of(inputs: Sequence[Var], equations: Sequence[JaxprEqn], results: Sequence[Atom]) -> Callable[..., Arrays]:

@@ -8,7 +8,7 @@ from jax.extend.core import JaxprEqn
 from jax.interpreters import batching
 
 from pallas_ops._core.steps import moves, table
-from pallas_ops._core.steps.translate import Atom, where
+from pallas_ops._core.steps.translate import Atom, type_of, where
 from pallas_ops._scan.apart.body import Body, size, variables
 from pallas_ops._scan.apart.split import Delay, Loop, Split
 
@@ -113,9 +113,9 @@ def _multiply_adds(equation: JaxprEqn) -> int:
     name = equation.primitive.name
     if name == "dot_general":
         (summed, _), _ = equation.params["dimension_numbers"]
-        return size(equation.outvars[0]) * math.prod(equation.invars[0].aval.shape[axis] for axis in summed)
+        return size(equation.outvars[0]) * math.prod(type_of(equation.invars[0]).shape[axis] for axis in summed)
     if name == "conv_general_dilated":
         kernel = equation.invars[1]
-        features = kernel.aval.shape[equation.params["dimension_numbers"].rhs_spec[0]]
+        features = type_of(kernel).shape[equation.params["dimension_numbers"].rhs_spec[0]]
         return size(equation.outvars[0]) * size(kernel) // max(1, features)
     return 0

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
-from pallas_ops._core.steps.translate import Atom
+from pallas_ops._core.steps.translate import Atom, type_of
 from pallas_ops._scan.apart.body import Body, size, variables
 
 # Made of literals alone, their results cost a loop nothing, and tell it more than an operand would.
@@ -110,7 +110,7 @@ class _Splitter:
             self.sources |= dict.fromkeys(equation.outvars, self._sources_of(operands))
             return
         self.fixed.update(equation.outvars)
-        is_narrow = equation.outvars[0].aval.dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, bool)
+        is_narrow = type_of(equation.outvars[0]).dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, bool)
         if (
             equation.primitive.name in _FILLS
             and is_narrow
@@ -155,7 +155,7 @@ class _Splitter:
             return Delay(carry)
         old = self.body.carry[carry]
         equation, *others = (self.body.equations[number] for number in circle.equations)
-        if others or equation.primitive.name != "add" or not jnp.issubdtype(old.aval.dtype, jnp.integer):
+        if others or equation.primitive.name != "add" or not jnp.issubdtype(type_of(old).dtype, jnp.integer):
             return None  # Floats round in every step, so they have to be added in turn.
         increments = [atom for atom in equation.invars if atom is not old]
         is_counter = len(increments) == 1 and self.fixed.issuperset(variables(increments))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Var
 
-from pallas_ops._core.steps.translate import Atom
+from pallas_ops._core.steps.translate import Atom, type_of
 from pallas_ops._core.trees import Arrays
 from pallas_ops._scan.apart.body import function_of, variables
 from pallas_ops._scan.apart.split import Counter, Delay, Loop, Split
@@ -37,7 +37,7 @@ class Run:
                 own = stage.body
                 starts = [init[number] for number in stage.carries]
                 finals, ys = self.run_loop(stage, self._once(own.consts), starts, self._each_step(own.xs))
-                self.known.update(zip(own.ys, ys, strict=True))
+                self.known.update(zip(variables(own.ys), ys, strict=True))
                 for number, final in zip(stage.carries, finals, strict=True):
                     carry[number] = final
             else:
@@ -81,7 +81,7 @@ class Run:
     def _once(self, atoms: Sequence[Atom]) -> list[jax.Array]:
         """The values of some that are the same in every step."""
         self._compute(variables(atoms))
-        return [self.known[x] if isinstance(x, Var) else jnp.asarray(x.val, x.aval.dtype) for x in atoms]
+        return [self.known[x] if isinstance(x, Var) else jnp.asarray(x.val, type_of(x).dtype) for x in atoms]
 
     def _each_step(self, atoms: Sequence[Atom]) -> list[jax.Array]:
         changing = [variable for variable in variables(atoms) if variable not in self.split.fixed]
@@ -90,6 +90,6 @@ class Run:
         def value(atom: Atom) -> jax.Array:
             if isinstance(atom, Var) and atom in changing:
                 return self.known[atom]
-            return lax.broadcast(*self._once([atom]), [self.length])
+            return lax.broadcast(self._once([atom])[0], [self.length])
 
         return list(map(value, atoms))

@@ -15,6 +15,7 @@ from pallas_ops._core.request import Request
 from pallas_ops._core.steps import translate
 from pallas_ops._core.steps.moves import Unsupported
 from pallas_ops._core.steps.program import Builder
+from pallas_ops._core.steps.translate import type_of
 from pallas_ops._core.trees import Arrays
 from pallas_ops._scan.apart.body import Body, size
 from pallas_ops._scan.lanes import axes, planes
@@ -27,16 +28,18 @@ _RENAMINGS = "broadcast_in_dim", "reshape", "squeeze", "transpose"
 def sized(loop: Body) -> Sized:
     """The step alone, with no derivative. Raises `Unsupported` if the kernels cannot take it."""
     builder = Builder()
-    values = {x: translate.new_input(builder, x.aval) for x in (*loop.consts, *loop.carry, *loop.xs) if _is_taken(x)}
+    values = {
+        x: translate.new_input(builder, type_of(x)) for x in (*loop.consts, *loop.carry, *loop.xs) if _is_taken(x)
+    }
     for equation in loop.equations:
         if not values.keys() >= {x for x in equation.invars if isinstance(x, Var)}:
-            dtypes = ", ".join(dict.fromkeys(str(x.aval.dtype) for x in equation.invars if not _is_taken(x)))
+            dtypes = ", ".join(dict.fromkeys(str(type_of(x).dtype) for x in equation.invars if not _is_taken(x)))
             raise Unsupported(f"{dtypes} values, for {translate.where(equation)}")
         translate.translate_equation(builder, equation, values)
 
     def numbers(atoms: Sequence[translate.Atom]) -> list[int]:
         for atom in atoms:
-            translate.kind_of(atom.aval.dtype)
+            translate.kind_of(type_of(atom).dtype)
         return [part.number for atom in atoms for part in translate.parts(translate.read(builder, atom, values))]
 
     carry, new_carry, ys = map(numbers, (loop.carry, loop.new_carry, loop.ys))
@@ -46,7 +49,7 @@ def sized(loop: Body) -> Sized:
 
 
 def _is_taken(atom: translate.Atom) -> bool:
-    return str(atom.aval.dtype) in translate.KINDS
+    return str(type_of(atom).dtype) in translate.KINDS
 
 
 @dataclasses.dataclass
@@ -103,8 +106,8 @@ class Lanes:
     @classmethod
     def of(cls, loop: Body, make: type[Loop], length: int, reverse: bool, time_axis: int) -> "Lanes":
         """Raises `Unsupported` if the kernels cannot take it."""
-        inputs = Inputs(loop.consts, loop.carry, loop.xs).map(lambda x: x.aval)
-        outputs = Outputs(loop.carry, loop.ys).map(lambda y: y.aval)
+        inputs = Inputs(loop.consts, loop.carry, loop.xs).map(type_of)
+        outputs = Outputs[translate.Atom](loop.carry, loop.ys).map(type_of)
 
         def on_planes(given: Inputs[jax.Array]) -> Outputs[jax.Array]:
             consts = planes.joined(given.consts, inputs.consts)
@@ -112,15 +115,14 @@ class Lanes:
             xs = [x.astype(t.dtype) for x, t in zip(given.xs, inputs.xs, strict=True)]
             return Outputs._make(map(planes.split, Outputs.of(loop.function(*consts, *carry, *xs), len(carry))))
 
-        types = Inputs(
-            planes.types(inputs.consts), planes.types(inputs.carry), list(map(planes.stored_type, inputs.xs))
-        )
+        xs = list(map(planes.stored_type, inputs.xs))
+        types = Inputs(planes.types(inputs.consts), planes.types(inputs.carry), xs)
         return cls(make(Step.trace(on_planes, types), length, reverse, time_axis), outputs)
 
     def screen(self, request: Request) -> Request:
-        consts, carry, xs = map(list, self.op.step.input_types)
-        xs = [unmapped_aval(self.op.length, self.op.time_in(t.ndim), t) for t in xs]
-        return binding.screen(request, self.op, Data(carry, xs), consts)
+        types = self.op.step.input_types
+        xs = [unmapped_aval(self.op.length, self.op.time_in(t.ndim), t) for t in types.xs]
+        return binding.screen(request, self.op, Data(list(types.carry), xs), list(types.consts))
 
     def run(self, request: Request, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
         """Time comes first. The op has it where the user's arrays lie, so XLA cancels these transposes."""

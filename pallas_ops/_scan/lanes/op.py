@@ -23,9 +23,9 @@ from pallas_ops._scan.lanes.step import Inputs, Outputs, Step
 _FEWEST_STEPS = 4  # With fewer, XLA's launches are no more than ours and those around them.
 
 
-class Data(NamedTuple):
-    init: Arrays
-    xs: Arrays
+class Data[T](NamedTuple):
+    init: Sequence[T]
+    xs: Sequence[T]
 
 
 type Arguments = binding.Arguments[Data, Arrays]
@@ -55,11 +55,13 @@ class Loop[ForwardPlan, BackwardPlan](binding.SavingOp[Data, Arrays, ForwardPlan
     def _scan(self, data: Data, consts: Arrays) -> tuple[Outputs[jax.Array], Arrays]:
         """The outputs, and the carry before each step. Time comes first."""
 
-        def step(carry: Arrays, xs: Arrays) -> tuple[Arrays, tuple[Arrays, Arrays]]:
+        def step(carry: list[jax.Array], xs: Arrays) -> tuple[list[jax.Array], PyTree]:
             new = self.step.function(Inputs(consts, carry, xs))
             return list(new.carry), (new.ys, carry)
 
-        carry, (ys, before) = lax.scan(step, list(data.init), self.time_first(data.xs), self.length, self.reverse)
+        stacked: PyTree
+        carry, stacked = lax.scan(step, list(data.init), self.time_first(data.xs), self.length, self.reverse)
+        ys, before = stacked
         return Outputs(carry, ys), before
 
     def time_first(self, xs: Arrays) -> Arrays:
@@ -149,8 +151,8 @@ class Loop[ForwardPlan, BackwardPlan](binding.SavingOp[Data, Arrays, ForwardPlan
         types = self.step.output_types
         shapes = self.step.outputs.map(on_this_device, types)
         shapes = Outputs(
-            [(1, groups, batch, *shape) for shape in shapes.carry],
-            [(groups, batch, *self._with_time(shape, self.length)) for shape in shapes.ys],
+            [[1, groups, batch, *shape] for shape in shapes.carry],
+            [[groups, batch, *self._with_time(shape, self.length)] for shape in shapes.ys],
         )
         outputs = shapes.map(lambda shape, t: jax.ShapeDtypeStruct(shape, t.dtype), types)
         return Problem(self.step, self.length, self.reverse, self.time_axis, self.chunk, inputs, outputs)

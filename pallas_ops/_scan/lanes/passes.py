@@ -83,8 +83,8 @@ def _flowing(step: Step, spread: int, has_cotangent: Outputs[bool]) -> tuple[Thr
     """A thread on which every cotangent that stays zero through all steps is a known zero, and which those are not."""
     flows = has_cotangent.map(lambda flag, number: flag and number is not None, step.cotangents)
     while True:
-        zeros = {number for number, flag in zip(step.cotangents.flat, flows.flat, strict=True) if not flag}
-        thread = Thread(step.sized, spread, zeros - {None})
+        absent = (number for number, flag in zip(step.cotangents.flat, flows.flat, strict=True) if not flag)
+        thread = Thread(step.sized, spread, zeros={number for number in absent if number is not None})
         carry = tuple(
             flag or (number is not None and not all(x.is_zero for x in thread.holds(number).flat))
             for flag, number in zip(flows.carry, step.gradients.carry, strict=True)

@@ -39,6 +39,8 @@ def split(arrays: Arrays) -> Arrays:
 
 def joined(planes: Arrays, wholes: Sequence[ShapedArray]) -> Arrays:
     rest = iter(planes)
-    return [
-        lax.complex(next(rest), next(rest)) if t.dtype == np.complex64 else next(rest).astype(t.dtype) for t in wholes
-    ]
+
+    def whole(t: ShapedArray) -> jax.Array:
+        return lax.complex(next(rest), next(rest)) if t.dtype == np.complex64 else next(rest).astype(t.dtype)
+
+    return list(map(whole, wholes))

@@ -18,7 +18,7 @@ from collections.abc import Callable, Collection, Sequence
 import numpy as np
 
 from pallas_ops._core.registers import Registers
-from pallas_ops._core.steps.program import Builder, Operation, Value
+from pallas_ops._core.steps.program import Builder, Kind, Operation, Value
 from pallas_ops._scan.lanes.axes import ROW
 from pallas_ops._scan.lanes.step import Sized
 
@@ -26,7 +26,7 @@ EXCHANGES = "fetch", "swap"
 
 type Held = Registers[Value]
 
-_NEUTRAL = {
+_NEUTRAL: dict[Kind, dict[str, float]] = {
     "f32": {"add": 0, "mul": 1, "max": -math.inf, "min": math.inf},
     "s32": {"add": 0, "mul": 1, "max": -(2**31), "min": 2**31 - 1, "or": 0, "and": -1},
     "pred": {"max": False, "or": False, "min": True, "and": True},

@@ -2,7 +2,8 @@
 
 A thread takes the chunks from last to first. It runs a chunk's steps again from the saved state, with the very
 instructions of the forward pass, so that it takes the same branches, and keeps in registers what their gradients need.
-Then it goes back through them. It sums the consts' gradients over time in its registers, and XLA sums those over the lanes.
+Then it goes back through them. It sums the consts' gradients over time in its registers, and XLA sums those
+over the lanes.
 """
 
 import functools
@@ -32,7 +33,10 @@ class _Operands[T](NamedTuple):
 
 
 def backward(
-    plan: Plan[BackwardPass], inputs: Inputs[jax.Array], saved: Sequence[jax.Array], cotangents: Outputs[jax.Array]
+    plan: Plan[BackwardPass],
+    inputs: Inputs[jax.Array],
+    saved: Sequence[jax.Array | None],
+    cotangents: Outputs[jax.Array],
 ) -> Inputs[jax.Array]:
     """A gradient is zeros if the plan leaves it out."""
     partials = plan.gradients
@@ -67,13 +71,10 @@ class _Backward:
         consts = pipeline.load(operands.inputs.consts, plan.inputs.consts)
         self.fixed = {code.part: pipeline.position.part} | known(code.inputs.consts, consts)
 
-        self.again = Routine(
-            code.program, {code.part, *joined(code.inputs.flat)}, [*joined(code.outputs.carry), *code.reused]
-        )
+        inputs = {code.part, *joined(code.inputs.flat)}
+        self.again = Routine(code.program, inputs, [*joined(code.outputs.carry), *code.reused])
         late = joined([*code.cotangents.flat, *code.sums])
-        self.back = Routine(
-            code.program, {code.part, *joined(code.inputs.consts), *code.reused, *late}, joined(code.gradients.flat)
-        )
+        self.back = Routine(code.program, {*self.fixed, *code.reused, *late}, joined(code.gradients.flat))
 
     def run(self) -> None:
         plan, pipeline = self.plan, self.pipeline

@@ -163,6 +163,7 @@ class Writer:
     def store(self) -> None:
         boxes, layout, position = self.boxes, self.boxes.layout, self.boxes.position
         first = boxes.first_of_thread(self.slot)
+        is_first: Bool
         if layout.is_summed:
             first += _gathered(position.number, self.pairing_bits) * layout.box_strides[boxes.time]
             first += _gathered(position.number, layout.warp_bits) * boxes.copy_size

@@ -19,7 +19,7 @@ def forward(plan: Plan[Pass], inputs: Inputs[jax.Array]) -> Results[jax.Array]:
     """The outputs and the saved states, with None for those that the plan leaves out."""
     if not jax.tree.leaves(plan.outputs):
         return plan.outputs.map(lambda _: None), [None] * len(plan.saved)
-    arrays = Inputs._make(map(used, inputs, plan.inputs))
+    arrays: Inputs[jax.Array | None] = Inputs._make(map(used, inputs, plan.inputs))
     return launch(plan, "scan_forward", _body, arrays, (plan.outputs, plan.saved))
 
 

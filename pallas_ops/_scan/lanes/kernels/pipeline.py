@@ -140,9 +140,10 @@ def picked(numbers: Sequence[Numbers | None], values: Known) -> State:
     return {place: [jnp.asarray(values[n]) for n in own] for place, own in enumerate(numbers) if own}
 
 
-def used(arrays: Iterable[jax.Array], layouts: Iterable[Layout | None]) -> list[jax.Array | None]:
+def used(arrays: Iterable[jax.Array | None], layouts: Iterable[Layout | None]) -> list[jax.Array | None]:
     """The arrays that a kernel reads, in the dtypes that it reads them in."""
-    return [None if own is None else x.astype(own.array_type.dtype) for x, own in zip(arrays, layouts, strict=True)]
+    pairs = zip(arrays, layouts, strict=True)
+    return [None if layout is None else jnp.asarray(x, layout.array_type.dtype) for x, layout in pairs]
 
 
 def launch(plan: Plan, name: str, body: Callable[..., None], inputs: PyTree, outputs: PyTree) -> PyTree:
