@@ -11,7 +11,7 @@ from pallas_ops._conv.banded.plan import BandedPlan, Regions
 from pallas_ops._conv.grid import TileScheduler
 from pallas_ops._core import simt
 from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES
-from pallas_ops._core.simt import Bool, Int, Pointer
+from pallas_ops._core.simt import Bool, Int, Pointer, plus, times
 
 
 class Block:
@@ -72,7 +72,7 @@ class Block:
         buffer = self.tile.targets
         row, line_in_row = simt.divide(line, self.tile.row_lines)
         start = self.shared.targets + _channel_offset(buffer, channel)
-        return start + (row * buffer.row_pitch + line_in_row * buffer.line_pitch), line < self.tile.lines
+        return start + plus(times(row, buffer.row_pitch), times(line_in_row, buffer.line_pitch)), line < self.tile.lines
 
     def or_zeros(self, line: Pointer, exists: Bool) -> Pointer:
         """`line`, or if it does not exist the one line of zeros, so that rows of padding take no room.
@@ -80,16 +80,16 @@ class Block:
         The zeros are read in the banks that the line would have had, which no other line of the same access is in.
         """
         zeros = self.shared.zeros
-        address = line.words[0] + line.offset
+        address = plus(line.words[0], line.offset)
         # The mask keeps the bits of the address that choose its banks.
-        stand_in = zeros.words[0] + zeros.offset + (address & (LINE_BYTES - VECTOR_BYTES))
+        stand_in = plus(zeros.words[0], zeros.offset, lax.bitwise_and(address, LINE_BYTES - VECTOR_BYTES))
         return Pointer((lax.select(exists, address, stand_in),), line.dtype, "shared")
 
 
 def _channel_offset(buffer: Buffer, channel: Int) -> Int:
     """Where a channel starts in a buffer, which has padding after each atom's channels."""
     atom, in_atom = simt.divide(channel, buffer.atom.channel)
-    return atom * buffer.atom_pitches.channel + in_atom * buffer.channel_pitch
+    return plus(times(atom, buffer.atom_pitches.channel), times(in_atom, buffer.channel_pitch))
 
 
 class _LineStart(NamedTuple):
@@ -129,6 +129,6 @@ class SourceLines:
             tap_plane, tap_row = simt.divide(tap_row, view.rows.taps)
             plane, has_plane = source_of(view.planes, plane, tap_plane, tile.planes.first, buffer.size.plane)
             start += plane * buffer.atom_pitches.plane
-            exists = exists & has_plane
+            exists = simt.both(exists, has_plane)
         row, has_row = source_of(view.rows, row, tap_row, tile.rows.first, buffer.size.row)
-        return self._block.or_zeros(start + row * buffer.row_pitch, exists & has_row)
+        return self._block.or_zeros(start + times(row, buffer.row_pitch), simt.both(exists, has_row))

@@ -22,7 +22,7 @@ from pallas_ops._conv.family import MMA_M, MMA_N
 from pallas_ops._conv.fragments import Accumulator, Lane, joined
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Bool, Float, Int, Pointer, Registers, Word
+from pallas_ops._core.simt import Bool, Float, Int, Pointer, Registers, Word, plus, times
 
 _ENTRIES_IN_FLIGHT = 8  # of the table, in each thread
 _UNROLLED_PRODUCTS = 128  # about as many in a loop's body, so that loads run ahead of the products
@@ -66,7 +66,8 @@ class Convolver:
         def one_batch(batch: Int, _: None) -> None:
             # All of a batch's loads start before the first store waits for one.
             first = batch * batch_size
-            loading = [self._load_entry(index + (first + i) * threads, entries) for i in range(batch_size)]
+            numbers = (plus(index, times(plus(first, i), threads)) for i in range(batch_size))
+            loading = [self._load_entry(number, entries) for number in numbers]
             for entry in loading:
                 simt.store_words(entry.address, [joined(entry.taps)], entry.exists)
 
@@ -90,11 +91,11 @@ class Convolver:
         has_weights = exists & (layer_channel < self.view.conv.groups)
         taps = []
         for source in range(4 // self.dtype.itemsize):
-            tap, between = simt.divide(entry + (positions.start + source * axis.up), axis.dilation)
+            tap, between = simt.divide(plus(entry, positions.start + source * axis.up), axis.dilation)
             is_tap = simt.both(has_weights, simt.within(tap, axis.taps), between == 0)
             taps += simt.load_words(self.weights + weight_index(self.view, layer_channel, tap_row, tap), 1, is_tap)
-        address = self.block.shared.table + (channel * tile.table_pitch + tap_row * len(positions) + entry)
-        return _Entry(address, taps, exists)
+        in_table = plus(times(channel, tile.table_pitch), times(tap_row, len(positions)), entry)
+        return _Entry(self.block.shared.table + in_table, taps, exists)
 
     def convolve(self, iteration: Int) -> None:
         """Computes an iteration's tile. The warps take its tasks in turn, with the channel changing fastest."""
@@ -158,10 +159,11 @@ class Convolver:
         band = self.tile.target_band
         offsets = {(patch.source, patch.fragment): patch.offset for patch in band.patches}
         fragments = sums.flat
+        own_chunk = functools.cache(lambda distance: line.at(self.lane.half, distance))
         # A product is two chunks deep. Lanes 0 to 15 point `ldmatrix` at one chunk, and the others at the next.
         for chunks in itertools.batched(band.sources, 2):
             distance = chunks[1] - chunks[0] if len(chunks) == 2 else self.tile.chunk
-            words = simt.load_matrices(line.at(self.lane.half, distance) + chunks[0], 2 * len(chunks))
+            words = simt.load_matrices(own_chunk(distance) + chunks[0], 2 * len(chunks))
             sources = dict(zip(chunks, itertools.batched(words, 2), strict=True))
             for fragment in range(self.tile.fragments):
                 # If one of the two patches is all zeros, a product half as deep does.

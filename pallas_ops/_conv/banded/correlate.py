@@ -4,10 +4,12 @@ Each half of such a product is a patch of the gradient of a band. Patches with t
 all of a block's tiles. A tap is repeated along a diagonal of its band, so its gradient is the sum of that diagonal.
 """
 
+import functools
 import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_ops._conv.banded.block import Block, SourceLines
@@ -165,5 +167,6 @@ class Correlator:
             # The last tile of channels, and the last pair of rows, may reach beyond the weights.
             exists = (channel < self.work.conv.groups) & (tap_row < self.view.tap_rows) & (tap < axis.taps)
             column = scratch.at(tap, axis.dilation)
-            total = sum(simt.load(column + row * width, 1, exists)[0] for row in range(MMA_N))
+            terms = (simt.load(column + row * width, 1, exists)[0] for row in range(MMA_N))
+            total = functools.reduce(lax.add, terms, np.float32(0))
             simt.store(partial + weight_index(self.view, channel, tap_row, tap), [total], exists)

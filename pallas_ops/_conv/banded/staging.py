@@ -15,7 +15,7 @@ from pallas_ops._conv import addresses
 from pallas_ops._conv.banded.block import Block
 from pallas_ops._conv.banded.layout import Buffer, Dims
 from pallas_ops._core import simt
-from pallas_ops._core.simt import Bool, Int, Pointer, Word
+from pallas_ops._core.simt import Bool, Int, Pointer, Word, plus, times
 
 
 class Vector(NamedTuple):
@@ -67,9 +67,9 @@ class Copier:
         box = self._box
         own = self._own
         corner = self._corner(iteration)
-        first = Dims(*(start + place * size for start, place, size in zip(corner, own, buffer.atom, strict=True)))
+        first = Dims(*map(plus, corner, map(times, own, buffer.atom)))
         first_global = addresses.element(self._array, first, buffer.array.strides)
-        first_shared = self._shared + sum(place * pitch for place, pitch in zip(own, buffer.atom_pitches, strict=True))
+        first_shared = self._shared + functools.reduce(plus, map(times, own, buffer.atom_pitches))
 
         # Many atoms make the same test along an axis, so each test is traced once.
         @functools.cache
@@ -79,7 +79,7 @@ class Copier:
 
         @functools.cache
         def in_array(axis: int, distance: int) -> Bool:
-            return simt.within(first[axis] + distance, buffer.array.shape[axis])
+            return simt.within(plus(first[axis], distance), buffer.array.shape[axis])
 
         # In each round the whole box shifts by some atoms along each axis.
         for shifts in itertools.product(

@@ -225,9 +225,9 @@ class Strip:
 
     def _sources(self, number: Int, planes: Sequence[int]) -> Iterator[_Access]:
         """The source pixels of an iteration, in some planes."""
-        first_row = number * self.iteration.sources
+        first_row = simt.times(number, self.iteration.sources)
         from_start = first_row - self.source_start
-        rows = {row: simt.within(from_start + row, self.source_count) for row in self.iteration.used_sources}
+        rows = {row: simt.within(simt.plus(from_start, row), self.source_count) for row in self.iteration.used_sources}
         own_planes = {plane: self.source_planes[plane] for plane in planes}
         shape = self.work.conv.source_shape
         return self._accesses(self.source, shape, first_row, rows, own_planes, self.source_columns)
@@ -236,8 +236,8 @@ class Strip:
         """Some rows of an iteration's ring, in the target or in its cotangent, if the launch has that array."""
         if array is None:
             return ()
-        first_row = number * self.iteration.targets
-        rows = {row: simt.within(first_row + row, self.target_count) for row in ring_rows}
+        first_row = simt.times(number, self.iteration.targets)
+        rows = {row: simt.within(simt.plus(first_row, row), self.target_count) for row in ring_rows}
         shape = self.work.conv.target_shape
         return self._accesses(array, shape, first_row, rows, self.target_planes, self.target_columns)
 

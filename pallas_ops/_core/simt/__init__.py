@@ -30,7 +30,7 @@ from pallas_ops._core.simt.cluster import (
     sync_cluster,
     wait_mailbox,
 )
-from pallas_ops._core.simt.indexing import both, digits, divide, product_digits, unknown, within
+from pallas_ops._core.simt.indexing import both, digits, divide, plus, product_digits, times, unknown, within
 from pallas_ops._core.simt.launch import Thread, launch
 from pallas_ops._core.simt.memory import (
     commit_copies,
@@ -83,6 +83,7 @@ __all__ = [
     "load_words",
     "mma",
     "pack",
+    "plus",
     "poll",
     "post",
     "prefetch",
@@ -100,6 +101,7 @@ __all__ = [
     "sync_warp",
     "take_ticket",
     "tanh",
+    "times",
     "unknown",
     "unpack",
     "wait_copies",

@@ -19,6 +19,26 @@ def _unsigned(x: Int) -> jax.Array | np.uint32:
     return np.uint32(x % 2**32) if isinstance(x, int) else lax.convert_element_type(x, jnp.uint32)
 
 
+def plus(*terms: Int) -> Int:
+    """The sum, from left to right. A Python 0 adds no equation."""
+    total: Int = 0
+    for term in terms:
+        if isinstance(total, int) and isinstance(term, int):
+            total += term
+        elif isinstance(total, int) and total == 0:
+            total = term
+        elif not (isinstance(term, int) and term == 0):
+            total = lax.add(total, term)
+    return total
+
+
+def times(x: Int, factor: int) -> Int:
+    """The product. A factor of 1 adds no equation."""
+    if isinstance(x, int):
+        return x * factor
+    return x if factor == 1 else lax.mul(x, factor)
+
+
 def divide(x: Int, divisor: int) -> tuple[Int, Int]:
     """`divmod` of a non-negative int32, without the sign corrections of `//` and `%`."""
     if divisor == 1:

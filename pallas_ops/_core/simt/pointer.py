@@ -16,6 +16,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref
 
 from pallas_ops._core import compat
+from pallas_ops._core.simt.indexing import times
 from pallas_ops._core.simt.ptx import as_scalar, emit, scalar_types
 from pallas_ops._core.simt.scalars import Int
 
@@ -46,8 +47,7 @@ class Pointer:
         """Moves by `index * stride` elements. `index` is an int32; the product may be larger."""
         size = stride * self.dtype.itemsize
         if self.space == "shared":
-            distance = index * size if isinstance(index, int) else lax.mul(index, size)
-            return dataclasses.replace(self, words=(lax.add(self.words[0], distance),))
+            return dataclasses.replace(self, words=(lax.add(self.words[0], times(index, size)),))
         if abs(size) < 2**31:
             move = f"mad.wide.s32 a, $4, {size}, a;"
         else:

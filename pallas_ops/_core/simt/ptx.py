@@ -1,7 +1,8 @@
 """Puts one piece of PTX into a Pallas kernel."""
 
 import dataclasses
-from collections.abc import Hashable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from jaxlib.mlir.dialects import llvm
 
 from pallas_ops._core.simt.scalars import Scalar
 
-_CONSTRAINTS = {"f32": "f", "i32": "r", "i1": "b"}
+_CONSTRAINTS: dict[type, str] = {np.float32: "f", np.int32: "r", np.uint32: "r", np.bool_: "b"}
 _PYTHON_TYPES: dict[type, type] = {bool: np.bool_, int: np.int32, float: np.float32}
 
 
@@ -27,14 +28,17 @@ class Instruction:
     options: tuple[tuple[str, Hashable], ...]
     code: str
     results: tuple[np.dtype, ...]
+    operands: tuple[np.dtype, ...]
     pure: bool
     together: bool
 
     def __call__(self, _context: mgpu.LaunchContext, *operands: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
         registers = [operand.registers.item() for operand in operands]
-        types = [utils.dtype_to_ir_type(dtype) for dtype in self.results]
+        type_of = {dtype: utils.dtype_to_ir_type(dtype) for dtype in set(self.results)}  # which is slow
+        types = [type_of[dtype] for dtype in self.results]
         # Without "&", LLVM may give a result the register of an operand that a later line of `code` still reads.
-        constraints = [f"=&{_CONSTRAINTS[str(t)]}" for t in types] + [_CONSTRAINTS[str(r.type)] for r in registers]
+        constraints = [f"=&{_CONSTRAINTS[dtype.type]}" for dtype in self.results]
+        constraints += [_CONSTRAINTS[dtype.type] for dtype in self.operands]
         if not self.pure:
             constraints.append("~{memory}")
         if len(types) > 1:
@@ -55,12 +59,21 @@ class Instruction:
         return [as_scalar(value, dtype) for value, dtype in zip(values, self.results, strict=True)]
 
 
+_is_signed = functools.cache(utils.is_signed)
+
+
 def as_scalar(register: ir.Value, dtype: DTypeLike) -> mgpu.FragmentedArray:
-    return mgpu.FragmentedArray.splat(register, (), is_signed=utils.is_signed(dtype))
+    return mgpu.FragmentedArray.splat(register, (), is_signed=_is_signed(dtype))
 
 
 def scalar_types(dtypes: Sequence[DTypeLike]) -> list[plgpu.ShapeDtypeStruct]:
     return [plgpu.ShapeDtypeStruct((), jnp.dtype(dtype), plgpu.Layout.WG_SPLAT) for dtype in dtypes]
+
+
+@functools.lru_cache(maxsize=1024)
+def _inline(operands: int, results: tuple[np.dtype, ...]) -> Callable[[Instruction], Callable[..., list[jax.Array]]]:
+    """A kernel has thousands of instructions, and few signatures."""
+    return plgpu.inline_mgpu(arg_types=[plgpu.Layout.WG_SPLAT] * operands, return_type=scalar_types(results))
 
 
 def emit(
@@ -84,10 +97,10 @@ def emit(
       **options: Hashable settings that the interpreter needs.
     """
     typed = [_PYTHON_TYPES[type(x)](x) if type(x) in _PYTHON_TYPES else x for x in operands]
-    dtypes = tuple(map(jnp.dtype, results))
-    instruction = Instruction(name, tuple(options.items()), f"{{ {code} }}", dtypes, pure, together)
-    inline = plgpu.inline_mgpu(arg_types=[plgpu.Layout.WG_SPLAT] * len(operands), return_type=scalar_types(results))
-    return inline(instruction)(*typed)
+    result_dtypes = tuple(map(jnp.dtype, results))
+    operand_dtypes = tuple(jax.typeof(x).dtype for x in typed)
+    instruction = Instruction(name, (*options.items(),), f"{{ {code} }}", result_dtypes, operand_dtypes, pure, together)
+    return _inline(len(typed), result_dtypes)(instruction)(*typed)
 
 
 def vector(first: int, count: int) -> str:
