@@ -51,7 +51,8 @@ def rewrite(lhs: ShapedArray, rhs: ShapedArray, **params: Unpack[_Params]) -> Ca
     if is_grouped or (is_forced and not is_weight_gradient):
         # Under `explain` each layer has its own row, so it needs its own trace.
         return functools.partial(conv_general_dilated if given.record else _traced_once, **params)
-    if is_forced or given.record or jax.device_count() > 1:  # XLA must not partition it.
+    # It stays lax's. But "mosaic" has to refuse it, `explain` to list it, and XLA's partitioner never to see it.
+    if is_forced or given.record or jax.device_count() > 1:
         return functools.partial(_left_to_lax, params)
     return None
 

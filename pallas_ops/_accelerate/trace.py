@@ -48,8 +48,10 @@ class _Trace(jax.core.Trace):
             return self.parent_trace.stage_value(val)
 
     def process_primitive(self, primitive: core.Primitive, args: Sequence[jax.Array], params: Params, /) -> Results:
+        """JAX calls this for each equation. A replacement runs under the parent, so that it is not replaced again."""
         types = [jax.typeof(x) for x in args]
         if primitive in REWRITES or primitive in _TAKE_JAXPRS:
+            # In a body that is traced again, only an equation's names still say which scopes it was first traced in.
             names = source_info_util.current_name_stack()
             if not scopes.is_on_xla(names):
                 with core.set_current_trace(self.parent_trace), options.current(options.within(names)):

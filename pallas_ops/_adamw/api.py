@@ -140,5 +140,6 @@ def adam(
         norm_axes=norm_axes,
         implementation=implementation,
     )
+    # `update` is a method of the checked arguments. Their name decides the state's tree, which here has no decay.
     optimizer = dataclasses.replace(decaying.update.__self__, name="adam")
     return Transformation(optimizer.init, optimizer.update)

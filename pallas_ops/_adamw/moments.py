@@ -34,7 +34,11 @@ def _zeros(params: PyTree, dtype: np.dtype | None) -> PyTree:
 
 
 class _EqualToOptaxState(type):
-    """JAX compares the types of named tuples. Trees that differ only in `_WideningState` must still match."""
+    """The metaclass that makes `_WideningState` compare equal to optax's class.
+
+    JAX compares two trees by the classes of their named tuples. Without this, the state from `init` would not match the
+    state after a step, as the carry of a `lax.scan` has to, nor the state of `optax.adamw`.
+    """
 
     def __eq__(cls, other: object) -> bool:
         return other is cls or other is optax.ScaleByAdamState
@@ -48,7 +52,7 @@ class _WideningState(optax.ScaleByAdamState, metaclass=_EqualToOptaxState):
 
     Checkpoints from optax and from 0.2.0 hold float16 moments for float16 parameters. A loader rebuilds the tree that
     `init` gave around the stored arrays, and so calls this constructor. Without it Equinox would refuse the dtypes, and
-    `flax.serialization` would go on in float16. A step returns optax's own class.
+    `flax.serialization` would go on in float16. Neither has any other hook. A step returns optax's own class.
     """
 
     __slots__ = ()

@@ -16,7 +16,7 @@ from jax import lax
 
 from pallas_ops._adamw import plan as planning
 from pallas_ops._adamw import reference, rounding
-from pallas_ops._adamw.rule import Hyper, Leaf, LeafInfo, Variant, dtypes_of
+from pallas_ops._adamw.rule import Hyper, Leaf, LeafInfo, Results, Variant, dtypes_of
 from pallas_ops._core import binding, meshes
 from pallas_ops._core.card import Card
 from pallas_ops._core.trees import Arrays, PyTree
@@ -47,6 +47,7 @@ class Shards(NamedTuple):
 
 
 def _sizes(stacks: Arrays) -> list[int]:
+    """Each *stack* is a leaf with the binding's axis of groups in front."""
     return [math.prod(x.shape[1:]) for x in stacks]
 
 
@@ -123,8 +124,9 @@ class Update(binding.Op[None, Operands, Shards]):
 
     def axes(self, data: None, weights: Operands) -> PyTree:
         each = _each_leaf_axes(weights.params)
-        of_operands = Operands._make([each] * 4 + [binding.WHOLE] * 3)
-        return None, of_operands, [axes for axes in each for _ in range(3)]
+        whole = binding.WHOLE
+        of_operands = Operands(each, each, each, each, hyper=whole, steps=whole, key=whole)  # type: ignore[arg-type]
+        return None, of_operands, [axes for axes in each for _ in Results._fields]
 
     def plan(self, planner: binding.Planner, data: None, weights: Operands) -> Shards:
         return planner.take("update", Shards.of(planner, weights.params))

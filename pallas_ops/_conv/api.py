@@ -82,7 +82,8 @@ def _check_shapes(x: jax.Array, kernel: jax.Array, bias: jax.Array | None, group
         )
     if not checks.is_integer(groups) or groups < 1:
         raise ValueError(f"feature_group_count must be a positive int, but got {groups!r}.")
-    channels, features = x.shape[-1], kernel.shape[-1]
+    channels = x.shape[-1]
+    features = kernel.shape[-1]
     if channels % groups:
         raise ValueError(f"feature_group_count={groups} must divide the {channels} channels of x {x.shape}.")
     if kernel.shape[2] * groups != channels:

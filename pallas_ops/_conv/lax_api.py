@@ -70,7 +70,7 @@ def conv_general_dilated(
     traced = jax.make_jaxpr(with_lax)(lhs, rhs)  # raises lax's errors
     (result,) = traced.out_avals
     original = checkpoint.Original.of_jaxpr(traced)
-    lhs, rhs = jnp.asarray(lhs), jnp.asarray(rhs)
+    lhs, rhs = map(jnp.asarray, (lhs, rhs))
 
     request = Request.of("conv_general_dilated", implementation, [lhs, rhs])
     may_shift = request.implementation is None

@@ -80,7 +80,8 @@ def _let_mosaic_ask_us() -> None:
     its_own = utils._infer_arch
 
     def infer_arch() -> tuple[int, int]:
-        wanted, found = _capability.get(), its_own()
+        wanted = _capability.get()
+        found = its_own()
         return wanted if wanted is not None and wanted < (9, 0) <= found else found
 
     utils._infer_arch = infer_arch

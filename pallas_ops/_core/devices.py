@@ -40,7 +40,8 @@ class Attribute(enum.IntEnum):
 def ask_driver(device: jax.Device, attribute: Attribute) -> int:
     """JAX has loaded and started the driver by now. A driver that is too old to know the attribute leaves it 0."""
     driver = ctypes.CDLL("libcuda.so.1")
-    handle, value = ctypes.c_int(), ctypes.c_int()
+    handle = ctypes.c_int()
+    value = ctypes.c_int()
     driver.cuDeviceGet(ctypes.byref(handle), device.local_hardware_id)
     driver.cuDeviceGetAttribute(ctypes.byref(value), attribute, handle)
     return value.value

@@ -4,7 +4,8 @@ Python and NumPy numbers are dealt with first, because JAX narrows 64-bit ones a
 """
 
 import contextlib
-from typing import Any
+from types import ModuleType
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -13,14 +14,14 @@ import numpy as np
 from pallas_ops._core import checks
 
 
-def _is_on_host(value: Any, kinds: str) -> bool:
+def _is_on_host(value: object, kinds: str) -> TypeGuard[np.ndarray]:
     return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in kinds
 
 
-def lengths(value: Any, steps: int) -> jax.Array:
+def lengths(value: object, steps: int) -> jax.Array:
     """int32, within 0..`steps`."""
 
-    def narrowed(leaf: Any) -> Any:
+    def narrowed(leaf: object) -> object:
         most = np.iinfo(np.int32).max
         if checks.is_integer(leaf):
             return min(max(int(leaf), 0), most)
@@ -36,19 +37,19 @@ def lengths(value: Any, steps: int) -> jax.Array:
     return jnp.clip(array.astype(jnp.int32), 0, steps)
 
 
-def resets(value: Any) -> jax.Array:
+def resets(value: object) -> jax.Array:
     """Where `value` is not zero."""
 
-    def narrowed(leaf: Any) -> Any:
+    def narrowed(leaf: object) -> object:
         return leaf != 0 if isinstance(leaf, int | float) or _is_on_host(leaf, "iuf") else leaf
 
     return checks.as_array("resets", jax.tree.map(narrowed, value)).astype(bool)
 
 
-def segments(value: Any) -> jax.Array:
+def segments(value: object) -> jax.Array:
     """int32 ids that change along the last axis wherever `value` does."""
 
-    def renumbered(ids: Any, xp: Any) -> Any:
+    def renumbered[Array: (jax.Array, np.ndarray)](ids: Array, xp: ModuleType) -> Array:
         return xp.cumsum(ids != xp.concatenate([ids[..., :1], ids[..., :-1]], -1), -1, xp.int32)
 
     if isinstance(value, list | tuple) and all(map(checks.is_integer, jax.tree.leaves(value))):

@@ -103,6 +103,7 @@ def lower(
 
     result_types = types_of(ctx.avals_out)
     rule = _sharding_rule(labels, [*types_of(ctx.avals_in), *result_types], len(operands), splits_unlabelled)
+    # The whole function only gives the results' types: XLA always replaces it by what `partition` returns.
     function = custom_partitioning(lambda *_: [lax.full(t.shape, 0, t.dtype) for t in result_types])
     function.def_partition(partition, decode_shardings=False, sharding_rule=rule)
     module = ctx.module_context.replace(axis_context=mlir.ShardingContext(count, devices))
@@ -138,10 +139,10 @@ def _sharding_rule(
     labels: Sequence[Labels], types: Sequence[ArrayType], operands: int, splits_unlabelled: bool
 ) -> SdyShardingRule:
     """Tells XLA which axes go together, as *factors* that they share. The first `operands` arrays are the operands."""
-    names: dict[object, str] = {}
+    names: dict[object, str] = {}  # of all the factors
     sizes: dict[str, int] = {}  # of the factors that are part of an axis
-    whole_axes: set[str] = set()
-    unsplit: list[str] = []
+    whole_axes: set[str] = set()  # the factors that are some array's whole axis, whose size a rule may not state
+    unsplit: list[str] = []  # the factors of the axes with no label
 
     def name(*key: object) -> str:
         return names.setdefault(key, f"f{len(names)}")
@@ -173,6 +174,7 @@ def _sharding_rule(
 
 @functools.cache
 def _source_digest() -> str:
+    """Of the whole package, so that no cached program outlives an edit to a kernel."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 

@@ -159,7 +159,7 @@ class Convolver:
         band = self.tile.target_band
         offsets = {(patch.source, patch.fragment): patch.offset for patch in band.patches}
         fragments = sums.flat
-        own_chunk = functools.cache(lambda distance: line.at(self.lane.half, distance))
+        own_chunk = functools.cache(lambda distance: line.at(self.lane.half, distance))  # traced once for each
         # A product is two chunks deep. Lanes 0 to 15 point `ldmatrix` at one chunk, and the others at the next.
         for chunks in itertools.batched(band.sources, 2):
             distance = chunks[1] - chunks[0] if len(chunks) == 2 else self.tile.chunk

@@ -4,7 +4,6 @@ Each half of such a product is a patch of the gradient of a band. Patches with t
 all of a block's tiles. A tap is repeated along a diagonal of its band, so its gradient is the sum of that diagonal.
 """
 
-import functools
 import itertools
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ from pallas_ops._conv.family import MMA_N
 from pallas_ops._conv.fragments import ZEROS, Accumulator, Fragment, Lane
 from pallas_ops._core import simt
 from pallas_ops._core.card import WARP
-from pallas_ops._core.simt import Int, Pointer, Registers
+from pallas_ops._core.simt import Float, Int, Pointer, Registers
 
 type _Sums = Registers[Accumulator]  # [the warp's channel, its pair of rows of taps, number of the patch's offset]
 
@@ -167,6 +166,7 @@ class Correlator:
             # The last tile of channels, and the last pair of rows, may reach beyond the weights.
             exists = (channel < self.work.conv.groups) & (tap_row < self.view.tap_rows) & (tap < axis.taps)
             column = scratch.at(tap, axis.dilation)
-            terms = (simt.load(column + row * width, 1, exists)[0] for row in range(MMA_N))
-            total = functools.reduce(lax.add, terms, np.float32(0))
+            total: Float = np.float32(0)
+            for row in range(MMA_N):
+                total = lax.add(total, simt.load(column + row * width, 1, exists)[0])
             simt.store(partial + weight_index(self.view, channel, tap_row, tap), [total], exists)

@@ -168,9 +168,8 @@ class Buffer:
         """Between neighbouring atoms along each axis."""
         channels = self.atom.channel * self.channel_pitch
         if not self.view.conv.channels_first:  # Neighbouring threads write the atoms of a pixel, which share the banks.
-            channels = self._padded(
-                channels, remainder=max(1, BANK_VECTORS // self.atoms.channel), modulus=BANK_VECTORS
-            )
+            vectors_apart = max(1, BANK_VECTORS // self.atoms.channel)
+            channels = self._padded(channels, remainder=vectors_apart, modulus=BANK_VECTORS)
         plane = self.size.row * self.row_pitch
         return Dims(channels, self.atom.column, self.row_pitch, plane, self.size.plane * plane)
 

@@ -82,9 +82,8 @@ class Copier:
             return simt.within(plus(first[axis], distance), buffer.array.shape[axis])
 
         # In each round the whole box shifts by some atoms along each axis.
-        for shifts in itertools.product(
-            *(range(0, count, side) for count, side in zip(buffer.atoms, box, strict=True))
-        ):
+        along_axes = [range(0, count, side) for count, side in zip(buffer.atoms, box, strict=True)]
+        for shifts in itertools.product(*along_axes):
             is_in_tile = simt.both(self._in_box, *itertools.starmap(in_tile, enumerate(shifts)))
             start = Dims(*(shift * size for shift, size in zip(shifts, buffer.atom, strict=True)))
             vectors = []

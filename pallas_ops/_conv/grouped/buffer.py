@@ -14,6 +14,8 @@ _MOST_GATHERED = 32  # elements that a thread loads one by one before it waits f
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Buffer:
+    """The sizes of a tile's sources or targets, and the padding that keeps their accesses in different banks."""
+
     planes: int = 1
     rows: int = 1
     columns: int

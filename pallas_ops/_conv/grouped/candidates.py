@@ -66,6 +66,7 @@ def _for_large_pack(least: BlockWork) -> Iterator[BlockWork]:
         if work.pack_targets > _MOST_PADDING * least.pack_targets or (work.pack_groups > 1 and work.is_padded):
             continue
         if work.goal.gradient:
+            # A warp's sums take `registers`, and further blocks take the rows that its block has no room for.
             for warps, registers in itertools.product((4, _FULL_BLOCK, 12), (96, _MOST_SUM_REGISTERS)):
                 tap_warps = max(1, warps // work.channel_warps)
                 tap_blocks = ceil_div(work.m_fragments, tap_warps * (registers // (4 * fragments)))

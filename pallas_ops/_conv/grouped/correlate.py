@@ -102,9 +102,8 @@ class _Warp:
     def _offset(self, half: Int) -> Int:
         """Where a half's channels are in the buffer of sources, from the window's start."""
         conv = self.conv
-        half = jnp.minimum(
-            half, conv.taps * self.tap_halves - 1
-        )  # Those past the end repeat the last, and are dropped.
+        # Halves past the end repeat the last, and their sums are dropped.
+        half = jnp.minimum(half, conv.taps * self.tap_halves - 1)
         in_tap, column, row = simt.digits(half, (self.tap_halves, conv.columns.taps, conv.tap_rows))
         plane, row = simt.divide(row, conv.rows.taps) if conv.planes.taps > 1 else (0, row)
         pixel = pixel_offset(self.plan.source_buffer, Box(plane, row, column))

@@ -233,6 +233,7 @@ class GroupedPlan:
         widest = 2 * FULL_WIDTH - 1 if conv.channels_first else _WIDEST
         if conv.width > widest or (len(conv.axes) == 3 and conv.width % FULL_WIDTH == 0):
             return cudnn_wins(conv)
+        # The limit on partial gradients leaves too few blocks to fill the card.
         is_starved = self.workers == conv.most_partials and self.blocks < _LEAST_FILL * card.multiprocessors
         if work.tap_blocks > 1 and is_starved and not has_slow_gradient(conv):
             return "the gradient of so large a kernel would need more scratch memory to fill the card"

@@ -106,7 +106,7 @@ class HeldWeights:
         for pair in itertools.batched(chunks, 2):
             address = window.at(self.lane.half, pair[-1].offset - pair[0].offset) + pair[0].offset
             sources = simt.load_matrices(address, 2 * len(pair))
-            if masks:
+            if masks:  # Each chunk has two words, one for each half of the run.
                 sources = [word & masks[pair[i // 2].channel] for i, word in enumerate(sources)]
             zeros = [jnp.uint32(0)] if len(pair) == 1 else []  # in place of a second chunk
             for n, weights in enumerate(self.words):
@@ -209,7 +209,8 @@ class StreamedWeights:
             for product in range(self.products):
                 later = product + ahead
                 later_weights = self._load(tap if later < self.products else next_tap, later % self.products)
-                weights, *loading = *loading, later_weights
+                weights = loading[0]
+                loading = [*loading[1:], later_weights]
                 runs = Registers(simt.load_matrices(window + tap.offset + product * work.mma_k) for window in windows)
                 # Each run's sources meet each fragment's weights.
                 sums = sums.map(lambda old, a, b: old.plus(a, b, work.conv.dtype), runs.reshape(-1, 1), weights)

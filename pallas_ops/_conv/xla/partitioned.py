@@ -27,6 +27,8 @@ type Convolve = Callable[[Equation, jax.Array, jax.Array], jax.Array]
 
 
 class Each[T](NamedTuple):
+    """Something for each array of a convolution."""
+
     lhs: T
     rhs: T
     result: T
@@ -73,6 +75,7 @@ def lower(
 
 
 def _explicit_part(mesh: AnyMesh, spec: jax.P) -> jax.P:
+    """`spec` without its Auto axes, which an array's type may not name."""
     entries = meshes.entries(jax.ShapeDtypeStruct((0,) * len(spec), bool, sharding=jax.NamedSharding(mesh, spec)))
     return jax.P(*(tuple(name for name in names if name in mesh.explicit_axes) or None for names in entries))
 
@@ -87,6 +90,8 @@ class _Halo(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Whole:
+    """The convolution before it is shared out."""
+
     equation: Equation
     shapes: Each[Shape]
     convolve: Convolve
@@ -112,8 +117,9 @@ class _Whole:
 
     @functools.cached_property
     def labels(self) -> Each[Labels]:
+        """Axes that have to be split alike share a label. Splitting one that the result lacks leaves a sum to take."""
         equation = self.equation
-        batch, inputs, outputs = Label("batch"), Label("inputs"), Label("outputs")
+        batch, inputs, outputs = map(Label, ("batch", "inputs", "outputs"))
         # Each array's first two axes, in lax's order.
         leading: Each[Labels]
         if equation.feature_group_count != 1:
@@ -142,6 +148,7 @@ class _Whole:
         # The first and last positions that it reads, from its own start, in the dilated `lhs`.
         first = -equation.padding[axis][0]
         last = first + (result - 1) * equation.window_strides[axis] + (rhs - 1) * equation.rhs_dilation[axis]
+        # Dilation puts `spacing - 1` zeros between two positions of `lhs`. Those at the halo's ends become padding.
         before = max(0, -first // spacing)
         after = max(0, last // spacing - (lhs - 1))
         padding = -first - before * spacing, last - (lhs - 1 + after) * spacing
@@ -169,6 +176,7 @@ class _Whole:
             for axis, (halo, names) in halos.items():
                 lhs = _with_halo(lhs, equation.dimension_numbers.lhs_spec[2 + axis], halo, names)
                 padding[axis] = halo.padding
+            # Each device has its share of the groups. Of the two counts, the one that is not in use stays 1.
             parts = math.prod(meshes.size_of(mesh, split[label]) for label in split if label and label.name == "groups")
             local = dataclasses.replace(
                 equation,

@@ -15,7 +15,7 @@ from pallas_ops._conv.xla.equation import Equation
 from pallas_ops._core import meshes, partitioner
 from pallas_ops._core.trees import Arrays, PyTree
 
-_twin_p = core.Primitive("conv_general_dilated")
+_twin_p = core.Primitive("conv_general_dilated")  # It has the parameters of an `Equation`, and `may_shift`.
 
 
 def convolve(equation: Equation, lhs: jax.Array, rhs: jax.Array) -> jax.Array:

@@ -32,10 +32,13 @@ def convolve(equation: Equation, lhs: jax.Array, rhs: jax.Array, *, most_taps: i
     channels, _, *window = (rhs.shape[axis] for axis in rhs_axes)
     outputs = [result.shape[axis] for axis in out_axes[2:]]
     if equation.feature_group_count == lhs_features == channels > 1 and math.prod(window) <= most_taps:
+        # The output, or the input gradient
         images = _padded(equation, lhs.transpose(lhs_axes[0], *lhs_axes[2:], lhs_axes[1]))
         taps = rhs.transpose(rhs_axes[1], *rhs_axes[2:], rhs_axes[0]).astype(jnp.float32)
         total = _outputs(equation, images, taps, outputs)
     elif equation.batch_group_count == lhs_batch == channels > 1 and math.prod(outputs) <= most_taps:
+        # The kernel gradient. JAX writes it with batch and features swapped, the cotangent as `rhs`, and an output
+        # for each tap.
         images = _padded(equation, lhs.transpose(lhs_axes[1], *lhs_axes[2:], lhs_axes[0]))
         cotangent = rhs.transpose(rhs_axes[1], *rhs_axes[2:], rhs_axes[0]).astype(jnp.float32)
         total = _kernel_gradient(equation, images, cotangent, outputs)
@@ -51,6 +54,7 @@ def _padded(equation: Equation, images: jax.Array) -> jax.Array:
 
 
 def _window(images: jax.Array, starts: Sequence[int], counts: Sequence[int], steps: Sequence[int]) -> jax.Array:
+    """A strided slice along each image axis."""
     for axis, (start, count, step) in enumerate(zip(starts, counts, steps, strict=True), 1):
         images = lax.slice_in_dim(images, start, start + (count - 1) * step + 1, step, axis)
     return images
@@ -61,7 +65,8 @@ def _outputs(equation: Equation, images: jax.Array, taps: jax.Array, size: Seque
 
     def term(tap: tuple[int, ...]) -> jax.Array:
         starts = list(map(operator.mul, tap, equation.rhs_dilation))
-        return _window(images, starts, size, equation.window_strides) * _window(taps, tap, *[[1] * len(tap)] * 2)
+        ones = [1] * len(tap)
+        return _window(images, starts, size, equation.window_strides) * _window(taps, tap, counts=ones, steps=ones)
 
     return functools.reduce(operator.add, map(term, np.ndindex(taps.shape[1:-1])))
 

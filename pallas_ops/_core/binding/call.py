@@ -52,6 +52,7 @@ class Signature[Kind: Op]:
         outputs = list(op.output_types(data, weights))
         has_data = bool(jax.tree.leaves(data))  # With none, there is no batch for the outputs to have.
         types = data, weights, outputs
+        # `axes` and `is_data` are given for whole subtrees, and each leaf gets a copy.
         slots = jax.tree.map(
             lambda t, axes, is_data: Slot(t.shape, t.dtype, axes.labels(t.ndim), is_data),
             types,
@@ -107,7 +108,7 @@ class Job[Kind: Op](abc.ABC):
         return dataclasses.replace(self, idle=self.idle.union(results))
 
     def mapping(self, is_mapped: Sequence[bool]) -> "Job[Kind]":
-        """Before the first batch axis is added, which only the operands that are mapped have."""
+        """The job before its first batch axis is added. It may choose to give that to the mapped operands alone."""
         return self
 
     @abc.abstractmethod
@@ -133,6 +134,8 @@ class Job[Kind: Op](abc.ABC):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Call:
+    """The primitive's one parameter. It prints as the op's name, which keeps a jaxpr readable."""
+
     job: Job
     is_group: tuple[bool, ...]  # for each loop axis
     request: Request
@@ -148,6 +151,7 @@ class Call:
         return [axis for axis, is_group in enumerate(self.is_group) if is_group or slot.is_data]
 
     def labels(self, slot: Slot) -> Labels:
+        """Of all the array's axes. A loop axis has its number for a label."""
         return *(Label(axis) for axis in self.loop_axes(slot)), *slot.labels
 
     @functools.cached_property

@@ -22,7 +22,7 @@ class Known(enum.IntEnum):
 
     SO_FAR = 0  # A `vmap` may still give the call more groups.
     LOOP_AXES = 1  # None will, but Auto mesh axes may still split the batch.
-    SHARD = 2
+    SHARD = 2  # They are final.
 
 
 def screen(shard: Shard, known: Known) -> Request:
@@ -35,6 +35,7 @@ def screen(shard: Shard, known: Known) -> Request:
         return request.without_kernels("its input or its output is empty")
 
     mesh = jax.sharding.get_abstract_mesh() if shard.mesh.empty else shard.mesh
+    # Among how many devices XLA may yet share the call out
     undecided = 1 if known is Known.SHARD else meshes.size_of(mesh, mesh.auto_axes)
     if mesh.manual_axes and undecided > 1:
         return request.limited(partitioner.PARTLY_MANUAL)
@@ -47,7 +48,10 @@ def screen(shard: Shard, known: Known) -> Request:
         return request
 
     def slower(copies: int) -> str | None:
-        """XLA wins at large sizes, so this takes the batch to be as small as Auto axes can make it."""
+        """The op's reason for XLA, if it had `copies` times as many groups.
+
+        XLA wins at large sizes, and its choice is final. So the batch is taken to be as small as Auto axes can make it.
+        """
         resized = []
         for slot, t in zip(signature.arguments, types, strict=True):
             groups, *shape = t.shape

@@ -55,9 +55,11 @@ class Forward(Job[Op]):
 
     def plan(self, planner: Planner, arguments: Types) -> Launch:
         op = self.signature.op
-        make_plan, function = op.plan, op.forward
+        make_plan = op.plan
+        function = op.forward
         if self.saves and isinstance(op, SavingOp):
-            make_plan, function = op.plan_saving, op.forward_saving
+            make_plan = op.plan_saving
+            function = op.forward_saving
         plan = make_plan(planner, *self.signature.unflatten(arguments))
         return lambda *operands: function(plan, *self.signature.unflatten(operands))
 
@@ -114,6 +116,8 @@ class _Derivative(Job[DifferentiableOp]):
 
 @dataclasses.dataclass(frozen=True)
 class Tangent(_Derivative):
+    """The outputs' tangents, from those of the moving arguments."""
+
     @property
     def operands(self) -> tuple[Slot, ...]:
         return self.kept + self.moving_slots
@@ -124,6 +128,7 @@ class Tangent(_Derivative):
 
     def reference(self, call: Call, *operands: jax.Array) -> Arrays:
         arguments, _, tangents = self.parts(operands)
+        # An op that keeps no arguments is linear, so any point will do.
         function, primals = self.primal(call, arguments or tangents)
         return jax.jvp(function, [primals], [list(tangents)])[1]
 
@@ -142,7 +147,7 @@ class Tangent(_Derivative):
         op = self.signature.op
         if not isinstance(op, LinearOp):
             planner.leave("forward mode", "it has no kernel")
-            return lambda *_: []
+            return lambda *_: []  # With no part on a kernel, nothing launches it.
         plan = op.plan(planner, *self.signature.unflatten(arguments))
 
         def launch(*operands: jax.Array) -> Arrays:
@@ -153,7 +158,7 @@ class Tangent(_Derivative):
 
     def transpose(self, call: Call, cotangents: Arrays, operands: Arrays, linear: tuple[int, ...]) -> Arrays | None:
         count = len(self.kept)
-        if min(linear) < count:
+        if min(linear) < count:  # A second derivative, with respect to what was kept.
             return None
         _, pull_back = jax.vjp(functools.partial(_push_forward, call, self, operands[:count]), operands[count:])
         (grads,) = pull_back(list(cotangents))
@@ -174,6 +179,8 @@ _push_forward.defvjp(lambda call, _, kept, tangents: (bind(call, *kept, *tangent
 
 @dataclasses.dataclass(frozen=True)
 class Backward(_Derivative):
+    """The moving arguments' gradients, from the outputs' cotangents."""
+
     @property
     def operands(self) -> tuple[Slot, ...]:
         return self.kept + self.signature.outputs
@@ -191,7 +198,7 @@ class Backward(_Derivative):
 
     def reference(self, call: Call, *operands: jax.Array) -> Arrays:
         arguments, _, cotangents = self.parts(operands)
-        if not arguments:
+        if not arguments:  # The op is linear, so its derivative at zero serves.
             arguments = list(map(zeros, result_types(*map(jax.typeof, operands), call=call)))
         function, primals = self.primal(call, arguments)
         return jax.vjp(function, primals)[1](list(cotangents))[0]

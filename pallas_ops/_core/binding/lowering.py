@@ -34,6 +34,7 @@ stand_ins: list[Callable[[mlir.LoweringRuleContext, Request], bool]] = []
 
 
 def lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, call: Call, on_gpu: bool) -> Values:
+    """The primitive's lowering rule. `on_gpu` is whether JAX took it from its rules for CUDA."""
     on_gpu = on_gpu or any(stands_in(ctx, call.request) for stands_in in stand_ins)
     call = dataclasses.replace(call, request=_for_this_program(ctx, call.request, on_gpu))
     shard = Shard.of(call, partitioner.types_of(ctx.avals_in))
@@ -49,6 +50,7 @@ def lower(ctx: mlir.LoweringRuleContext, *operands: ir.Value, call: Call, on_gpu
 
 def _for_this_program(ctx: mlir.LoweringRuleContext, request: Request, on_gpu: bool) -> Request:
     """Adds what is known only now: where the program will run."""
+    # `explain` with a named card lowers for whatever device is there, and has to decide as on that card.
     only_explains = request.site is not None and request.is_named
     if not (on_gpu or only_explains):
         platforms = "/".join(ctx.platforms or ctx.module_context.platforms)
@@ -99,6 +101,7 @@ def _lower_under_auto_axes(ctx: mlir.LoweringRuleContext, call: Call, operands: 
     site = call.request.site
     if site:
         site.awaits_partitioner = True
+    # The compilation cache cannot see into the callback, so it is told all that the callback goes by.
     facts = call.job, call.is_group, dataclasses.replace(call.request, site=None), site.token if site else None
     callback = functools.partial(_on_shards, call)
     return partitioner.lower(
@@ -109,12 +112,13 @@ def _lower_under_auto_axes(ctx: mlir.LoweringRuleContext, call: Call, operands: 
 def _on_shards(call: Call, mesh: Mesh, given: Types, results: Types) -> OnShards:
     """XLA's callback."""
     count = len(call.job.operands)
-    operands, of_reference = given[:count], given[count:]
+    operands = given[:count]
+    of_reference = given[count:]  # the reference's results, if the program has them
     as_they_lie = [meshes.sharding_of(t).spec for t in given]
     shard = Shard(call, mesh, operands, of_reference or results)
     request = dispatch.screen(shard, dispatch.Known.SHARD) if of_reference else call.request
     launch = dispatch.decide(shard, request)
-    if launch is None:
+    if launch is None:  # The reference's results pass through.
         return OnShards(lambda *arrays: arrays[count:], as_they_lie, as_they_lie[count:])
 
     def on_kernels(*arrays: jax.Array) -> Arrays:

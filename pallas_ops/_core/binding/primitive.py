@@ -41,11 +41,12 @@ def of_some(function: Callable[..., Arrays], operands: Arrays, numbers: Sequence
 
 
 def result_types(*types: jax.core.ShapedArray, call: Call) -> list[jax.core.ShapedArray]:
+    """In a `shard_map`, a result varies over the same mesh axes as the operand with its labels, or else the first."""
     shard = Shard.of(call, types)
     slots = call.job.results
     like = {(slot.is_data, slot.labels): t for slot, t in zip(call.job.operands, types, strict=True)}
     return [
-        like.get((slot.is_data, slot.labels), types[0]).update(  # for the mesh axes that it varies over
+        like.get((slot.is_data, slot.labels), types[0]).update(
             shape=shard.whole_shape(slot),
             dtype=slot.dtype,
             weak_type=False,
@@ -56,7 +57,8 @@ def result_types(*types: jax.core.ShapedArray, call: Call) -> list[jax.core.Shap
 
 
 def _batch(operands: Arrays, dims: Sequence[int | None], *, call: Call) -> tuple[Arrays, list[int]]:
-    if all(call.is_group):
+    """Adds a loop axis in front: a batch axis if the weights stay shared, and else a group axis."""
+    if all(call.is_group):  # It has no batch axis yet.
         call = call.doing(call.job.mapping([dim is not None for dim in dims]))
     job = call.job
     mapped = [slot for slot, dim in zip(job.operands, dims, strict=True) if dim is not None]
@@ -70,6 +72,7 @@ def _batch(operands: Arrays, dims: Sequence[int | None], *, call: Call) -> tuple
             results = jax.vmap(functools.partial(run_reference, call), tuple(dims))(*operands)
             return request.on_xla(operands, results), result_dims
 
+    # A backward call's results include the weights' gradients, and each index of a `vmap` has to get its own.
     is_group = not all(slot.is_data for slot in (*mapped, *job.results))
     operands = [
         batching.bdim_at_front(x, dim, size) if is_group or slot.is_data else x
@@ -83,6 +86,7 @@ def _batch(operands: Arrays, dims: Sequence[int | None], *, call: Call) -> tuple
 
 
 def _jvp(operands: Arrays, tangents: Sequence[jax.Array | ad.Zero], *, call: Call) -> tuple[Arrays, Sequence[PyTree]]:
+    """The job's own rule, or else the reference's derivative. The job sees its operands as the call splits them."""
     numbers = [number for number, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
 
     def differentiated(function: Callable[..., Arrays]) -> tuple[Arrays, Arrays]:
@@ -95,11 +99,12 @@ def _jvp(operands: Arrays, tangents: Sequence[jax.Array | ad.Zero], *, call: Cal
         if own is None:
             request = call.request.without_kernels("it has no kernel")
             return request.on_xla(operands, differentiated(functools.partial(run_reference, call)), "derivative")
-    results, moved = own
+    results, moved = own  # Residuals come last, and have no tangents.
     return results, [*moved, *(ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results[len(moved) :])]
 
 
 def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, call: Call) -> list[jax.Array | None]:
+    """Likewise. The function is linear in the undefined operands, so its pull-back at zero is its transpose."""
     linear = tuple(number for number, x in enumerate(operands) if ad.is_undefined_primal(x))
     call = call.doing(call.job.without_need_of(n for n, ct in enumerate(cotangents) if type(ct) is ad.Zero))
     cotangents = list(map(ad.instantiate_zeros, cotangents))
@@ -113,6 +118,7 @@ def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, call: Call) -> l
         grads = call.job.transpose(call, cotangents, split, linear)
         if grads is None:
             (grads,) = pull_back(functools.partial(run_reference, call), split)[1](cotangents)
+        # Each gradient goes back to the sharding that its operand came with.
         found = dict(zip(linear, grads, strict=True))
         every = [found[n] if n in found else zeros(jax.typeof(x).to_ct_aval()) for n, x in enumerate(split)]
         (grads,) = through_resharding(every)
@@ -121,6 +127,7 @@ def _transpose(cotangents: Sequence[PyTree], *operands: PyTree, call: Call) -> l
 
 
 def _drop_dead_code(is_used: Sequence[bool], equation: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """The call keeps its operands and results, but its job learns which results it need not compute."""
     if not any(is_used):
         return [False] * len(equation.invars), None
     call = equation.params["call"]

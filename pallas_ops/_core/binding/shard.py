@@ -12,7 +12,7 @@ from jax import lax
 from pallas_ops._core import meshes, scopes
 from pallas_ops._core.binding.call import Call, Launch, Slot
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.meshes import AnyMesh, Split
+from pallas_ops._core.meshes import AnyMesh, Label, Split
 from pallas_ops._core.trees import Arrays, ArrayType, Shape
 
 
@@ -36,15 +36,15 @@ class Shard:
 
     @functools.cached_property
     def split(self) -> Split:
-        """Data leads, so that it stays where it is. Weights decide only what data has no say in."""
+        """The mesh axes that divide each label."""
         labels = self.call.labels
         of_data = {label for slot in self.call.slots if slot.is_data for label in slot.labels}
+        # Data leads, so that it stays where it is. Weights decide only the labels that no data has.
         leaders = [(labels(slot), meshes.entries(t)) for slot, t in self._known if slot.is_data]
         for slot, t in self._known:
             if not slot.is_data:
-                leaders.append(
-                    (tuple(None if label in of_data else label for label in labels(slot)), meshes.entries(t))
-                )
+                own_labels = tuple(None if label in of_data else label for label in labels(slot))
+                leaders.append((own_labels, meshes.entries(t)))
         split = meshes.choose(self.mesh, list(map(labels, self.call.slots)), leaders)
         if self.call.job.signature.op.runs_users_code:
             for slot, t in self._known:
@@ -59,9 +59,13 @@ class Shard:
     @property
     def gathers(self) -> bool:
         """Whether some data is split, or is to be, along an axis that the kernels need whole, and XLA does not."""
+
+        def is_needed_whole(label: Label | None) -> bool:
+            """A labelled axis is so if its shards would cut its units. XLA would gather an axis of one unit too."""
+            return label is None or (label.units not in (None, 1) and label not in self.split)
+
         return any(
-            meshes.size_of(self.mesh, names) > 1
-            and (label is None or (label.units not in (None, 1) and label not in self.split))
+            meshes.size_of(self.mesh, names) > 1 and is_needed_whole(label)
             for slot, t in self._known
             if slot.is_data
             for label, names in zip(self.call.labels(slot), meshes.entries(t), strict=False)
@@ -97,11 +101,13 @@ class Shard:
         return sorted(range(len(axes)), key=lambda position: not self.call.is_group[axes[position]])
 
     def _merge(self, slot: Slot, x: jax.Array) -> jax.Array:
+        """From a device's array to the kernels'. The padding of an uneven shard becomes zeros."""
         x = meshes.without_padding(x, self.whole_shape(slot), self.call.labels(slot), self.mesh, self.split)
         order = self._groups_first(slot)
         return jnp.moveaxis(x, order, range(len(order))).reshape(self.merged(slot).shape)
 
     def _unmerge(self, slot: Slot, y: jax.Array) -> jax.Array:
+        """The way back. A gradient is also summed over the devices that each computed a part of it."""
         order = self._groups_first(slot)
         shape = self.local_shape(slot)
         y = y.reshape((*(shape[position] for position in order), *shape[len(order) :])).astype(slot.dtype)
@@ -137,10 +143,12 @@ def resharded(call: Call, operands: Arrays) -> Arrays:
 
 @scopes.on_xla()
 def run_reference(call: Call, *operands: jax.Array) -> Arrays:
+    """The job in plain JAX, for a trace that may go on to transform it."""
     with meshes.entered(operands):
         return call.job.reference(call, *resharded(call, operands))
 
 
 def run_on_xla(call: Call, *operands: jax.Array) -> Arrays:
+    """The same at lowering, where it may read the residuals."""
     with meshes.entered(operands):
         return call.job.on_xla(call, *resharded(call, operands))

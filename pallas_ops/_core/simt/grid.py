@@ -34,7 +34,8 @@ class ThreadGrid:
 
     def locate(self, thread: Thread) -> tuple[Bool, list[Int]]:
         """Whether the thread has any work, and its index."""
-        inner, outer = self.sizes[: self._packed], self.sizes[self._packed :]
+        inner = self.sizes[: self._packed]
+        outer = self.sizes[self._packed :]
         block, *outer_index = digits(thread.block, (self._inner_blocks, *outer))
         number = block * WARPGROUP + thread.index
         return number < math.prod(inner), [*digits(number, inner), *outer_index]

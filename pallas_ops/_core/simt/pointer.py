@@ -79,7 +79,7 @@ class AddressOf:
     space: Space
 
     def __call__(self, _context: mgpu.LaunchContext, ref: ir.Value) -> list[mgpu.FragmentedArray]:
-        i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+        i32, i64 = map(ir.IntegerType.get_signless, (32, 64))
         if self.space == "shared":
             words = [llvm.ptrtoint(i32, utils.memref_ptr(ref))]
         else:

@@ -62,7 +62,7 @@ class Instruction:
 _is_signed = functools.cache(utils.is_signed)
 
 
-def as_scalar(register: ir.Value, dtype: DTypeLike) -> mgpu.FragmentedArray:
+def as_scalar(register: ir.Value, dtype: np.dtype | type) -> mgpu.FragmentedArray:
     return mgpu.FragmentedArray.splat(register, (), is_signed=_is_signed(dtype))
 
 
