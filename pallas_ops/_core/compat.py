@@ -4,14 +4,15 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import jax
 from jax._src import config as _config
 from jax._src import custom_partitioning as _custom_partitioning
 from jax._src import sharding_impls as _sharding_impls
-from jax.extend.core import set_current_trace
+from jax.extend.core import JaxprEqn, Primitive, set_current_trace
+from jax.interpreters import partial_eval
 
 if TYPE_CHECKING:
     from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -22,6 +23,14 @@ partition_callbacks = _custom_partitioning._sharding_callbacks  # where `custom_
 def uses_shardy() -> bool:
     """From JAX 0.12 on, the flag has no effect."""
     return jax.__version_info__ >= (0, 12) or _config.use_shardy_partitioner.value
+
+
+type DceRule = Callable[[Sequence[bool], JaxprEqn], tuple[list[bool], JaxprEqn | None]]
+
+
+def register_dce(primitive: Primitive, rule: DceRule) -> None:
+    """From JAX 0.12 on, a rule is also told which refs are live, between the results that are used and the equation."""
+    partial_eval.dce_rules[primitive] = lambda is_used, *rest: rule(is_used, rest[-1])
 
 
 def named_sharding(array: jax.ShapeDtypeStruct, mesh: jax.sharding.Mesh) -> jax.NamedSharding | None:

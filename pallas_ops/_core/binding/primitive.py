@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.experimental import jet
 from jax.extend.core import JaxprEqn, Primitive, mapped_aval
-from jax.interpreters import ad, batching, mlir, partial_eval, xla
+from jax.interpreters import ad, batching, mlir, xla
 
-from pallas_ops._core import meshes
+from pallas_ops._core import compat, meshes
 from pallas_ops._core.binding import dispatch, lowering
 from pallas_ops._core.binding.call import Call
 from pallas_ops._core.binding.dispatch import Known
@@ -145,7 +145,7 @@ call_p.def_abstract_eval(result_types)
 batching.primitive_batchers[call_p] = _batch
 ad.primitive_jvps[call_p] = _jvp
 ad.primitive_transposes[call_p] = _transpose
-partial_eval.dce_rules[call_p] = _drop_dead_code
+compat.register_dce(call_p, _drop_dead_code)
 jet.jet_rules[call_p] = _jet  # type: ignore[assignment]
 mlir.register_lowering(call_p, functools.partial(lowering.lower, on_gpu=False))
 mlir.register_lowering(call_p, functools.partial(lowering.lower, on_gpu=True), platform="cuda")
