@@ -49,12 +49,13 @@ def associative_scan[Elements](
     request = request.limited(checks.shape_limit(*(x.shape for x in arrays)))
     if not (callable(fn) and checks.is_integer(axis) and len(arrays) == len(leaves) and _have_time(arrays, axis)):
         request = request.without_kernels("its arrays are empty")  # or else lax has an error for them
+    else:
+        axis = int(axis) % arrays[0].ndim  # lax cannot reverse along a negative one.
 
     if not request.reason:
-        time_axis = axis % arrays[0].ndim
-        xs = [jnp.moveaxis(x, time_axis, 0) for x in arrays]
+        xs = [jnp.moveaxis(x, axis, 0) for x in arrays]
         try:
-            loop, consts = _as_loop(fn, tree, xs, bool(reverse), time_axis)
+            loop, consts = _as_loop(fn, tree, xs, bool(reverse), axis)
             request = loop.screen(request)
         except Unsupported as lack:
             request = request.limited(f"the kernels lack {lack}")
@@ -66,7 +67,7 @@ def associative_scan[Elements](
     init = [jnp.zeros((), jnp.int32), *(lax.stop_gradient(x[-1 if reverse else 0]) for x in xs)]
     with meshes.entered(xs):
         _, ys = loop.run(request, consts, init, xs)
-    return jax.tree.unflatten(tree, [jnp.moveaxis(y, 0, time_axis) for y in ys])
+    return jax.tree.unflatten(tree, [jnp.moveaxis(y, 0, axis) for y in ys])
 
 
 def _have_time(arrays: Sequence[jax.Array | np.ndarray], axis: int) -> bool:

@@ -28,7 +28,7 @@ def _recurrent(cell):
 
 
 def _loops(kind):
-    return types.SimpleNamespace(draw=functools.partial(scan.draw, kind=kind), branches=scan.branches)
+    return types.SimpleNamespace(draw=lambda *args: scan.draw(*args, kind), branches=lambda plans: scan.branches(plans))
 
 
 OPS = {
@@ -36,9 +36,9 @@ OPS = {
     "causal": causal,
     "gru": _recurrent("gru"),
     "lstm": _recurrent("lstm"),
-    "lanes": _loops(scan.lanes),
-    "rows": _loops(scan.rows),
-    "associative": _loops(scan.associative),
+    "lanes": _loops("lanes"),
+    "rows": _loops("rows"),
+    "associative": _loops("associative"),
     "pool": pool,
     "adamw": adamw,
 }

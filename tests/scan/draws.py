@@ -11,15 +11,14 @@ from pallas_ops._core.card import WARP
 from pallas_ops._scan.lanes.passes import BackwardPass
 from pallas_ops._scan.lanes.plan import Plan
 from tests.comparison.case import Case, pick, size
-from tests.scan import oracle
-from tests.scan.steps import RandomAssociative, RandomLoop
+from tests.scan import oracle, steps
 
 _DTYPES = "float32", "float32", "bfloat16", "float16"
 
 
 def _loop(rng, large, shape, coupling, most_carries):
     most = (1_000_000 if large else 3000) // math.prod(shape) // (shape[-1] if "pairs" in coupling else 1)
-    return RandomLoop(
+    return steps.RandomLoop(
         seed=int(rng.integers(2**31)),
         length=size(rng, min(most, 3000 if large else 20), 2),
         shape=shape,
@@ -52,19 +51,19 @@ def rows(rng, large):
 def associative(rng, large):
     lanes = size(rng, 20 if large else 2), size(rng, 300 if large else 20)
     most = (500_000 if large else 3000) // math.prod(lanes)
-    return RandomAssociative(
+    return steps.RandomAssociative(
         seed=int(rng.integers(2**31)),
         length=pick(rng, size(rng, most, 2), size(rng, most, most // 2)),
         lanes=lanes,
         dtype=pick(rng, *_DTYPES),
-        algebra=pick(rng, *RandomAssociative.ALGEBRAS),
+        algebra=pick(rng, *steps.RandomAssociative.ALGEBRAS),
         reverse=pick(rng, False, True),
         axis=pick(rng, 0, 1, 2),
     )
 
 
 def case(loop):
-    is_associative = isinstance(loop, RandomAssociative)
+    is_associative = isinstance(loop, steps.RandomAssociative)
     ours = pallas_ops.associative_scan if is_associative else pallas_ops.scan
     theirs = lax.associative_scan if is_associative else oracle.lax_scan
 
@@ -77,7 +76,7 @@ def case(loop):
 
 
 def draw(rng, large, kind):
-    return case(kind(rng, large))
+    return case({"lanes": lanes, "rows": rows, "associative": associative}[kind](rng, large))
 
 
 def branches(plans):

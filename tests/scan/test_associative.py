@@ -57,9 +57,16 @@ def test_a_function_that_does_not_commute_and_closes_over_an_array(length, rever
         def combine(earlier, later):
             return {"a": later["a"] + earlier["a"], "x": jnp.exp(scale * later["a"]) * earlier["x"] + later["x"]}
 
-        return scan(combine, {"a": a, "x": x}, reverse, -1)
+        return scan(combine, {"a": a, "x": x}, reverse, 1)
 
     check(states, normal((3, 1), scale=0.3), normal((3, length), seed=1), normal((3, length), seed=2))
+
+
+@pytest.mark.parametrize("implementation", ["mosaic", "xla"])
+def test_a_negative_axis_in_reverse(implementation):
+    x = np.arange(12, dtype=np.int32).reshape(2, 6)
+    sums = pallas_ops.associative_scan(jnp.add, x, True, -1, implementation=implementation)
+    np.testing.assert_array_equal(sums, x[:, ::-1].cumsum(1)[:, ::-1])
 
 
 def test_integers_and_masks():

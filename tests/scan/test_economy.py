@@ -34,7 +34,7 @@ def rollout(inner, weights, xs):
         state, key = carry
         key, own = jax.random.split(key)
         action = jax.random.categorical(own, inner(state @ weights[0]))
-        return (jnp.tanh(state + weights[1][action]), key), action
+        return (jnp.tanh(state + jnp.take(weights[1], action, 0)), key), action
 
     return lax.scan(step, (xs[0], jax.random.key(0)), length=5)[0][0]
 

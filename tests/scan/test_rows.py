@@ -9,8 +9,8 @@ import optax
 import pytest
 from jax import lax, nn
 
-from tests.scan.oracle import check_accelerated
-from tests.support.accuracy import BOUNDS
+from tests.scan.oracle import check_accelerated, in_float64, with_gradients
+from tests.support.accuracy import relative_error
 from tests.support.data import normal
 
 FRAMES = 12
@@ -110,7 +110,12 @@ def test_viterbi_scores_with_forbidden_transitions():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "frames", "count"), [(32, 500, 100), (1, 2500, 2047)])
 def test_ctc_at_full_size(batch, frames, count):
-    """Gradients come from differences of log-probabilities in the thousands, as they do in lax."""
+    """Gradients come from differences of log-probabilities in the thousands, so lax's error sets the bound."""
     labels = np.random.default_rng(0).integers(1, 32, (batch, count), np.int32)
     logits = normal((batch, frames, 32))
-    check_accelerated(lambda x: ctc(x, labels, np.full(batch, frames)), logits, within=BOUNDS["float16"])
+
+    def loss(logits):
+        return ctc(logits, labels, np.full(batch, frames))
+
+    (of_lax,), (exact,) = jax.jit(with_gradients(loss))(logits)[1], in_float64(with_gradients(loss), logits)[1]
+    check_accelerated(loss, logits, within=4 * relative_error(of_lax, exact))

@@ -3,8 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
+import pallas_ops
 from benchmarks.suites._steps import selective_step
 from tests.scan.oracle import in_float64, lax_scan, scan
 from tests.support import offline
@@ -41,6 +43,26 @@ def test_the_gradient_of_an_input_that_sharded_lanes_share(way):
     with jax.set_mesh(mesh):
         got = jax.jit(passes(function))(*jax.device_put(args, SPECS))
     assert_close(got, in_float64(passes(selective(lax_scan)), *args), EXACT_FLOAT32)
+
+
+def test_optax_ctc_in_shard_map():
+    labels = np.int32([[1, 2, 2], [3, 1, 0]] * 2)
+
+    def loss(logits, labels):
+        return optax.ctc_loss(logits, jnp.zeros_like(logits[..., 0]), labels, (labels == 0).astype(logits.dtype))
+
+    def passes(loss):
+        return jax.value_and_grad(lambda logits: loss(logits, labels).sum())
+
+    logits = normal((4, 7, 4))
+    mesh = jax.sharding.Mesh(np.array(jax.devices("cpu")), ("d",))
+    sharded = jax.shard_map(loss, mesh=mesh, in_specs=P("d"), out_specs=P("d"), check_vma=False)
+    with jax.numpy_rank_promotion("allow"), pallas_ops.options(implementation="mosaic"):
+        ours = jax.jit(passes(pallas_ops.accelerate(sharded)))
+        assert "stablehlo.while" not in ours.lower(logits).as_text()
+        assert_close(
+            ours(jax.device_put(logits, jax.NamedSharding(mesh, P()))), in_float64(passes(loss), logits), EXACT_FLOAT32
+        )
 
 
 @pytest.mark.lowering

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 import jax
-from jax.extend import core
+from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn, Var
 
 from pallas_ops._core.steps.translate import BODIES, Atom, type_of
@@ -78,7 +78,7 @@ class Flattener:
         xs = inputs[consts + carries :]
         return Body([*inputs[:consts], *self.captured], carry, xs, self.equations, results[:carries], results[carries:])
 
-    def inline(self, jaxpr: core.Jaxpr, arguments: Sequence[Atom]) -> list[Atom]:
+    def inline(self, jaxpr: core.Jaxpr, arguments: Sequence[Atom], call: JaxprEqn | None = None) -> list[Atom]:
         renamed: dict[Var, Atom] = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):
             renamed[variable] = captive = Var(variable.aval)
@@ -89,11 +89,13 @@ class Flattener:
 
         for equation in jaxpr.eqns:
             name = equation.primitive.name
+            if call and not source_info_util.summarize(equation.source_info):
+                equation = equation.replace(source_info=call.source_info)  # Inside `jax.numpy`, it has no user's line.
             operands = list(map(read, equation.invars))
             results: Sequence[Atom]
             if name in _TRANSPARENT:
                 self.has_checkpoint |= name == "remat2"
-                results = self.inline(equation.params[BODIES[name]], operands)
+                results = self.inline(equation.params[BODIES[name]], operands, equation)
             else:
                 results = fresh = [Var(variable.aval) for variable in equation.outvars]
                 self.equations.append(equation.replace(invars=operands, outvars=fresh))

@@ -190,6 +190,9 @@ class _Splitter:
     def _offer(self, loop: _Members, joining: _Members, judge: Judge, *, is_before: bool) -> _Members:
         grown = loop.plus(joining)
         equations = [self.body.equations[number] for number in sorted(joining.equations)]
+        # In `shard_map`, its gradient is a sum over devices, which cannot be in a kernel.
+        if any(equation.primitive.name == "pvary" for equation in equations):
+            return loop
         is_taken = judge.lets_grow(self._as_body(loop), self._as_body(grown), equations, is_before=is_before)
         return grown if is_taken else loop
 

@@ -109,6 +109,9 @@ class Lanes:
         inputs = Inputs(loop.consts, loop.carry, loop.xs).map(type_of)
         outputs = Outputs[translate.Atom](loop.carry, loop.ys).map(type_of)
 
+        if len({t.manual_axis_type.varying for t in inputs.flat}) > 1:
+            raise Unsupported("a derivative rule of which only some arguments vary between the devices of shard_map")
+
         def on_planes(given: Inputs[jax.Array]) -> Outputs[jax.Array]:
             consts = planes.joined(given.consts, inputs.consts)
             carry = planes.joined(given.carry, inputs.carry)

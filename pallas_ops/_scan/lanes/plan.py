@@ -323,8 +323,10 @@ def _plan[Code: Pass](card: Card, problem: Problem, code: Code, saves: bool) -> 
 
     def cost(plan: Plan[Code]) -> float:
         """The lanes of the busiest multiprocessor. A larger tile has longer lines, so it wins a near tie."""
-        lanes = math.prod(plan.tile)
-        return rounds(plan) * (lanes + 16 / code.spread)
+        lanes = rounds(plan) * (math.prod(plan.tile) + 16 / code.spread)
+        # Of blocks that run one after another, none hides the wait for the next one's first chunk.
+        runs_alone = rounds(plan) > 1 and 2 * plan.needs.shared_bytes > card.shared_bytes
+        return 1.25 * lanes if runs_alone else lanes
 
     plans = list(map(candidate, (WARPGROUP, WARPGROUP // 2, WARP)))
     fitting = [plan for plan in plans if not card.lacks(plan.needs)] or plans[-1:]

@@ -38,7 +38,7 @@ from pallas_ops._scan.lanes.step import Inputs, Outputs
 _FEW_THREADS = 12  # on each multiprocessor
 _SHORTEST_CUT = 2048  # steps. Fewer take no longer than the other launches.
 _SHORTEST_SEGMENT = 128
-_BLOCKS = 4  # on each multiprocessor
+_BLOCKS = 2  # on each multiprocessor
 
 
 def _segments(card: Card, problem: Problem) -> int:
