@@ -160,6 +160,8 @@ def run(
         awaited[number] -= 1
         if not awaited[number] and not rows[number].failure:
             cases[number].summarise(rows[number])
+            if "H100" not in rows[number].run["card"]:  # Floors count an H100's rates.
+                rows[number].floor_us = None
             keep(number, rows[number])
 
     def collect() -> None:

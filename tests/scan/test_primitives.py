@@ -138,6 +138,12 @@ def test_derivatives():
     check(slopes, *pairs(normal(30, scale=3)), floor=1e-6)
 
 
+@pytest.mark.skipif(not hasattr(lax, "fma"), reason="needs JAX 0.12")
+def test_multiply_adds():
+    rules = {name: lambda x, y, f=f: f(x, y, x) for name, f in named("fma fmuladd").items()}
+    check(rules | {"polynomial": lambda x, y: lax.polynomial(x, [2.0, y, 0.5])}, *pairs(normal(20)), floor=1e-6)
+
+
 def test_tanh_in_16_bits():
     check({"tanh": jnp.tanh}, FLOATS.astype(jnp.bfloat16), bound=2**-10)
 
@@ -161,5 +167,5 @@ def test_complex_numbers():
     ids=["float", "integer", "complex"],
 )
 def test_every_rule_is_checked(rules, checked):
-    of_derivatives = {"add_any", "one_minus_square"}
+    of_derivatives = {"add_any", "one_minus_square", "fma", "fmuladd", "polynomial"}
     assert rules.keys() - of_derivatives - {"complex"} <= checked.keys()

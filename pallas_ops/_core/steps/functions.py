@@ -8,7 +8,7 @@ are computed, and one is selected.
 import math
 from collections.abc import Sequence
 
-from pallas_ops._core.steps.program import Value
+from pallas_ops._core.steps.program import Operand, Value
 
 _LN2 = math.log(2)
 _TURNS_PER_RADIAN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F10  # 2 ** 176 / (2π)
@@ -26,7 +26,7 @@ _ERFC = (
 )
 
 
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[Operand]) -> Value:
     """Lowest power first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):

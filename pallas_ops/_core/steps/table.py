@@ -88,6 +88,10 @@ FLOAT: Rules = _REAL | {
     "erf": functions.erf,
     "erfc": functions.erfc,
     "complex": Complex,
+    # JAX 0.12 writes some functions and derivatives with these.
+    "fma": _instruction("fma"),
+    "fmuladd": _instruction("fma"),
+    "polynomial": lambda x, *coefficients: functions.polynomial(x, coefficients),
 }
 
 # The GPU's own tanh is within 2^-11, which is all that 16 bits can tell.

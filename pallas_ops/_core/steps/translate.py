@@ -29,7 +29,16 @@ KINDS: dict[str, Kind] = {
     "bool": "pred",
 }
 # These only tell JAX something: about derivatives, which have been taken by now, or about devices or checkpoints.
-_IDENTITIES = {"stop_gradient", "copy", "name", "reshard", "pvary", "optimization_barrier", "pallas_ops_saved_like"}
+_IDENTITIES = {
+    "stop_gradient",
+    "copy",
+    "name",
+    "reshard",
+    "sharding_constraint",
+    "pvary",
+    "optimization_barrier",
+    "pallas_ops_saved_like",
+}
 # A primitive that runs a jaxpr once, and its parameter that holds it.
 BODIES = {
     "jit": "jaxpr",
