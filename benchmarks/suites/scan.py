@@ -203,6 +203,11 @@ def _point(lanes: int, time: int) -> Case:
     return Loop(f"l{lanes}-t{time}", sizes.dtype, _steps.mingru, sizes, headline="`scan`, 1 to 1,000,000 lanes")
 
 
+def _associative_point(lanes: int, time: int) -> Case:
+    sizes = Sizes(time, 1, lanes, "float32")
+    return TypicalLoop(f"l{lanes}-t{time}", sizes.dtype, _steps.mingru, sizes, True, variant="associative")
+
+
 def _crf(variant: str, **changes: int) -> Case:
     sizes = Sizes(**workloads("scan")["crf"] | changes)
     return Loop("crf", sizes.dtype, _steps.crf, sizes, variant=variant)
@@ -229,7 +234,10 @@ _SWEEP = {  # the lengths for each number of lanes
 _IN_FLOAT32 = ("long-h64", "rl-h128", "max-h1024")  # of the GRU's workloads, which all run in bfloat16
 TABLES = {
     "scan_lanes": [*_LANES, *(_batch_major(case) for case in _LANES if case.sizes.batch > 1)],
-    "scan_sweep": [_point(lanes, time) for lanes, times in _SWEEP.items() for time in times],
+    "scan_sweep": [
+        *(_point(lanes, time) for lanes, times in _SWEEP.items() for time in times),
+        *(_associative_point(*point) for point in [(1, 1_000), (1, 10_000_000), (8, 1_000_000), (100, 2_000)]),
+    ],
     "scan_cells": [
         _typical("elman", _steps.elman, "`scan`, with a matrix product"),
         _typical("spiking-cell", _steps.spiking_cell, "`scan`, with a matrix product"),

@@ -15,7 +15,7 @@ from pallas_ops._core.options import Implementation
 from pallas_ops._core.request import Request
 from pallas_ops._core.steps.moves import Unsupported
 from pallas_ops._core.trees import Arrays, PyTree
-from pallas_ops._scan.apart.body import Flattener
+from pallas_ops._scan.apart.body import Flattener, function_of
 from pallas_ops._scan.lanes.kind import Lanes
 from pallas_ops._scan.lanes.segments import Associative
 
@@ -63,8 +63,7 @@ def associative_scan[Elements](
         with scopes.on_xla():
             return request.on_xla(list(map(jax.typeof, arrays)), lax_associative_scan(fn, elems, reverse, axis))
 
-    # Until it has started, the carry only has to be an element on which `fn` has a finite slope.
-    init = [jnp.zeros((), jnp.int32), *(lax.stop_gradient(x[-1 if reverse else 0]) for x in xs)]
+    init = [jnp.zeros((), jnp.int32), *(jnp.zeros_like(x[0]) for x in xs)]
     with meshes.entered(xs):
         _, ys = loop.run(request, consts, init, xs)
     return jax.tree.unflatten(tree, [jnp.moveaxis(y, 0, axis) for y in ys])
@@ -83,22 +82,30 @@ def _as_loop(
 ) -> tuple[Lanes, Arrays]:
     """The loop, and the arrays that `fn` closes over."""
 
-    def step(has_started: jax.Array, totals: Arrays, elements: Arrays) -> Arrays:
-        # `fn` expects the time axis, here with one element.
-        pair = (jax.tree.unflatten(tree, [jnp.expand_dims(x, time_axis) for x in own]) for own in (totals, elements))
-        combined = jax.tree.leaves(fn(*pair))
-        types = [(jnp.shape(y), jnp.result_type(y)) for y in combined]
-        if types != [(jnp.expand_dims(x, time_axis).shape, x.dtype) for x in elements]:
+    def combine(*arrays: jax.Array) -> Arrays:
+        """`fn` expects the time axis, here with one element."""
+        expanded = [jnp.expand_dims(x, time_axis) for x in arrays]
+        totals, elements = expanded[: len(xs)], expanded[len(xs) :]
+        combined = jax.tree.leaves(fn(jax.tree.unflatten(tree, totals), jax.tree.unflatten(tree, elements)))
+        if [(jnp.shape(y), jnp.result_type(y)) for y in combined] != [(x.shape, x.dtype) for x in elements]:
             raise Unsupported("a function whose results have other shapes or dtypes than its arguments")
-        new = [jnp.where(has_started != 0, y.squeeze(time_axis), x) for y, x in zip(combined, elements, strict=True)]
-        return [jnp.ones_like(has_started), *new, *new]
+        return [y.squeeze(time_axis) for y in combined]
 
     length = len(xs[0])
     types = [core.mapped_aval(length, 0, jax.typeof(x).update(weak_type=False)) for x in xs]
-    flag = ShapedArray((), np.dtype(np.int32))
-    jaxpr = jax.make_jaxpr(step)(flag, types, types)
-    if jaxpr.effects:
+    traced = jax.make_jaxpr(combine)(*types, *types)
+    if traced.effects:
         raise Unsupported("effects, such as printing")
+
+    def step(flag: jax.Array, totals: Arrays, elements: Arrays) -> Arrays:
+        has_started = flag != 0
+        # The first step drops what `fn` gives. Its slope may be NaN there, which must not reach a gradient.
+        operands = [jnp.where(has_started, x, lax.stop_gradient(x)) for x in (*traced.consts, *totals, *elements)]
+        combined = function_of([*traced.constvars, *traced.invars], traced.eqns, traced.outvars)(*operands)
+        new = [jnp.where(has_started, y, x) for y, x in zip(combined, elements, strict=True)]
+        return [jnp.ones_like(flag), *new, *new]
+
+    jaxpr = jax.make_jaxpr(step)(ShapedArray((), np.dtype(np.int32)), types, types)
     flattener = Flattener()
     body = flattener.body(jaxpr, consts=0, carries=1 + len(xs))
     return Lanes.of(body, Associative, length, reverse, time_axis), list(flattener.captured.values())

@@ -19,7 +19,7 @@ from pallas_ops._core.request import Request
 from pallas_ops._core.steps.moves import Unsupported
 from pallas_ops._core.steps.translate import where
 from pallas_ops._core.trees import Arrays, PyTree
-from pallas_ops._scan.apart import economy
+from pallas_ops._scan.apart import economy, obstacles
 from pallas_ops._scan.apart.body import Body, Flattener
 from pallas_ops._scan.apart.split import Loop, Split, split
 from pallas_ops._scan.apart.stages import Run
@@ -104,10 +104,12 @@ def _judge(scan: Scan, is_forced: bool) -> Verdict:
         return Verdict(None, limit=f"its step has over {_MOST_EQUATIONS:,} operations")
 
     pieces = split(body, _judge_of)
-    if obstacle := economy.obstacle(pieces):
+    if obstacle := obstacles.obstacle(pieces):
         return Verdict(None, limit=obstacle)
-    if not is_forced and (costlier := economy.costlier(pieces)):
+    if not is_forced and (costlier := economy.costlier(pieces, scan.length, has_checkpoint=flattener.has_checkpoint)):
         return Verdict(None, costlier=costlier)
+    if failure := obstacles.failure(pieces):
+        return Verdict(None, limit=failure)
     settings = scan.length, scan.reverse, scan.time_axis
     loops = {loop: lanes.Lanes.of(loop.body, Sequential, *settings) for loop in pieces.stages if isinstance(loop, Loop)}
     return Verdict(Takeover(pieces, loops, list(flattener.captured.values()), flattener.has_checkpoint))

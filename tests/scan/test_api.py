@@ -98,6 +98,51 @@ def test_what_the_kernels_lack_goes_to_lax_with_its_source_line(step, lacking):
         run(XS, implementation="mosaic")
 
 
+@jax.custom_vjp
+def clipping(x):
+    return x
+
+
+clipping.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -1, 1),))
+
+
+@jax.custom_vjp
+def penalised(h, w):
+    return h * w
+
+
+penalised.defvjp(lambda h, w: (h * w, (h, w)), lambda saved, g: (g * saved[1], (g * saved[0]).sum() + saved[1]))
+
+
+@jax.custom_vjp
+def through_the_host(x):
+    return x
+
+
+through_the_host.defvjp(lambda x: (x, None), lambda _, g: (jax.pure_callback(np.tanh, jax.typeof(g), g),))
+
+
+@pytest.mark.parametrize(
+    ("step", "path"),
+    [
+        (lambda w, h, x: (clipping(h) * w + x, h), "mosaic"),
+        (lambda w, h, x: (lambda x: (h * w + x, h + jnp.sort(x)))(clipping(x)), "mosaic"),
+        (lambda w, h, x: (h * clipping(w) + x, h), "xla"),
+        (lambda w, h, x: (penalised(h, w) + x, h), "xla"),
+        (lambda w, h, x: (h * w + through_the_host(x), h), "xla"),
+    ],
+    ids=["of the carry", "of an input with two uses", "of a weight", "that adds a term", "that vmap cannot take"],
+)
+def test_a_gradient_rule_that_is_not_linear(step, path):
+    def gradients(scan):
+        return jax.grad(lambda w, xs: scan(lambda h, x: step(w, h, x), xs[0], xs)[1].sum(), (0, 1))
+
+    with interpreter.as_gpu():
+        (row,) = pallas_ops.explain(gradients(pallas_ops.scan))(np.float32(0.9), XS)
+        assert_close(jax.jit(gradients(pallas_ops.scan))(0.9, XS), gradients(lax.scan)(0.9, XS), EXACT_FLOAT32)
+    assert row.path == path
+
+
 def test_a_step_that_writes_to_a_ref():
     def run(xs):
         total = jax.new_ref(jnp.zeros(4))

@@ -69,6 +69,16 @@ def test_a_negative_axis_in_reverse(implementation):
     np.testing.assert_array_equal(sums, x[:, ::-1].cumsum(1)[:, ::-1])
 
 
+def test_a_first_element_that_cannot_be_combined_with_itself():
+    def means(scan, scale, weights, values):
+        def combine(a, b):
+            return a[0] + b[0], scale * (a[0] * a[1] + b[0] * b[1]) / (scale * (a[0] + b[0]))
+
+        return scan(combine, (weights, values))
+
+    check(lambda scan, *args: means(scan, args[0][1], *args), np.arange(6, dtype=np.float32), normal(6))
+
+
 def test_integers_and_masks():
     x = np.random.default_rng(0).integers(-9, 9, (40, 3), np.int32)
     np.testing.assert_array_equal(oracle.associative_scan(jnp.add, x), x.cumsum(0))

@@ -83,6 +83,34 @@ def test_work_that_would_not_fit_for_all_steps_stays_in_its_loop():
     assert row.path == "xla" and "more memory" in row.reason
 
 
+def paths(keys):
+    return lax.scan(lambda x, key: (x + x * jax.random.normal(key, x.shape) / 100, None), jnp.ones(2**20), keys)[0]
+
+
+def blockwise_attention(q, keys, values):
+    def step(carry, block):
+        largest, total, weighted = carry
+        scores = q @ block[0].T
+        new = jnp.maximum(largest, scores.max(1))
+        weights = jnp.exp(scores - new[:, None])
+        decay = jnp.exp(largest - new)
+        return (new, total * decay + weights.sum(1), weighted * decay[:, None] + weights @ block[1]), None
+
+    start = jnp.full(len(q), -jnp.inf), jnp.zeros(len(q)), jnp.zeros_like(q)
+    return lax.scan(jax.checkpoint(step), start, (keys, values))[0]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "dtype"),
+    [(paths, [(20_000, 2)], "uint32"), (blockwise_attention, [(8192, 128), *[(64, 128, 128)] * 2], "float32")],
+    ids=["a long simulation", "blockwise attention"],
+)
+def test_a_loop_that_saves_memory_over_its_steps_stays(function, shapes, dtype):
+    with offline.as_on_h100():
+        (row,) = pallas_ops.explain(pallas_ops.accelerate(function))(*(jax.ShapeDtypeStruct(s, dtype) for s in shapes))
+    assert row.path == "xla" and "more memory" in row.reason
+
+
 def test_our_own_xla_path_is_left_alone():
     def function(weights, xs):
         return pallas_ops.scan(lambda h, x: (jnp.tanh(h + x), h), xs[0], xs, implementation="xla")

@@ -102,6 +102,26 @@ def test_the_backward_pass_takes_the_branches_of_the_forward_pass():
     assert_same_bits(jax.jit(spikes)(jnp.ones(a.shape), a, b, a * b), fired)
 
 
+def test_a_carry_with_no_cotangent_hides_an_infinite_slope():
+    def outputs(scan, xs):
+        def step(carry, x):
+            h, size = carry
+            h = jnp.where(size > 1, 0, h) + x
+            return (h, jnp.sqrt(h * h)), h
+
+        return scan(step, (jnp.zeros_like(xs[0]),) * 2, xs.at[0].set(0))[1]
+
+    check(outputs, normal((6, 4)))
+
+
+def test_a_product_less_its_maximum_is_exactly_zero():
+    def step(h, x):
+        return nn.logsumexp(jnp.stack([h, x]) * 3.3, 0) / 3.3, None
+
+    far = np.full((5, 4), -1e10, np.float32) * np.float32([1, 1.1, 1.2, 1.3])
+    np.testing.assert_allclose(scan(step, far[0], far)[0], far[0], 1e-5)
+
+
 def test_a_16_bit_carry_is_float32_between_steps():
     ones = jnp.ones((1000, 2), jnp.bfloat16)
     assert linear(scan, ones, ones, ones[0] * 0)[0].tolist() == [1000, 1000]

@@ -140,7 +140,7 @@ def reduce(instruction: str, x: Value, axes: Sequence[int]) -> Value:
 
 def cumsum(x: Value, axis: int, reverse: bool) -> Value:
     """By shifts of 1, 2, 4 and so on."""
-    for shift in (2**n for n in range(math.ceil(math.log2(x.shape[axis])))):
+    for shift in (2**n for n in range(max(x.shape[axis] - 1, 0).bit_length())):
         low = -shift if reverse else shift
         x += _padded(x, x.like(0), axis, low, -low, 0)
     return x

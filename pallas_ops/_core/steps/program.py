@@ -1,6 +1,7 @@
 """A straight-line program over small arrays or scalars, and the means to write one with Python's operators."""
 
 import dataclasses
+import functools
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -12,6 +13,7 @@ type Kind = Literal["f32", "f64", "s32", "pred"]  # PTX's names. 16-bit floats a
 
 DTYPES: dict[Kind, type[np.generic]] = {"f32": np.float32, "f64": np.float64, "s32": np.int32, "pred": np.bool_}
 COMPARISONS = "lt", "le", "eq", "ne"
+_SUMS_AND_MOVES = "add", "sub", "neg", "broadcast", "reshape", "slice", "concatenate", "reduce"
 
 
 class Operation(NamedTuple):
@@ -50,6 +52,27 @@ class Program:
         found = set(sources)
         for number, operation in enumerate(self.operations):
             if not found.isdisjoint(operation.operands):
+                found.add(number)
+        return found
+
+    @functools.cached_property
+    def zeros(self) -> set[int]:
+        """The operations that give zeros whatever the inputs are, as when JAX writes out an absent cotangent."""
+        found: set[int] = set()
+        for number, operation in enumerate(self.operations):
+            are_zero = [operand in found for operand in operation.operands]
+            match operation.name:
+                case "constant" | "zero":
+                    is_zero = bool(operation.constant == 0)
+                case "mul":
+                    is_zero = any(are_zero)
+                case "div":
+                    is_zero = are_zero[0]
+                case "select":
+                    is_zero = all(are_zero[1:])
+                case name:
+                    is_zero = name in _SUMS_AND_MOVES and all(are_zero)
+            if is_zero:
                 found.add(number)
         return found
 
@@ -121,14 +144,22 @@ def _contracted(name: str, operands: Sequence["Value"]) -> "Value | None":
     if name not in ("add", "sub") or operands[0].kind != "f32" or any(x.shape for x in operands):
         return None
     a, b = operands
-    if a == b:  # `x - stop_gradient(x)` must be exactly zero.
-        return None
-    if a.operation.name == "mul":
+    if a.operation.name == "mul" and not _follows_from(b, a):
         return a.builder.apply("fma", *a.operands, b if name == "add" else -b)
-    if b.operation.name == "mul":
+    if b.operation.name == "mul" and not _follows_from(a, b):
         left, right = b.operands
         return a.builder.apply("fma", left if name == "add" else -left, right, a)
     return None
+
+
+def _follows_from(x: "Value", source: "Value") -> bool:
+    """Such an `x` has seen the rounded product, as in `product - max(product)`, which must be exactly zero."""
+    operations = x.builder.operations
+    found = {x.number}
+    while found and (latest := max(found)) > source.number:
+        found.remove(latest)
+        found.update(operand for operand in operations[latest].operands if operand >= source.number)
+    return source.number in found
 
 
 type Operand = Value | float

@@ -3,16 +3,26 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import jax
 from jax.extend import core, source_info_util
 from jax.extend.core import JaxprEqn, Var
 
+from pallas_ops._core.steps import moves, table
 from pallas_ops._core.steps.translate import BODIES, Atom, type_of
 from pallas_ops._core.trees import Arrays
 
 _TRANSPARENT = "jit", "closed_call", "remat2"  # Calls with derivative rules of their own stay whole.
+_FUSED = {
+    *table.FLOAT,
+    *table.INTEGER,
+    *table.COMPLEX,
+    *moves.LINEAR,
+    "select_n",
+    "convert_element_type",
+    "stop_gradient",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -55,6 +65,23 @@ def variables(atoms: Iterable[Atom]) -> list[Var]:
 
 def size(atom: Atom) -> int:
     return math.prod(type_of(atom).shape)
+
+
+def nested(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
+    """These, and all that are inside them."""
+    for equation in equations:
+        yield equation
+        for jaxpr in core.jaxprs_in_params(equation.params):
+            yield from nested(jaxpr.eqns)
+
+
+def is_fused(equation: JaxprEqn) -> bool:
+    """Whether XLA fuses it with its neighbours, and so stores its result only for their sake."""
+    return equation.primitive.name in _FUSED
+
+
+def has_own_gradient(equation: JaxprEqn) -> bool:
+    return any(inner.primitive.name == "custom_vjp_call" for inner in nested([equation]))
 
 
 def function_of(inputs: Sequence[Var], equations: Sequence[JaxprEqn], results: Sequence[Atom]) -> Callable[..., Arrays]:

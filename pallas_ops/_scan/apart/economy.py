@@ -1,75 +1,31 @@
 """Says when a step should stay whole, because its loop is there to save memory or has nothing to gain."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from jax.extend import core
 from jax.extend.core import JaxprEqn
-from jax.interpreters import batching
 
-from pallas_ops._core.steps import moves, table
-from pallas_ops._core.steps.translate import Atom, type_of, where
-from pallas_ops._scan.apart.body import Body, size, variables
-from pallas_ops._scan.apart.split import Delay, Loop, Split
+from pallas_ops._core.steps.translate import Atom, type_of
+from pallas_ops._scan.apart.body import Body, is_fused, nested, size, variables
+from pallas_ops._scan.apart.split import Split
 
-# XLA fuses these with their neighbours, and so stores none of their results for its own sake.
-_FUSED = {
-    *table.FLOAT,
-    *table.INTEGER,
-    *table.COMPLEX,
-    *moves.LINEAR,
-    "select_n",
-    "convert_element_type",
-    "stop_gradient",
-}
-_PRODUCTS = {"dot_general", "conv_general_dilated", "pallas_ops"}
-# Under `vmap` these would run both branches, or every step as long as the longest, or not at all.
-_IN_TURN = "cond", "while", "scan", "callback", "ffi_call", "pallas_call", "shard_map", "rng_"
+_PRODUCTS = {"dot_general", "conv_general_dilated", "pallas_ops"}  # The last is any op of ours, such as a convolution.
 _SUMS = {"add", "add_any", "sub", "convert_element_type"}
 
 # A gradient keeps several values a step for each of the carry's: an LSTM's has its gates, and more.
 _MOST_GROWTH = 4
+_MOST_STORED = 2**30  # elements. A scan may never be differentiated, so it cannot count on more for a gradient's sake.
 # The work outside the loops, in one step. A GPU takes about as long over either as over ten launches.
 _LARGE_PRODUCTS = 10**10  # multiply-adds
 _LARGE_ELEMENTS = 2**25
 
 
-def outside(split: Split) -> list[JaxprEqn]:
-    """The equations that would run for all steps at once."""
-    body = split.body
-    wanted = [*body.ys, *(body.new_carry[stage.carry] for stage in split.stages if isinstance(stage, Delay))]
-    loops = [stage.body for stage in split.stages if isinstance(stage, Loop)]
-    stored = {y for loop in loops for y in variables(loop.ys)}
-    needed = body.needed_for([*wanted, *(x for loop in loops for x in loop.xs)], known=stored)
-    return [body.equations[number] for number in needed if body.equations[number].outvars[0] not in split.fixed]
-
-
-def _nested(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
-    for equation in equations:
-        yield equation
-        for jaxpr in core.jaxprs_in_params(equation.params):
-            yield from _nested(jaxpr.eqns)
-
-
-def obstacle(split: Split) -> str | None:
-    """Why the work outside the loops cannot run for all steps at once, if it cannot."""
-    for equation in _nested(outside(split)):
-        name = equation.primitive.name
-        is_mappable = equation.primitive in batching.fancy_primitive_batchers or name.startswith("custom_")
-        # Keys of the kind "rbg" give other numbers under `vmap`.
-        has_other_keys = any("rbg" in str(getattr(x.aval, "dtype", "")) for x in equation.invars)
-        if not is_mappable or has_other_keys or name == "custom_partitioning" or any(part in name for part in _IN_TURN):
-            return f"{where(equation)} has to run one step at a time"
-    return None
-
-
-def costlier(split: Split) -> str | None:
+def costlier(split: Split, length: int, *, has_checkpoint: bool) -> str | None:
     """Why it is better that the step stays whole, if it is."""
     body = split.body
-    equations = outside(split)
-    every = list(_nested(equations))
-    loops = [stage.body for stage in split.stages if isinstance(stage, Loop)]
-    recurrent = [loop for loop in loops if not _only_accumulates(loop)]
+    equations = split.outside
+    every = list(nested(equations))
+    recurrent = [loop for loop in split.loops if not _only_accumulates(loop)]
     if not recurrent and any(equation.primitive.name in _PRODUCTS for equation in every):
         return "it only maps or sums the results of matrix products, which a loop does to save memory"
 
@@ -77,13 +33,15 @@ def costlier(split: Split) -> str | None:
     if largest > _LARGE_ELEMENTS or sum(map(_multiply_adds, every)) > _LARGE_PRODUCTS:
         return "its step is so large that it does not wait for launches"
 
-    # In elements for one step: what would be stored anew, and what the gradient of `lax.scan` holds in any case.
-    unfused = [result for equation in equations if equation.primitive.name not in _FUSED for result in equation.outvars]
+    # In elements for one step: what would be stored anew, and what `lax.scan` and its gradient hold in any case.
+    unfused = [result for equation in equations if not is_fused(equation) for result in equation.outvars]
     products = [result for equation in every if equation.primitive.name in _PRODUCTS for result in equation.outvars]
-    streams = [x for loop in loops for x in (*loop.xs, *loop.ys)]
-    added = _elements({*variables([*unfused, *products, *streams])} - {*body.xs, *variables(body.ys)})
-    held = _elements([*body.xs, *body.ys, *(carry for loop in recurrent for carry in loop.carry)])
-    if max(added, largest) > _MOST_GROWTH * held:
+    streams = [x for loop in split.loops for x in (*loop.xs, *loop.ys)]
+    added = max(largest, _elements({*variables([*unfused, *products, *streams])} - {*body.xs, *variables(body.ys)}))
+    given = _elements([*body.xs, *body.ys])
+    carried = _elements(carry for loop in recurrent for carry in loop.carry)
+    for_gradient = carried if has_checkpoint else _MOST_GROWTH * carried
+    if added > _MOST_GROWTH * given + min(for_gradient, _MOST_STORED // length):
         return "doing the rest of its work for all steps at once would take more memory than the loop saves"
     return None
 

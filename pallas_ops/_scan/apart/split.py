@@ -6,6 +6,7 @@ that its `Judge` would rather do in the loop than pass through memory. A carry t
 """
 
 import dataclasses
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax.extend.core import JaxprEqn, Var
 
 from pallas_ops._core.steps.translate import Atom, type_of
-from pallas_ops._scan.apart.body import Body, size, variables
+from pallas_ops._scan.apart.body import Body, has_own_gradient, size, variables
 
 # Made of literals alone, their results cost a loop nothing, and tell it more than an operand would.
 _FILLS = "broadcast_in_dim", "convert_element_type", "concatenate", "reshape"
@@ -46,13 +47,9 @@ class Judge(Protocol):
         """Whether a loop should take on some work that comes before it in the step, or after it."""
 
 
-class Refused(Exception):
-    """The step stays whole. The message says why."""
-
-
 class Judges(Protocol):
     def __call__(self, core: Body, /) -> Judge:
-        """The judge for a loop with this core. It may raise `Refused`."""
+        """The judge for a loop with this core. It raises `Unsupported` if no kernel can take that."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +57,19 @@ class Split:
     body: Body
     stages: Sequence[Stage]  # Each needs only those before it.
     fixed: Collection[Var]  # the variables that are the same in every step
+
+    @property
+    def loops(self) -> list[Body]:
+        return [stage.body for stage in self.stages if isinstance(stage, Loop)]
+
+    @functools.cached_property
+    def outside(self) -> list[JaxprEqn]:
+        """The equations that run for all steps at once."""
+        body = self.body
+        delayed = [body.new_carry[stage.carry] for stage in self.stages if isinstance(stage, Delay)]
+        stored = {y for loop in self.loops for y in variables(loop.ys)}
+        needed = body.needed_for([*body.ys, *delayed, *(x for loop in self.loops for x in loop.xs)], known=stored)
+        return [body.equations[number] for number in needed if body.equations[number].outvars[0] not in self.fixed]
 
 
 def split(body: Body, judge_of: Judges) -> Split:
@@ -200,7 +210,8 @@ class _Splitter:
         """Offers one equation, or one whole circle, at a time. All else that it reads must be ready by then."""
         for number in self.live:
             joining = self.circle_of.get(number) or _Members(equations=frozenset([number]))
-            if number != max(joining.equations) or number in self.done.equations | loop.equations:
+            is_complete = number == max(joining.equations)  # A circle's turn comes with its last equation.
+            if not is_complete or number in self.done.equations | loop.equations:
                 continue
             inside = self._inside(loop)
             inputs = set(self._inputs(joining))
@@ -212,7 +223,9 @@ class _Splitter:
         for number in reversed(self.live):
             results = self.body.equations[number].outvars
             is_free = results[0] not in self.fixed and number not in self.done.equations
-            if is_free and not set(results).isdisjoint(self._inputs(loop)):
+            is_read = is_free and not set(results).isdisjoint(self._inputs(loop))
+            # Such work may also run elsewhere, which a gradient's own rule must not.
+            if is_read and not has_own_gradient(self.body.equations[number]):
                 loop = self._offer(loop, _Members(equations=frozenset([number])), judge, is_before=True)
         return loop
 

@@ -10,7 +10,7 @@ from jax.extend.core import Var
 
 from pallas_ops._core.steps.translate import Atom, type_of
 from pallas_ops._core.trees import Arrays
-from pallas_ops._scan.apart.body import function_of, variables
+from pallas_ops._scan.apart.body import function_of, is_fused, variables
 from pallas_ops._scan.apart.split import Counter, Delay, Loop, Split
 
 type RunLoop = Callable[[Loop, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]  # consts, init, xs -> carry, ys
@@ -71,6 +71,9 @@ class Run:
         equations = [equation for equation in equations if (equation.outvars[0] in fixed) == is_fixed]
         made = {result for equation in equations for result in equation.outvars}
         inputs = [x for x in variables(atom for equation in equations for atom in equation.invars) if x not in made]
+        # What is not elementwise is kept, so that no later stage does it again.
+        costly = (result for equation in equations if not is_fused(equation) for result in equation.outvars)
+        missing = variables([*missing, *costly])
         function = function_of(inputs, equations, missing)
         if not is_fixed:
             self._compute([variable for variable in inputs if variable in fixed])

@@ -7,10 +7,10 @@ along it depend on another. Of the other classes, the longest is the row.
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from pallas_ops._core.steps.moves import MOVES, Unsupported
-from pallas_ops._core.steps.program import Operation, Program
+from pallas_ops._core.steps.program import Program
 from pallas_ops._core.trees import Shape
 
 type Role = int  # A lane's number, from 0, or else one of these:
@@ -18,8 +18,6 @@ ROW: Role = -1  # An array with several axes of the row's class has this role in
 HELD: Role = -2
 
 type _Axis = tuple[int, int]  # an operation's number, and an axis of its result
-
-_LINEAR = {"add", "sub", "neg", "mul", "div", "select", *MOVES}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,19 +80,29 @@ def find(
 
     roles = {number: tuple(role(own, axis) for axis in range(len(own))) for number, own in of.items()}
     for number in is_cotangent.intersection(needed):
-        of_cotangents = [roles[operand] for operand in program[number].operands if operand in is_cotangent]
-        _check_sums_can_wait(program[number], roles[number], of_cotangents, len(lanes))
+        operands = program[number].operands
+        lacking = set().union(*(set(range(len(lanes))).difference(roles[x]) for x in operands if x in is_cotangent))
+        # A cotangent that lacks a lane stands for a sum over that lane, of which each thread has only its own term.
+        if lacking and not (lacking.isdisjoint(roles[number]) and _is_linear(program, number, is_cotangent)):
+            raise Unsupported("a derivative rule that combines the cotangents of several lanes")
     return Axes(tuple(lengths[root] for root in lanes), lengths[row] if row else 1, roles)
 
 
-def _check_sums_can_wait(
-    operation: Operation, roles: Sequence[Role], of_cotangents: Sequence[Sequence[Role]], lanes: int
-) -> None:
-    """A cotangent that lacks a lane stands for a sum over that lane, of which each thread has only its own term."""
-    for own in of_cotangents:
-        lacking = set(range(lanes)).difference(own)
-        if lacking and (operation.name not in _LINEAR or not lacking.isdisjoint(roles)):
-            raise Unsupported("a derivative rule that combines the cotangents of several lanes")
+def _is_linear(program: Program, number: int, cotangents: Collection[int]) -> bool:
+    """Whether an operation gives the same on a sum of cotangents as the sum of what it gives on each."""
+    operation = program[number]
+    are_cotangents = [operand in cotangents for operand in operation.operands]
+    are_terms = [operand in cotangents or operand in program.zeros for operand in operation.operands]
+    match operation.name, operation.detail:
+        case "mul", _:
+            return not all(are_cotangents)
+        case "div", _:
+            return not are_cotangents[1]
+        case "select", _:
+            return all(are_terms[1:])
+        case "reduce", (instruction, _):
+            return instruction == "add"
+    return operation.name in ("add", "sub", "neg", *MOVES) and all(are_terms)
 
 
 class _Classes:

@@ -108,7 +108,11 @@ def backward(step: Step, spread: int, is_wanted: Inputs[bool], has_cotangent: Ou
     inputs = step.inputs.map(held)
     new_carry = list(map(held, step.differentiated.carry))
     cotangents = step.cotangents.map(held, flows)
-    d_carry = list(map(held, step.gradients.carry, flows.carry))
+    zero = thread.builder.zero("f32").number
+    d_carry = [
+        held(number, bool(own)) or (zero,) * len(own)
+        for number, own in zip(step.gradients.carry, cotangents.carry, strict=True)
+    ]
     d_xs = [_numbers(own) for own in map(gradient, step.gradients.xs, is_wanted.xs)]
     terms = list(map(gradient, step.gradients.consts, is_wanted.consts))
     sums = [[thread.builder.input("f32") for _ in own] for own in terms]

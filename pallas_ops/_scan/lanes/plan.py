@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import jax
 import numpy as np
 
-from pallas_ops._core.card import WARP, WARPGROUP, Card, Needs
+from pallas_ops._core.card import RESERVED_BYTES, WARP, WARPGROUP, Card, Needs
 from pallas_ops._core.integers import ceil_div, power_of_two
 from pallas_ops._core.trees import Shape
 from pallas_ops._scan.lanes import passes
@@ -25,6 +25,8 @@ _CHUNK_INSTRUCTIONS = 8_000  # A chunk is unrolled, and should stay within the i
 _CHUNK_BYTES = 24 * 1024  # of one warp's boxes, or one lane's, so that two of each fit on any card
 _BYTES_IN_FLIGHT = 48 * 1024  # on a multiprocessor: its share of the memory's rate, over a load's latency
 _SHORT_LINE = 16  # lanes. Memory is slower if fewer neighbours are read together.
+_WORTH_SHORT_LINES = 0.8  # of the traffic with long ones
+_BLOCK_THREADS = 16  # What a block costs by itself, as timed, counted in threads that compute.
 _MOST_STAGES = 12
 _MOST_EXCHANGED = 8  # values that a thread gives to other warps between two barriers
 _MOST_RESIDENT = 4  # blocks on a multiprocessor that are worth leaving shared memory for
@@ -316,14 +318,15 @@ def _plan[Code: Pass](card: Card, problem: Problem, code: Code, saves: bool) -> 
     def candidate(workers: int) -> Plan[Code]:
         """Short lines leave room for other lanes. If those share an input, a block sums more of its gradient."""
         long, short = with_tile(workers, workers), with_tile(workers, _SHORT_LINE)
-        return short if short.traffic < 0.8 * long.traffic and short.blocks <= long.blocks else long
+        saves_traffic = short.traffic < _WORTH_SHORT_LINES * long.traffic
+        return short if saves_traffic and short.blocks <= long.blocks else long
 
     def rounds(plan: Plan[Code]) -> int:
         return ceil_div(plan.blocks, card.multiprocessors)
 
     def cost(plan: Plan[Code]) -> float:
         """The lanes of the busiest multiprocessor. A larger tile has longer lines, so it wins a near tie."""
-        lanes = rounds(plan) * (math.prod(plan.tile) + 16 / code.spread)
+        lanes = rounds(plan) * (math.prod(plan.tile) + _BLOCK_THREADS / code.spread)
         # Of blocks that run one after another, none hides the wait for the next one's first chunk.
         runs_alone = rounds(plan) > 1 and 2 * plan.needs.shared_bytes > card.shared_bytes
         return 1.25 * lanes if runs_alone else lanes
@@ -334,7 +337,7 @@ def _plan[Code: Pass](card: Card, problem: Problem, code: Code, saves: bool) -> 
     if not plan.stage_bytes:
         return plan
     resident = min(rounds(plan), _MOST_RESIDENT)
-    spare = (card.shared_bytes - 2048 * resident) // resident - plan.needs.shared_bytes
+    spare = (card.shared_bytes - 2 * RESERVED_BYTES * resident) // resident - plan.needs.shared_bytes
     ahead = min(ceil_div(_BYTES_IN_FLIGHT, resident * plan.stage_bytes), 1 + spare // plan.stage_bytes)
     return dataclasses.replace(plan, stages=max(2, min(1 + ahead, _MOST_STAGES, problem.segment_chunks + 1)))
 

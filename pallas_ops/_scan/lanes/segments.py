@@ -36,17 +36,19 @@ from pallas_ops._scan.lanes.step import Inputs, Outputs
 
 # Segments move up to twice the bytes. That pays while a step waits for its own latency and not for memory.
 _FEW_THREADS = 12  # on each multiprocessor
-_SHORTEST_CUT = 2048  # steps. Fewer take no longer than the other launches.
-_SHORTEST_SEGMENT = 128
-_BLOCKS = 2  # on each multiprocessor
+_SHORTEST_CUT = 1024  # steps. Fewer take no longer than the other launches.
+_BUSY_THREADS = 128  # on each multiprocessor, to draw its share of the memory's rate
+_MOST_BLOCKS = 16  # on each multiprocessor
 
 
 def _segments(card: Card, problem: Problem) -> int:
     threads = math.prod(problem.lanes) * problem.step.sized.least_spread
     if threads > _FEW_THREADS * card.multiprocessors or problem.length < _SHORTEST_CUT:
         return 1
-    most = min(_BLOCKS * card.multiprocessors // ceil_div(threads, 128), problem.length // _SHORTEST_SEGMENT)
-    return ceil_div(problem.chunks, ceil_div(problem.chunks, max(1, most)))  # so that none is empty
+    # A block has one segment. With more segments than steps in each, the loop over their totals would take longest.
+    to_fill = _BUSY_THREADS * card.multiprocessors // threads
+    most = min(to_fill, _MOST_BLOCKS * card.multiprocessors, math.isqrt(problem.length))
+    return ceil_div(problem.chunks, ceil_div(problem.chunks, most))  # so that none is empty
 
 
 class _Problems(NamedTuple):
@@ -176,7 +178,7 @@ class Associative(Loop[ForwardPlans, BackwardPlans]):
         problems = _Problems.of(whole, count)
         nothing = of_inputs.map(lambda _: False)
         local = planning.backward(card, problems.main, nothing._replace(carry=(True,) * len(data.init)), from_ys)
-        flows = _are_used(local.code.gradients.carry)
+        flows = _are_used(local.code.gradients.carry)  # which carries have cotangents. The first is the flag.
         # In place of an input's gradient, this step gives the cotangent that later steps send to its output.
         step = problems.starts.step
         gradients = step.gradients._replace(xs=step.cotangents.carry[1:])
@@ -189,9 +191,8 @@ class Associative(Loop[ForwardPlans, BackwardPlans]):
         )
         starts = planning.forward(card, problems.starts, from_ys.map(lambda _: False), saves=True)
         cut = Cut(take(local), take(_totals_for(card, problems.totals, ends.code)), take(starts), take(ends))
-        return BackwardPlans(
-            take(planning.backward(card, problems.main, of_inputs, from_ys._replace(carry=flows))), cut
-        )
+        from_ys_and_ends = from_ys._replace(carry=flows)
+        return BackwardPlans(take(planning.backward(card, problems.main, of_inputs, from_ys_and_ends)), cut)
 
     def backward(
         self, plan: BackwardPlans, data: Data, weights: Arrays, residuals: Arrays, cotangents: Arrays, wanted: Arguments

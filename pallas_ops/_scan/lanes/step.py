@@ -128,7 +128,7 @@ class Step:
     # The outputs as derivative rules compute them, which may be in another way.
     differentiated: Outputs[int] = dataclasses.field(compare=False, repr=False)
     cotangents: Outputs[int | None] = dataclasses.field(compare=False, repr=False)  # None for integers
-    gradients: Inputs[int | None] = dataclasses.field(compare=False, repr=False)
+    gradients: Inputs[int | None] = dataclasses.field(compare=False, repr=False)  # None for zeros too
 
     @classmethod
     def trace(cls, function: Function, types: Inputs[ShapedArray]) -> "Step":
@@ -163,6 +163,10 @@ class Step:
         alike = [(first, second) for first, second in pairs if second is not None]
         program = builder.program
         seed_numbers = [number for number in cotangents.flat if number is not None]
+        from_cotangents = program.following_from(seed_numbers) | program.zeros
+        if not all(number is None or number in from_cotangents for number in gradients.flat):
+            raise Unsupported("a derivative rule that ignores its cotangent")
+        gradients = gradients.map(lambda number: None if number in program.zeros else number)
         sized = Sized(program, axes.find(program, inputs.flat, inputs.carry, alike, seed_numbers))
         sized.check_limits(inputs.carry)
         # The text has what the program forgets, such as dtypes, shardings and the names of derivative rules.
