@@ -9,15 +9,17 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 type Values = Sequence[jax.Array]  # one for each state, gate or slope
 type Addend = jax.Array | float  # Python's 0.0 stands for a term that is absent.
 
+THREAD_UNITS = 2  # A thread owns this many neighbouring units, because a tensor-core product leaves it two rows.
 LOG2_E = math.log2(math.e)
 
 
@@ -26,10 +28,10 @@ class Terms:
     """What a step's gates are made of, each by gate, and the functions that the kernels have an instruction for."""
 
     inputs: Values
-    products: Values  # of `h` and the recurrent weights, still to be multiplied by `unscale`
+    products: Values  # of `h` and the recurrent weights, still to be multiplied by `unscales`
     bias: Sequence[Addend]
     recurrent_bias: Sequence[Addend]
-    unscale: jax.Array | float = 1.0
+    unscales: Sequence[jax.Array | float]
     exp2: Callable[[jax.Array], jax.Array] = jnp.exp2
     reciprocal: Callable[[jax.Array], jax.Array] = jnp.reciprocal
     tanh: Callable[[jax.Array], jax.Array] = jnp.tanh
@@ -40,12 +42,12 @@ class Terms:
 
     def product(self, gate: int) -> jax.Array:
         """The gate's product with its bias."""
-        return self.products[gate] * self.unscale + self.recurrent_bias[gate]
+        return self.products[gate] * self.unscales[gate] + self.recurrent_bias[gate]
 
     def total(self, gate: int, factor: float = 1.0) -> jax.Array:
         """`factor * (input + product)`. The product comes last in a step, and only one multiply-add waits for it."""
         known = factor * self.inputs[gate] + factor * (self.bias[gate] + self.recurrent_bias[gate])
-        return self.products[gate] * (factor * self.unscale) + known
+        return self.products[gate] * (factor * self.unscales[gate]) + known
 
     def sigmoid(self, gate: int, sign: int = 1) -> tuple[jax.Array, jax.Array]:
         """The sigmoid of `sign * total`, and 1 less that. Neither cancels where it is small."""
@@ -69,29 +71,21 @@ class StepGradients(NamedTuple):
     state: Values  # of the state before the step, without what reaches `h` through the recurrent weights
 
 
-class Cell(abc.ABC):
-    """Subclasses are frozen dataclasses with no fields."""
+class Outline(abc.ABC):
+    """What the plans and the products with the recurrent weights need to know of a cell. It is hashable."""
 
-    name: ClassVar[str]
-    gates: ClassVar[int]
-    states: ClassVar[int]
-    apart: ClassVar[int] = 0  # how many gates, the last ones, take their input and their product separately
-    saved: ClassVar[tuple[int, ...]]  # how many of a step's slopes go in each residual array
-
-    @abc.abstractmethod
-    def reference(self, state: Values, sums: Values) -> Values:
-        """The next state. This is the specification."""
+    name: str
+    gates: int
+    states: int
+    apart: int = 0  # how many gates, the last ones, take their input and their product separately
 
     @abc.abstractmethod
-    def step(self, state: Values, terms: Terms) -> StepResult:
-        """The next state as the kernels compute it, and its slopes.
+    def read_bytes(self, dtype: np.dtype, *, backward: bool) -> int:
+        """What a thread reads from global memory for its units of one sequence, in each step of a layer of `dtype`."""
 
-        Slopes are saved, and not gates, because 16 bits cannot tell a saturated gate from 1.
-        """
-
-    @abc.abstractmethod
-    def pull_back(self, slopes: Values, d_state: Values) -> StepGradients:
-        """From the gradient of the next state. Slopes of zero stand for padding, which passes that on as it is."""
+    def further_registers(self, *, backward: bool) -> int:
+        """How many more than for a GRU a thread needs for each sequence. A state brings its own gate and slopes."""
+        return 16 * (self.states - 1)
 
     # A step's *sums* are its pre-activations. A GRU has four: those of r and z, n's input, and n's product.
 
@@ -112,7 +106,36 @@ class Cell(abc.ABC):
         """Of a list like `sums`, the entry that each gate's product is in."""
         return [*sums[: self.gates - self.apart], *sums[self.gates :]]
 
-    # The engine assumes three things about a state, and reaches into one only through what follows.
+
+class Cell(Outline):
+    """A cell that is written for the engine. Subclasses are frozen dataclasses with no fields."""
+
+    saved: tuple[int, ...]  # how many of a step's slopes go in each residual array
+
+    def read_bytes(self, dtype: np.dtype, *, backward: bool) -> int:
+        values = 1 + sum(self.saved) if backward else self.gates  # the output's gradient and the slopes, or the inputs
+        return THREAD_UNITS * values * dtype.itemsize
+
+    def saving_in(self, dtype: np.dtype) -> "Cell":
+        """The same cell, with slopes that fit in `dtype`."""
+        return self
+
+    @abc.abstractmethod
+    def reference(self, state: Values, sums: Values) -> Values:
+        """The next state. This is the specification."""
+
+    @abc.abstractmethod
+    def step(self, state: Values, terms: Terms) -> StepResult:
+        """The next state as the kernels compute it, and its slopes.
+
+        Slopes are saved, and not gates, because 16 bits cannot tell a saturated gate from 1.
+        """
+
+    @abc.abstractmethod
+    def pull_back(self, slopes: Values, d_state: Values) -> StepGradients:
+        """From the gradient of the next state. Slopes of zero stand for padding, which passes that on as it is."""
+
+    # The engine assumes two things about a state, and reaches into one only through what follows.
     # 1. `h`, the value that the recurrent weights multiply, is the last state.
 
     def h(self, state: Values) -> jax.Array:
@@ -133,10 +156,6 @@ class Cell(abc.ABC):
     def output_transposed(self, d_output: jax.Array) -> Sequence[Addend]:
         """What a gradient of the output adds to that of each state."""
         return self.h_transposed(d_output)
-
-    # 3. No step makes `|h|` larger than both this and what it was. So float32's scale is chosen once for a sequence.
-
-    h_bound: ClassVar[float] = 1.0
 
 
 def is_signed(x: jax.Array) -> jax.Array:

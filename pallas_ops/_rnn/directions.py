@@ -63,10 +63,10 @@ def run_directions(
     checked = [arguments.checked(cell, direction.data, direction.weights, time_major) for direction in directions]
     # JAX's checks would trip over whatever lies in the residuals that the kernel leaves unwritten.
     clears_padding = jax.debug_nans.value or jax.debug_infs.value
-    calls = [
-        _Call(Rnn(Recurrence(cell, direction.reverse, resolved), time_major, clears_padding), own.data, own.weights)
-        for direction, own in zip(directions, checked, strict=True)
-    ]
+    calls = []
+    for direction, own in zip(directions, checked, strict=True):
+        recurrence = Recurrence(cell.saving_in(own.data.x.dtype), direction.reverse, resolved)
+        calls.append(_Call(Rnn(recurrence, time_major, clears_padding), own.data, own.weights))
 
     name = f"{cell.name}_scan" if calls[0].weights.kernel is None else cell.name
     request = _shared_request(name, implementation, calls)

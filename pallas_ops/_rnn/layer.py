@@ -6,17 +6,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_ops._core.card import VECTOR_BYTES
-from pallas_ops._rnn.cell import Cell
+from pallas_ops._rnn.cell import THREAD_UNITS, Outline
 
-THREAD_UNITS = 2  # A thread owns this many neighbouring units, because a tensor-core product leaves it two rows.
-_WIDE_LAYER = 512  # units
+WIDE_LAYER = 512  # units
 
 
 @dataclasses.dataclass(frozen=True)
-class Layer:
+class Layer[Kind: Outline]:
     """Sequence arrays are `[groups, batch, steps, ...]`, or `[groups, steps, batch, ...]` if `time_major`."""
 
-    cell: Cell
+    cell: Kind
     groups: int  # sets of weights, each with its own batch: the seeds of a `vmap`, or a layer's two directions
     batch: int
     steps: int
@@ -48,7 +47,7 @@ class Layer:
         The two differ only for the gates kept apart, so those are enough. A wide layer takes all, because a copy costs
         it less than the columns that the matrix product for its weights' gradient would waste.
         """
-        if self.cell.apart and self.hidden > _WIDE_LAYER:
+        if self.cell.apart and self.hidden > WIDE_LAYER:
             return self.cell.gates
         return self.cell.apart
 

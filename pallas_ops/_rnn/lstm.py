@@ -3,11 +3,17 @@
 import dataclasses
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
 from pallas_ops._core.activations import sigmoid, tanh
 from pallas_ops._rnn.cell import Cell, StepGradients, StepResult, Terms, Values, folded, is_signed, unfolded
 
 _I, _F, _G, _O = range(4)
+_LARGE = 2.0**15  # for a float16
+# A float32 of 2^e has the bits `(e + _BIAS) << _MANTISSA_BITS`.
+_MANTISSA_BITS = 23
+_BIAS = 127
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,6 +22,9 @@ class Lstm(Cell):
     gates = 4
     states = 2
     saved = (4, 2)  # a slope for each gate; then that of the new c by the old, and of h by the new c
+
+    def saving_in(self, dtype: np.dtype) -> Cell:
+        return _Float16Lstm() if dtype == np.float16 else self
 
     def reference(self, state: Values, sums: Values) -> Values:
         old_c, _ = state
@@ -54,3 +63,31 @@ class Lstm(Cell):
         d_old_c = d_c * unfolded(folded_f)
         d_old_h = jnp.where(is_signed(minus_h_by_c), 0.0, d_h)  # Only padding passes h on.
         return StepGradients(sums=d_sums, state=[d_old_c, d_old_h])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Float16Lstm(Lstm):
+    """`c` has no bound, and nor has its slope by f. Where that is large, so is the new `c`, and its tanh is flat.
+
+    The slope of `h` by `c` is then zero, and otherwise at most 1. So its place is free for the large slope's exponent.
+    """
+
+    def step(self, state: Values, terms: Terms) -> StepResult:
+        result = super().step(state, terms)
+
+        def slopes() -> Values:
+            c_by_i, c_by_f, *others, minus_h_by_c = result.slopes()
+            is_large = jnp.abs(c_by_f) > _LARGE
+            bits = lax.bitcast_convert_type(jnp.abs(c_by_f), jnp.int32)
+            exponent = ((bits >> _MANTISSA_BITS) - (_BIAS + 1)).astype(jnp.float32)
+            mantissa = jnp.where(is_large, c_by_f * terms.exp2(-exponent), c_by_f)
+            return c_by_i, mantissa, *others, jnp.where(is_large, -exponent, minus_h_by_c)
+
+        return StepResult(result.state, slopes)
+
+    def pull_back(self, slopes: Values, d_state: Values) -> StepGradients:
+        c_by_i, mantissa, *others, last = slopes
+        is_large = last < -2
+        power = lax.bitcast_convert_type((_BIAS - last.astype(jnp.int32)) << _MANTISSA_BITS, jnp.float32)
+        c_by_f = jnp.where(is_large, mantissa * power, mantissa)
+        return super().pull_back([c_by_i, c_by_f, *others, jnp.where(is_large, 0.0 * last, last)], d_state)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from pallas_ops._core.integers import round_up
 from pallas_ops._rnn.arrays import Weights
-from pallas_ops._rnn.layer import THREAD_UNITS
+from pallas_ops._rnn.cell import THREAD_UNITS
 
 
 def padded_units(hidden: int) -> int:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from pallas_ops._core.card import Card
 from pallas_ops._core.integers import ceil_div, round_up
 from pallas_ops._rnn import cost
-from pallas_ops._rnn.layer import THREAD_UNITS, Layer
+from pallas_ops._rnn.cell import THREAD_UNITS
+from pallas_ops._rnn.layer import Layer
 from pallas_ops._rnn.tiling import WARP_UNITS, Plan
 
 _MOST_HIDDEN = 1024  # 16 blocks, the largest cluster, of 64 units each
@@ -24,6 +25,7 @@ _MIN_STEPS = 4  # Arranging and loading the weights takes as long as two or thre
 _LEAST_GAIN = 1.2  # over a plain scan. Our own XLA path gains nearly as much.
 _SAFE_GAIN = 1.5  # The products around the kernels take the same time on both paths, and thin this out to 1.3.
 
+_LEAST_REGISTER_FRAGMENTS = 8  # before those that a wait in the L2 cache displaces
 _MOST_CLUSTER_FRAGMENTS = 80  # Reading more from shared memory takes longer than a larger team's exchange through L2.
 _MOST_FRAGMENTS_FOR_TWO_TILES = 72  # More leave no room on chip for a second tile's sums and inbox.
 _MOST_PROJECTING_FRAGMENTS = 48  # More leave each step waiting for shared memory.
@@ -47,6 +49,12 @@ def limit(card: Card, hidden: int) -> str | None:
     if hidden > most:
         return f"the kernels take at most {most} hidden units on {card.name}, not {hidden}"
     return None
+
+
+def fits(card: Card, layer: Layer) -> bool:
+    """Whether each pass has a plan. A GRU or an LSTM within `limit` has."""
+    passes = (_fastest_first(card, layer, backward) for backward in (False, True))
+    return all(any(not card.lacks(plan.needs) for plan in plans) for plans in passes)
 
 
 def slower(card: Card, layer: Layer) -> str | None:
@@ -199,9 +207,9 @@ def _register_fragments(layer: Layer, shape: Shape, backward: bool, *, projects:
         count = 48  # One sequence, and no second column's sums or gates' gradients to hold.
 
     sequences = shape.columns if shape.splits == 1 else shape.tiles
-    count -= 4 * (cell.states - 1) * sequences  # A further state brings its own gate and slopes.
+    count -= min(count - _LEAST_REGISTER_FRAGMENTS, cell.further_registers(backward=backward) * sequences // 4)
     if shape.through_l2:  # The messages that a thread polls for are in registers too.
-        count -= 2 * cell.states if backward and shape.splits == 4 else 6
+        count -= 2 * min(cell.states, 4) if backward and shape.splits == 4 else 6
     if projects:  # So are a projection's sums. The recurrent weights, which each step waits for, always stay.
         count = max(count - 6, cell.gates * shape.unit_warps)
     return count

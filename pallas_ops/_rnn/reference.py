@@ -128,7 +128,9 @@ class Recurrence:
             results = [cell.output(new_state)]
             if save:
                 no_bias = [0.0] * cell.gates
-                terms = Terms(*linear.by_gate(cell, wide), bias=no_bias, recurrent_bias=no_bias)
+                terms = Terms(
+                    *linear.by_gate(cell, wide), bias=no_bias, recurrent_bias=no_bias, unscales=[1.0] * cell.gates
+                )
                 results += [cell.h(state), *cell.step(state, terms).slopes()]
             return masks.where_valid(new_state, carry), [y.astype(dtype) for y in masks.where_valid(results)]
 

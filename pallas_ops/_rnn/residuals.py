@@ -11,16 +11,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_ops._rnn.cell import Cell
-from pallas_ops._rnn.layer import THREAD_UNITS, residual_vector
+from pallas_ops._rnn.cell import THREAD_UNITS, Cell
+from pallas_ops._rnn.layer import residual_vector
 from pallas_ops._rnn.padding import pad, padded_units
 
 
 def from_scan(cell: Cell, saved: Sequence[jax.Array]) -> list[jax.Array]:
-    units = padded_units(saved[0].shape[-1])
     remaining = map(pad, saved)
-    arrays = [jnp.concatenate(list(itertools.islice(remaining, count)), -1) for count in (1, *cell.saved)]
-    return [jnp.take(array, _kernel_order(array, units), -1, mode="clip") for array in arrays]
+    return [in_kernel_order(list(itertools.islice(remaining, count))) for count in (1, *cell.saved)]
+
+
+def in_kernel_order(values: Sequence[jax.Array]) -> jax.Array:
+    """One residual, from a `[..., padded units]` array for each of its values."""
+    array = jnp.concatenate(values, -1)
+    return jnp.take(array, _kernel_order(array, units=values[0].shape[-1]), -1, mode="clip")
 
 
 def to_scan(residuals: Sequence[jax.Array], hidden: int) -> list[jax.Array]:

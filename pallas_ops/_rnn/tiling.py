@@ -7,16 +7,19 @@ as 16×16 tensor-core *fragments*. One product gives a warp 16 units of a *tile*
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from pallas_ops._core.card import WARP, WARPGROUP, Card, Needs
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._rnn.layer import THREAD_UNITS, Layer
+from pallas_ops._rnn.cell import THREAD_UNITS, Outline
+from pallas_ops._rnn.layer import Layer
 
 WARP_UNITS = 16  # the rows of a tensor-core product, and also its depth
 QUAD = 4  # the lanes that hold a row of its result. Each has two of the eight columns.
+QUADS = WARP // QUAD
 FRAGMENT_ELEMENTS = WARP_UNITS * WARP_UNITS // WARP  # in each thread
 
 _OPERAND_BYTES = 2  # of an element that the tensor cores multiply
@@ -48,9 +51,9 @@ class Buffers[T](NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Plan[Kind: Outline]:
     card: Card
-    layer: Layer
+    layer: Layer[Kind]
     backward: bool
     team: int  # blocks
     through_l2: bool  # whether they exchange their results there, and not as a cluster
@@ -62,6 +65,7 @@ class Plan:
     register_fragments: int  # the most fragments that a thread keeps in registers
     accumulators: int  # that one sum alternates between, to hide the tensor cores' latency
     projected_features: int = 0  # padded, if the kernel does the *projection*, `x @ kernel`, or its transpose itself
+    rescales: bool = False  # forward in float32: whether `h` gets a new scale in every step. See `forward_product.py`.
 
     # Units and sequences
 
@@ -70,8 +74,13 @@ class Plan:
         return WARP * self.unit_warps * self.splits
 
     @property
+    def team_warps(self) -> int:
+        """Those with different units."""
+        return self.unit_warps * self.team
+
+    @property
     def padded_hidden(self) -> int:
-        return WARP_UNITS * self.unit_warps * self.team
+        return WARP_UNITS * self.team_warps
 
     @property
     def tile_sequences(self) -> int:
@@ -107,7 +116,9 @@ class Plan:
         """The steps in one iteration. Two share their addresses' arithmetic, which counts if a step is short."""
         has_few_products = self.threads == WARPGROUP and self.fragments <= 32 and not self.projects
         is_short = has_few_products and not self.through_l2
-        gains = is_short and (self.team == 1 or self.layer.scaled)  # A cluster gains only in float32.
+        gains = (
+            is_short and not self.rescales and (self.team == 1 or self.layer.scaled)
+        )  # A cluster gains only in float32.
         return 2 if gains and self.layer.steps >= 16 else 1
 
     # Weights
@@ -115,7 +126,7 @@ class Plan:
     @property
     def depth(self) -> int:
         """A warp's fragments of the recurrent weights for each gate, in either pass."""
-        return self.unit_warps * self.team // self.splits
+        return self.team_warps // self.splits
 
     @property
     def fragments(self) -> int:
@@ -171,7 +182,27 @@ class Plan:
 
     @property
     def inbox(self) -> int:
-        """The elements that a block receives in a step.
+        """The elements that a block receives in a step: values, and then any unscales."""
+        unscale_bytes = self.unscale_copies * self.inbox_unscales * _FLOAT_BYTES
+        return self.inbox_values + unscale_bytes // self.inbox_dtype.itemsize
+
+    @property
+    def inbox_unscales(self) -> int:
+        """If the plan `rescales`: those of `h`, as `[sequence, every warp of units in the team]`."""
+        return self.team_sequences * self.team_warps if self.rescales else 0
+
+    @property
+    def unscale_copies(self) -> int:
+        """The threads that poll an inbox in the L2 cache share it out evenly. So many copies keep their loads wide."""
+        if not self.through_l2 or not self.inbox_unscales:
+            return 1
+        words = self.inbox_values * _OPERAND_BYTES // _FLOAT_BYTES
+        one_load = math.gcd(words, 4 * self.threads)  # in all threads together
+        return one_load // math.gcd(one_load, self.inbox_unscales)
+
+    @property
+    def inbox_values(self) -> int:
+        """How many the team sends to a block.
 
         Forward they are `h`, as `[tile, every warp of units in the team, operand]`. Backward they are every block's
         share of its own units' gradient, `[sender, tile, unit_warp, lane, column, unit]`.
@@ -207,13 +238,12 @@ class Plan:
         return _DOUBLE
 
     @property
-    def _prefetched(self) -> int:
-        """The elements that a thread reads from global memory for each step."""
-        cell = self.layer.cell
-        units = len(self.own_sequences) * THREAD_UNITS
-        if self.backward:
-            return units * (1 + sum(cell.saved))  # the output's gradient, and the slopes
-        return self.thread_features if self.projects else units * cell.gates
+    def _prefetched_bytes(self) -> int:
+        """What a thread reads from global memory for each step."""
+        layer = self.layer
+        if self.projects and not self.backward:
+            return self.thread_features * layer.dtype.itemsize
+        return len(self.own_sequences) * layer.cell.read_bytes(layer.dtype, backward=self.backward)
 
     @property
     def shared(self) -> Buffers[int]:
@@ -221,13 +251,15 @@ class Plan:
         adds_splits = self.splits > 1 and not self.backward
         projects_x = self.projects and not self.backward
         thread_sums = self.tiles * self.columns * THREAD_UNITS * layer.cell.gates
+        # A forward pass in float32 has a second launch, which needs the same room.
+        inbox = dataclasses.replace(self, rescales=layer.scaled and not self.backward).inbox
         sizes = Buffers(
             control=_CONTROL_BYTES,
-            inbox=self._inboxes * self.inbox * self.inbox_dtype.itemsize,
+            inbox=self._inboxes * inbox * self.inbox_dtype.itemsize,
             d_gates=_DOUBLE * self.d_gates_bytes if self.backward else 0,
             d_gate_unscales=_DOUBLE * self.d_gate_unscales_bytes if self.backward and layer.scaled else 0,
             split_sums=self.threads * thread_sums * _FLOAT_BYTES if adds_splits else 0,
-            ring=self.stages * self.threads * self._prefetched * layer.dtype.itemsize,
+            ring=self.stages * self.threads * self._prefetched_bytes,
             x=_DOUBLE * self.tile_sequences * self.x_pitch * _OPERAND_BYTES if projects_x else 0,
             x_unscales=_DOUBLE * self.tile_sequences * _FLOAT_BYTES if projects_x else 0,
             fragments=0,

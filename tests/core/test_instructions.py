@@ -110,6 +110,7 @@ def messages(t):
     results = []
     for phase, (offset, count) in enumerate(((0, 4), (4, 2), (6, 1))):
         simt.send(1 - t.thread.rank, own + offset, simt.pack(t.values[offset:][:count], jnp.float32), mailbox)
+        simt.send(7, own, [np.uint32(1)], mailbox, t.thread.index < 0)
         simt.expect_bytes(mailbox, 4 * count * WARPGROUP, leads)
         simt.wait_mailbox(mailbox, phase % 2)
         results += simt.load(own + offset, count)

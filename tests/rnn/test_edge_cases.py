@@ -145,3 +145,34 @@ def test_an_update_gate_near_one_does_not_cancel(implementation, logit):
     got, grad = jax.value_and_grad(output)(np.array([[0, logit, 1]], np.float32))
     want = np.tanh(1) / (1 + np.exp(logit))
     assert_close([got, grad[0, 1]], [want, -want / (1 + np.exp(-logit))], bound)
+
+
+def tiny_inputs(args, masks):
+    args["x"] *= 1e-12
+
+
+def huge_carry_before_a_reset(args, masks):
+    args["initial_carry"] = jax.tree.map(lambda state: np.full_like(state, 1e12), args["initial_carry"])
+    masks["resets"][:, 0] = True
+
+
+def one_huge_weight(args, masks):
+    args["recurrent_kernel"][3, 5] = 1e12
+
+
+@oracle.each_cell
+@pytest.mark.parametrize("spoil", [tiny_inputs, huge_carry_before_a_reset, one_huge_weight])
+def test_float32_values_of_any_size(implementation, cell, spoil):
+    args, masks, _ = case = ragged([5, 5], cell, without=["bias", "recurrent_bias"])
+    if spoil is tiny_inputs:
+        args["initial_carry"] = jax.tree.map(np.zeros_like, args["initial_carry"])
+    spoil(args, masks)
+    oracle.check(case, implementation)
+
+
+@pytest.mark.parametrize("size", [0, 1e-2])
+def test_a_float16_lstm_with_a_huge_cell_state(implementation, size):
+    args, masks, (d_carry, d_outputs) = oracle.problem(2, 5, 6, "float16", cell="lstm")
+    args["initial_carry"] = np.full((2, 6), 1e6, np.float32), args["initial_carry"][1].astype(np.float32)
+    d_carry = size * d_carry[0].astype(np.float32), d_carry[1].astype(np.float32)
+    oracle.check((args, masks, (d_carry, d_outputs)), implementation)

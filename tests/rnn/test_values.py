@@ -110,7 +110,9 @@ def test_the_weight_gradients_kernel(monkeypatch, cell, hidden, features, dtype)
     monkeypatch.setattr(weight_plan, "_LEAST_POSITIONS", 0)
     monkeypatch.setattr(weight_plan, "_LEAST_ITERATIONS", 1)
     case = oracle.problem(9, 17, hidden, dtype, features=features, lengths=True, cell=cell)
-    assert offline.kernel_count(offline.lower(lambda *case: oracle.actual(*case, implementation="mosaic"), *case)) == 3
+    assert offline.kernel_count(offline.lower(lambda *case: oracle.actual(*case, implementation="mosaic"), *case)) == (
+        4 if dtype == "float32" else 3
+    )
     oracle.check(case)
 
 
@@ -283,3 +285,13 @@ def test_both_directions_share_their_launches(cell, implementation):
     ):  # None finds only at lowering that it has no GPU.
         implementation = None
         assert_close(jax.jit(lambda every: run(every))(every), want, BOUNDS["float32"])
+
+
+@pytest.mark.usefixtures("projecting")
+@pytest.mark.parametrize("rest", [1, 0])
+def test_a_projection_beside_one_huge_recurrent_weight(rest):
+    """Its gate is saturated, but for the first step, where the state is zero."""
+    args, _, _ = case = oracle.problem(3, 4, 20, features=8, without=["initial_carry"])
+    args["recurrent_kernel"] *= rest
+    args["recurrent_kernel"][3, 5] = 1e12
+    oracle.check(case)

@@ -28,18 +28,20 @@ def expect_bytes(mailbox: Pointer, size: int, where: Bool) -> None:
     emit("expect_bytes", code, [], where, *mailbox.words, offset=mailbox.offset, size=size)
 
 
-def send(block: Int, target: Pointer, words: Sequence[Word], mailbox: Pointer) -> None:
+def send(block: Int, target: Pointer, words: Sequence[Word], mailbox: Pointer, where: Bool = True) -> None:
     """`st.async`: stores 1, 2 or 4 words at `target` in a block of the cluster, and counts them in its mailbox."""
-    kind, source = words_operand(3, len(words))
+    kind, source = words_operand(4, len(words))
+    guard = "" if where is True else "@$0"
     code = (
-        ".reg .b32 t, m; mapa.shared::cluster.u32 t, $1, $0; mapa.shared::cluster.u32 m, $2, $0; "
-        f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind} "
+        ".reg .b32 t, m; mapa.shared::cluster.u32 t, $2, $1; mapa.shared::cluster.u32 m, $3, $1; "
+        f"{guard} st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.{kind} "
         f"[t + {target.offset}], {source}, [m + {mailbox.offset}];"
     )
     emit(
         "send",
         code,
         [],
+        where,
         block,
         *target.words,
         *mailbox.words,

@@ -17,7 +17,7 @@ from jax import lax
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Int, Pointer, Registers
 from pallas_ops._rnn.arrays import Sequences, Weights
-from pallas_ops._rnn.cell import Addend, Values
+from pallas_ops._rnn.cell import THREAD_UNITS, Addend, Values
 from pallas_ops._rnn.kernels.backward_product import BackwardProduct
 from pallas_ops._rnn.kernels.fragments import Arranged, Fragments, arrange
 from pallas_ops._rnn.kernels.launch import Context, launch
@@ -25,7 +25,6 @@ from pallas_ops._rnn.kernels.ownership import Owner, by_unit, by_value
 from pallas_ops._rnn.kernels.projection import InputGradientWriter
 from pallas_ops._rnn.kernels.steps import Resets, reset_words, run_steps
 from pallas_ops._rnn.kernels.streams import Prefetcher, Stream
-from pallas_ops._rnn.layer import THREAD_UNITS
 from pallas_ops._rnn.masking import select
 from pallas_ops._rnn.tiling import Plan
 
@@ -149,7 +148,7 @@ def _kernel(context: Context, inputs: _Inputs[Pointer], gradients: Gradients[Poi
 
         def d_earlier_state(sequence: int, unit: int) -> Values:
             """The state before this step was also the output of the step before. A reset leaves it only that use."""
-            through_weights = cell.h_transposed(d_h[sequence, unit] * fragments.unscale)
+            through_weights = cell.h_transposed(d_h[sequence, unit])
             as_output = cell.output_transposed(d_outputs[sequence, unit])
             # What comes through the weights arrives last, so it is added last.
             total = _add(through_weights, _add(as_output, pulled_back[sequence, unit].state))
@@ -159,7 +158,10 @@ def _kernel(context: Context, inputs: _Inputs[Pointer], gradients: Gradients[Poi
 
     last = run_steps(owner, inputs.reset_words, start, step)
     owner.store_states(gradients.initial_carry, last.d_state)
-    _write_bias_rows(owner, gradients, last.d_biases)
+    d_biases = list(last.d_biases)
+    write_rows(owner, gradients.bias, cell.of_inputs(d_biases))
+    if gradients.recurrent_bias is not None:
+        write_rows(owner, gradients.recurrent_bias, cell.of_products(d_biases))
 
 
 def _add(terms: Sequence[Addend], d_state: Values) -> Values:
@@ -186,18 +188,11 @@ class _GateWriter:
             self._products.write(step, by_value(d_products), self._owner.exists)
 
 
-def _write_bias_rows(owner: Owner, gradients: Gradients[Pointer], d_biases: Registers[jax.Array]) -> None:
-    """Adds `[sum, unit]` over a warp's sequences, and writes that to the row of its team and split."""
+def write_rows(owner: Owner, rows: Pointer, sums: Sequence[Registers[jax.Array]]) -> None:
+    """Adds each `[unit]` of `sums` over a warp's sequences, and writes them to the row of its team and split."""
     plan = owner.plan
-    layer = plan.layer
-    by_sum = list(simt.across_lanes(d_biases, _SAME_UNITS))
-
-    def write(rows: Pointer, by_gate: Sequence[Registers[jax.Array]]) -> None:
-        first = rows.at(owner.thread.block * plan.splits + owner.split, layer.gate_columns) + owner.unit
-        is_writer = owner.has_units & (owner.quad_lane == 0)  # The four lanes of a quad now hold the same sums.
-        for gate, pair in enumerate(by_gate):
-            simt.store(first + gate * layer.hidden, pair.flat, is_writer)
-
-    write(gradients.bias, layer.cell.of_inputs(by_sum))
-    if gradients.recurrent_bias is not None:
-        write(gradients.recurrent_bias, layer.cell.of_products(by_sum))
+    hidden = plan.layer.hidden
+    first = rows.at(owner.thread.block * plan.splits + owner.split, len(sums) * hidden) + owner.unit
+    is_writer = owner.has_units & (owner.quad_lane == 0)  # The four lanes of a quad get the same totals.
+    for number, pair in enumerate(simt.across_lanes(list(sums), _SAME_UNITS)):
+        simt.store(first + number * hidden, pair.flat, is_writer)

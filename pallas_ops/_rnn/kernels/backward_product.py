@@ -18,16 +18,13 @@ import jax.numpy as jnp
 from pallas_ops._core import simt
 from pallas_ops._core.card import WARP
 from pallas_ops._core.simt import Int, Pointer, Registers
-from pallas_ops._rnn.cell import Values
+from pallas_ops._rnn.cell import THREAD_UNITS, Values
 from pallas_ops._rnn.kernels import scaling, tensor_cores
 from pallas_ops._rnn.kernels.fragments import Fragments
 from pallas_ops._rnn.kernels.launch import Context
 from pallas_ops._rnn.kernels.ownership import Owner, by_value
 from pallas_ops._rnn.kernels.tensor_cores import Accumulator, Operand, tree_sum
-from pallas_ops._rnn.layer import THREAD_UNITS
 from pallas_ops._rnn.tiling import QUAD
-
-_SAME_SEQUENCES = 4, 8, 16  # the bits in which the numbers of lanes with the same sequences differ
 
 
 class Operands(NamedTuple):
@@ -56,24 +53,27 @@ class BackwardProduct:
         """Writes the gradients of each `[sequence, unit]`'s sums to shared memory, as operands."""
         plan = self._plan
         owner = self._owner
-        # The recurrent weights need the gradients of the products. A projection needs those of the inputs too.
-        gradients = by_value(d_sums if plan.projects else d_sums.map(plan.layer.cell.of_products))
+        cell = plan.layer.cell
         d_gates, unscales = self._buffers(step)
+        # The recurrent weights need the gradients of the products. A projection needs those of the inputs too.
+        gradients = by_value(d_sums if plan.projects else d_sums.map(cell.of_products))
+        if plan.layer.scaled:
+            # The product sums over the weights' columns, so their scales must be undone before it.
+            by_gate: list[Registers] = list(self._fragments.unscales.transpose(1, 0))
+            by_gradient = [*by_gate, *by_gate[cell.gates - cell.apart :]] if plan.projects else by_gate
+            gradients = self._scaled(gradients.map(operator.mul, Registers.stack(by_gradient)), unscales)
         warp_stride = plan.unit_gradients * plan.operand
         first = d_gates.at(owner.unit_warp, warp_stride)
-        if plan.layer.scaled:
-            gradients = self._scaled(gradients, unscales)
         for sequence, own in enumerate(plan.own_sequences):
             target = first + tensor_cores.store_offset(owner, own.column) + own.tile * plan.unit_warps * warp_stride
             for number, pair in enumerate(gradients.part(sequence)):
                 simt.store(target + number * plan.operand, pair.flat, owner.has_column)
 
     def _scaled(self, gradients: Registers[jax.Array], unscales: Pointer) -> Registers[jax.Array]:
-        """Scales `[sequence, gradient, unit]`, and stores the unscales. A scale for the block would cost a barrier."""
+        """Scales `[sequence, gradient, unit]`, and stores the unscales."""
         plan = self._plan
         owner = self._owner
-        largest = Registers(scaling.largest_magnitude(own.flat) for own in gradients)
-        scales = simt.across_lanes(largest, _SAME_SEQUENCES, jnp.maximum).map(scaling.scale_for)
+        scales = scaling.scales_in_warp(gradients)
         scaled = gradients.map(operator.mul, scales.reshape(-1, 1, 1))
         first = unscales.at(owner.sequence_in_team, plan.unit_warps) + owner.unit_warp
         is_writer = owner.has_column & (owner.quad == 0)  # Every quad has the same scales.
@@ -104,14 +104,16 @@ class BackwardProduct:
         return d_gates.view(plan.layer.operand_dtype), unscales.view(jnp.float32)
 
     def times_recurrent_kernel(self, operands: Operands, receiver: int = 0) -> Registers[jax.Array]:
-        """The share `[sequence, unit]` for one of this split's receivers. The weights' scale is still in it."""
+        """The share `[sequence, unit]` for one of this split's receivers."""
         plan = self._plan
         stored = range(plan.unit_gradients)  # as `store` chose them
         gradient_of_gate = plan.layer.cell.of_products(stored) if plan.projects else stored
-        return self._multiply(operands, gradient_of_gate, first_k=receiver * plan.unit_warps)
+        share = self._multiply(operands, gradient_of_gate, first_k=receiver * plan.unit_warps)
+        unscale = self._fragments.common_unscale
+        return share if unscale is None else share.map(lambda value: value * unscale)
 
     def times_kernel(self, operands: Operands) -> Registers[jax.Array]:
-        """A projection's `[sequence, feature]`, likewise."""
+        """A projection's `[sequence, feature]`. The scales of its weights' rows are still in it."""
         plan = self._plan
         gradient_of_gate = plan.layer.cell.of_inputs(range(plan.unit_gradients))
         return self._multiply(operands, gradient_of_gate, first_k=plan.depth)

@@ -10,10 +10,11 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Int, Pointer, Word
-from pallas_ops._rnn.tiling import Buffers, Plan
+from pallas_ops._rnn.tiling import QUADS, Buffers, Plan
 
 _MAILBOX_BYTES = 8
 _WORD_BYTES = 4
@@ -37,6 +38,10 @@ class Exchange(abc.ABC):
         """Stores `values` at `target`, which lies within `address(step, receiver)`."""
 
     @abc.abstractmethod
+    def send_once(self, step: Int, target: Pointer, value: jax.Array, quad: Int) -> None:
+        """Sends all blocks a float32 that every quad of a warp has. The quads share out that work."""
+
+    @abc.abstractmethod
     def receive(self, step: Int) -> Pointer:
         """Waits until this block's inbox is complete, and returns it. Every thread must call it."""
 
@@ -49,6 +54,9 @@ class WithinBlock(Exchange):
 
     def send(self, step: Int, target: Pointer, values: Sequence[jax.Array], receiver: Int | None = None) -> None:
         simt.store(target, values)
+
+    def send_once(self, step: Int, target: Pointer, value: jax.Array, quad: Int) -> None:
+        simt.store(target, [value], quad == 0)
 
     def receive(self, step: Int) -> Pointer:
         simt.sync_block()
@@ -72,6 +80,13 @@ class WithinCluster(Exchange):
         mailbox = self._mailbox(step)
         for block in range(self._plan.team) if receiver is None else [receiver]:
             simt.send(block, target, words, mailbox)
+
+    def send_once(self, step: Int, target: Pointer, value: jax.Array, quad: Int) -> None:
+        team = self._plan.team
+        for first in range(0, team, QUADS):
+            receiver = quad + first
+            has_receiver = True if first + QUADS <= team else receiver < team
+            simt.send(receiver, target, [simt.as_word(value)], self._mailbox(step), has_receiver)
 
     def receive(self, step: Int) -> Pointer:
         mailbox = self._mailbox(step)
@@ -109,6 +124,11 @@ class ThroughL2(Exchange):
 
     def send(self, step: Int, target: Pointer, values: Sequence[jax.Array], receiver: Int | None = None) -> None:
         simt.post(target, values, _tag(step))
+
+    def send_once(self, step: Int, target: Pointer, value: jax.Array, quad: Int) -> None:
+        plan = self._plan
+        copy = target.at(quad, plan.inbox_unscales)
+        pl.when(quad < plan.unscale_copies)(lambda: self.send(step, copy, [value]))
 
     def receive(self, step: Int) -> Pointer:
         plan = self._plan

@@ -15,15 +15,14 @@ from jax.experimental import pallas as pl
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Bool, Int, Pointer, Registers
 from pallas_ops._rnn.arrays import Sequences, Weights, carry_dtypes
-from pallas_ops._rnn.cell import Addend, StepResult, Terms, Values
-from pallas_ops._rnn.kernels.forward_product import ForwardProduct, largest_initial_h
+from pallas_ops._rnn.cell import THREAD_UNITS, StepResult, Terms, Values
+from pallas_ops._rnn.kernels.forward_product import ForwardProduct, Misfit, launch_forward
 from pallas_ops._rnn.kernels.fragments import Arranged, Fragments, arrange
-from pallas_ops._rnn.kernels.launch import Context, launch
+from pallas_ops._rnn.kernels.launch import Context
 from pallas_ops._rnn.kernels.ownership import Owner, by_value
 from pallas_ops._rnn.kernels.projection import Projection
 from pallas_ops._rnn.kernels.steps import Resets, reset_words, run_steps
 from pallas_ops._rnn.kernels.streams import Prefetcher, Stream
-from pallas_ops._rnn.layer import THREAD_UNITS
 from pallas_ops._rnn.masking import select
 from pallas_ops._rnn.tiling import Plan
 
@@ -43,7 +42,6 @@ class _Inputs[Leaf](NamedTuple):
     recurrent_bias: Leaf | None
     reverse: Leaf | None
     weights: Arranged[Leaf]
-    largest_h: Leaf | None
 
 
 class _Carry(NamedTuple):
@@ -52,6 +50,7 @@ class _Carry(NamedTuple):
     state: Registers[Values]  # [sequence, unit]
     products: Registers[jax.Array]  # [sequence, unit, gate]
     input_gates: Registers[jax.Array]  # [sequence, gate, unit]
+    misfit: Misfit
 
 
 def forward(plan: Plan, data: Sequences[jax.Array], weights: Weights[jax.Array], *, save: bool) -> Results[jax.Array]:
@@ -60,7 +59,6 @@ def forward(plan: Plan, data: Sequences[jax.Array], weights: Weights[jax.Array],
     inputs = _Inputs(
         x=data.x,
         initial_carry=data.initial_carry,
-        largest_h=largest_initial_h(layer, data),
         lengths=data.lengths,
         reset_words=reset_words(plan, data, weights.reverse),
         bias=weights.bias,
@@ -78,10 +76,10 @@ def forward(plan: Plan, data: Sequences[jax.Array], weights: Weights[jax.Array],
         outputs=sequences(1),
         residuals=[sequences(per_unit) for per_unit in (1, *layer.cell.saved)] if save else [],
     )
-    return launch(plan, _kernel, inputs, results)
+    return launch_forward(plan, _kernel, inputs, results)
 
 
-def _kernel(context: Context, inputs: _Inputs[Pointer], results: Results[Pointer]) -> None:
+def _kernel(context: Context, inputs: _Inputs[Pointer], results: Results[Pointer]) -> Misfit:
     plan = context.plan
     cell = plan.layer.cell
     units = len(plan.own_sequences), THREAD_UNITS  # the shape of `[sequence, unit]`
@@ -94,10 +92,10 @@ def _kernel(context: Context, inputs: _Inputs[Pointer], results: Results[Pointer
     opaque_true = simt.unknown(context.thread.index ^ context.thread.block) >= 0
     bias = _load_bias(owner, inputs.bias)  # Both stay in registers.
     recurrent_bias = _load_bias(owner, inputs.recurrent_bias)
-    product = ForwardProduct(context, owner, fragments, inputs.largest_h)
+    product = ForwardProduct(context, owner, fragments)
     writer = _Writer(owner, results, has_padding)
 
-    def prepare(number: Int, state: Registers[Values], write: Callable[[], None]) -> _Carry:
+    def prepare(number: Int, state: Registers[Values], misfit: Misfit, write: Callable[[], None]) -> _Carry:
         """Readies step `number`, and calls `write` where it delays that least."""
         # The whole team waits for this, so it goes first.
         pl.when(owner.has_column)(lambda: product.send(number, state.map(cell.h)))
@@ -112,23 +110,23 @@ def _kernel(context: Context, inputs: _Inputs[Pointer], results: Results[Pointer
             pl.when(opaque_true if needs_branch else True)(write)
             input_gates = read_input_gates(number)
             products = product.receive_and_multiply(number)
-        return _Carry(state, products, input_gates)
+        return _Carry(state, products, input_gates, product.misfit(misfit, state.map(cell.h), products))
 
     def start(resets: Resets) -> _Carry:
         state: Registers[Values] = Registers.full(units, [jnp.float32(0)] * cell.states)
         if inputs.initial_carry is not None:
             state = owner.load_states(inputs.initial_carry)
         state = Registers.stack([select(resets.spares_this_step(n), own) for n, own in enumerate(state)])
-        return prepare(0, state, write=lambda: None)
+        return prepare(0, state, product.no_misfit, write=lambda: None)
 
     def step(number: Int, resets: Resets, carry: _Carry) -> _Carry:
         def update(sequence: int, unit: int) -> StepResult:
             terms = Terms(
                 inputs=carry.input_gates.part(sequence, slice(None), unit).flat,
                 products=carry.products.part(sequence, unit).flat,
-                bias=bias[unit],
-                recurrent_bias=recurrent_bias[unit],
-                unscale=product.unscales[sequence],
+                bias=bias.part(unit).flat,
+                recurrent_bias=recurrent_bias.part(unit).flat,
+                unscales=product.unscales.part(unit).flat,
                 # One instruction each, where JAX's own take several.
                 exp2=simt.exp2,
                 reciprocal=simt.reciprocal,
@@ -141,10 +139,11 @@ def _kernel(context: Context, inputs: _Inputs[Pointer], results: Results[Pointer
         updated = Registers.tabulate(units, update)
         state = _next_state(carry.state, updated, valid, resets, has_padding)
         # The last step readies one more, which reads only zeros and is never run.
-        return prepare(number + 1, state, write=lambda: writer.write(number, carry.state, updated, valid))
+        return prepare(number + 1, state, carry.misfit, write=lambda: writer.write(number, carry.state, updated, valid))
 
     last = run_steps(owner, inputs.reset_words, start, step)
     owner.store_states(results.carry, last.state)
+    return last.misfit
 
 
 def _input_gate_reader(
@@ -158,14 +157,10 @@ def _input_gate_reader(
     return lambda step: prefetcher.read(step)[0]
 
 
-def _load_bias(owner: Owner, bias: Pointer | None) -> Sequence[Sequence[Addend]]:
-    """For each of the thread's units, a value for each gate."""
-    layer = owner.plan.layer
-    if bias is None:
-        return [[0.0] * layer.cell.gates] * THREAD_UNITS
-    first = bias.at(owner.group, layer.gate_columns) + owner.unit
-    pairs = [simt.load(first + gate * layer.hidden, THREAD_UNITS, owner.has_units) for gate in range(layer.cell.gates)]
-    return list(zip(*pairs, strict=True))
+def _load_bias(owner: Owner, bias: Pointer | None) -> Registers[jax.Array] | Registers[float]:
+    """`[unit, gate]`."""
+    gates = owner.plan.layer.cell.gates
+    return Registers.full((THREAD_UNITS, gates), 0.0) if bias is None else owner.load_per_unit(bias, gates)
 
 
 def _next_state(

@@ -2,68 +2,129 @@
 
 Each warp needs the whole `h` of its sequences, so every thread sends its units to every block, as operands. With
 several splits, warps multiply a part of `h` each, and add up their sums through shared memory.
+
+In float32, one fixed scale suits nearly every `h`. A thread notes if its own is too large or too small for that, and
+its team then runs again in a second launch, in which each warp scales each sequence anew in every step. That makes a
+step longer, so the first launch does without. The other teams leave the second launch at once.
 """
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from pallas_ops._core import simt
+from pallas_ops._core.card import WARP
 from pallas_ops._core.simt import Int, Pointer, Registers
-from pallas_ops._rnn.arrays import Sequences
+from pallas_ops._core.trees import PyTree
+from pallas_ops._rnn.cell import THREAD_UNITS
 from pallas_ops._rnn.kernels import scaling, tensor_cores
 from pallas_ops._rnn.kernels.fragments import Fragments
-from pallas_ops._rnn.kernels.launch import Context
+from pallas_ops._rnn.kernels.launch import Context, launch
 from pallas_ops._rnn.kernels.ownership import Owner
 from pallas_ops._rnn.kernels.tensor_cores import Accumulator, tree_sum
-from pallas_ops._rnn.layer import THREAD_UNITS, Layer
 from pallas_ops._rnn.masking import select
+from pallas_ops._rnn.tiling import QUAD, Plan
+
+_FIXED_SCALE = 2.0**8
+# The magnitudes that float16 then holds with all of its digits, or nearly.
+_SMALLEST = 2.0**-21
+_LARGEST = 2.0**7
+_SMALL_PRODUCT = (
+    2.0**8
+)  # with its scales. If a thread's `h` is small but its products are not, others' `h` outweigh it.
+_EVERY_LANE = 1, 2, 4, 8, 16
+
+type Misfit = jax.Array | None  # a float32 that is 1 once the fixed scale has failed, or None if there is no such scale
 
 
-def largest_initial_h(layer: Layer, data: Sequences[jax.Array]) -> jax.Array | None:
-    """Before the launch, the magnitude `[groups, batch]` that each sequence's scale must allow for, if it has one."""
-    if not layer.scaled or data.initial_carry is None:
-        return None
-    magnitude = jnp.abs(layer.cell.h(data.initial_carry).astype(jnp.float32))
-    # A reset may clear an infinity or a NaN, and the steps after it need a sound scale.
-    return jnp.where(jnp.isfinite(magnitude), magnitude, 0).max(-1)
+def launch_forward[Inputs, Outputs](
+    plan: Plan, kernel: Callable[[Context, Inputs, Outputs], Misfit], inputs: PyTree, outputs: PyTree
+) -> PyTree:
+    """As `launch`, for a kernel that returns its last `ForwardProduct.misfit`."""
+    if not plan.layer.scaled:
+        return launch(plan, kernel, inputs, outputs)
+    block_warps = plan.threads // WARP
+    warps = plan.team * block_warps
+
+    def first(context: Context, inputs: Inputs, results: tuple[Outputs, Pointer]) -> None:
+        outputs, misfits = results
+        thread = context.thread
+        misfit = simt.across_lanes(kernel(context, inputs, outputs), _EVERY_LANE, jnp.maximum)
+        assert misfit is not None
+        simt.store(
+            misfits.at(thread.block, warps).at(thread.rank, block_warps) + thread.warp, [misfit], thread.lane == 0
+        )
+
+    def second(context: Context, given: tuple[Inputs, Pointer], outputs: Outputs) -> None:
+        inputs, misfits = given
+        thread = context.thread
+        own = misfits.at(thread.block, warps) + thread.lane
+        loaded = [simt.load(own + start, 1, thread.lane < warps - start)[0] for start in range(0, warps, WARP)]
+        has_misfit = simt.across_lanes(functools.reduce(jnp.maximum, loaded), _EVERY_LANE, jnp.maximum) > 0
+
+        @pl.when(has_misfit)
+        def _() -> None:
+            kernel(context, inputs, outputs)
+
+    results, misfits = launch(plan, first, inputs, (outputs, jax.ShapeDtypeStruct((plan.teams, warps), jnp.float32)))
+    return launch(dataclasses.replace(plan, rescales=True), second, (inputs, misfits), results)
 
 
 class ForwardProduct:
-    def __init__(self, context: Context, owner: Owner, fragments: Fragments, largest_h: Pointer | None) -> None:
-        """`largest_h` is what `largest_initial_h` gave."""
+    def __init__(self, context: Context, owner: Owner, fragments: Fragments) -> None:
         self._plan = context.plan
         self._exchange = context.exchange
         self._split_sums = context.shared.split_sums.view(jnp.float32)
         self._owner = owner
         self._fragments = fragments
         self._tile_stride = self._plan.padded_hidden * self._plan.tile_sequences  # in the inbox
+        self._has_fixed_scale = self._plan.layer.scaled and not self._plan.rescales
+        self.no_misfit: Misfit = jnp.float32(0) if self._has_fixed_scale else None
+        self.unscales = fragments.unscales  # what the products `[unit, gate]` must still be multiplied by
+        if self._has_fixed_scale:
+            self.unscales = self.unscales.map(lambda unscale: unscale * (1 / _FIXED_SCALE))
 
-        # For each of the thread's sequences: what `h` is multiplied by, and what its products must be.
-        self._scales = self._choose_scales(largest_h)
-        self.unscales = self._scales
-        if self._plan.layer.scaled:
-            self.unscales = [fragments.unscale * scaling.inverse(jnp.float32(scale)) for scale in self._scales]
-
-    def _choose_scales(self, largest_h: Pointer | None) -> list[jax.Array | float]:
-        """One scale serves all of a sequence's steps, since `h` never outgrows both its start and the cell's bound."""
-        layer = self._plan.layer
-        if largest_h is None:
-            scale = scaling.static_scale_for(layer.cell.h_bound) if layer.scaled else 1.0
-            return [scale] * len(self._plan.own_sequences)
-        starts = self._owner.load_per_sequence(largest_h)
-        return [scaling.scale_for(jnp.maximum(start, layer.cell.h_bound)) for start in starts]
+    def misfit(self, before: Misfit, h: Registers[jax.Array], products: Registers[jax.Array]) -> Misfit:
+        """After one more step's `h[sequence, unit]` and its products."""
+        if before is None:
+            return None
+        for sequence, exists in enumerate(self._owner.exists):
+            size = scaling.largest_magnitude(h.part(sequence).flat)
+            has_small_products = (
+                scaling.largest_magnitude(products.part(sequence, slice(None), 0).flat) < _SMALL_PRODUCT
+            )
+            is_small = (size > 0) & (size < _SMALLEST) & has_small_products
+            before = jnp.where(exists & (is_small | (size > _LARGEST)), 1.0, before)
+        return before
 
     def send(self, step: Int, h: Registers[jax.Array]) -> None:
         """Gives `h[sequence, unit]` to the whole team. Only threads that own a column call it."""
         plan = self._plan
         owner = self._owner
-        operand = self._exchange.address(step).at(owner.team_warp, plan.operand)
+        inbox = self._exchange.address(step)
+        if plan.projects:  # Units past the last have weights of zero, which turn an infinite feature into NaN.
+            h = select(owner.has_units, h)
+        if self._has_fixed_scale:
+            h = h.map(lambda value: value * _FIXED_SCALE)
+        if plan.rescales:
+            scales = scaling.scales_in_warp(h)
+            h = h.map(operator.mul, scales.reshape(-1, 1))
+            first = self._unscales_in(inbox).at(owner.sequence_in_team, plan.team_warps) + owner.team_warp
+            for own, scale in zip(plan.own_sequences, scales.flat, strict=True):
+                target = first + own.offset * plan.team_warps
+                self._exchange.send_once(step, target, scaling.inverse(scale), owner.quad)
+        operand = inbox.at(owner.team_warp, plan.operand)
         for sequence, own in enumerate(plan.own_sequences):
             target = operand + tensor_cores.store_offset(owner, own.column) + own.tile * self._tile_stride
-            values = [value * self._scales[sequence] for value in h.part(sequence).flat]
-            if plan.projects:  # Units past the last have weights of zero, which turn an infinite feature into NaN.
-                values = select(owner.has_units, values)
-            self._exchange.send(step, target, values)
+            self._exchange.send(step, target, h.part(sequence).flat)
+
+    def _unscales_in(self, inbox: Pointer) -> Pointer:
+        return (inbox + self._plan.inbox_values).view(jnp.float32)
 
     def receive_and_multiply(self, step: Int) -> Registers[jax.Array]:
         """Waits for the team's `h`, and returns the thread's products `[sequence, unit, gate]`, still scaled."""
@@ -79,10 +140,15 @@ class ForwardProduct:
         for k in range(plan.depth):
             if k % 2 == 0:  # One load serves two slices.
                 operands = [tensor_cores.load_two_operands(row + k * plan.operand) for row in rows]
+                unscales = self._load_two_unscales(inbox, k) if plan.rescales else None
             for gate in range(gates):
                 fragment = self._fragments.get(k, gate)  # It may come from memory, so all tiles use it at once.
                 for tile in range(plan.tiles):
-                    sums[tile, gate].add(fragment, operands[tile][k % 2], part=k % plan.accumulators)
+                    operand = operands[tile][k % 2]
+                    if unscales is None:
+                        sums[tile, gate].add(fragment, operand, part=k % plan.accumulators)
+                    else:
+                        sums[tile, gate].add_unscaled(fragment, operand, unscales.part(tile, slice(None), k % 2).flat)
 
         products = Registers.tabulate(
             (plan.tiles, plan.columns, THREAD_UNITS, gates),
@@ -91,6 +157,15 @@ class ForwardProduct:
         if plan.splits > 1:
             products = self._add_splits(products)
         return products.reshape(-1, THREAD_UNITS, gates)
+
+    def _load_two_unscales(self, inbox: Pointer, k: int) -> Registers[jax.Array]:
+        """Those of slices `k` and `k + 1` for the sequences in this lane's columns, as `[tile, column, slice]`."""
+        plan = self._plan
+        owner = self._owner
+        first = self._unscales_in(inbox).at(owner.quad_lane, plan.team_warps).at(owner.split, plan.depth) + k
+        offsets = range(0, plan.team_sequences, QUAD)
+        loaded = [value for offset in offsets for value in simt.load(first + offset * plan.team_warps, 2)]
+        return Registers(loaded, (plan.tiles, plan.columns, 2))
 
     def _add_splits(self, shares: Registers[jax.Array]) -> Registers[jax.Array]:
         """From this split's share of `[tile, column, unit, gate]`, the totals `[tile, unit, gate]` of its own column.

@@ -16,36 +16,70 @@ import jax.numpy as jnp
 
 from pallas_ops._core import simt
 from pallas_ops._core.card import WARP
-from pallas_ops._core.simt import Pointer, Word
+from pallas_ops._core.simt import Pointer, Registers, Word
 from pallas_ops._rnn.arrays import Weights
+from pallas_ops._rnn.cell import THREAD_UNITS
 from pallas_ops._rnn.kernels import scaling
 from pallas_ops._rnn.kernels.ownership import Owner
-from pallas_ops._rnn.layer import THREAD_UNITS
 from pallas_ops._rnn.tiling import FRAGMENT_ELEMENTS, QUAD, Plan
+
+_MOST_OUTLYING = 52  # binary orders of magnitude between two columns. Each operand of a product has room for half.
 
 
 class Arranged[Leaf](NamedTuple):
+    """In 16 bits there are only the fragments."""
+
     fragments: Leaf  # [groups, block, fragment, thread, 8], so that a warp's load of one is consecutive
-    largest: Leaf | None  # [groups, 1], the magnitude that the recurrent weights were scaled for, if they were
-    largest_by_feature: Leaf | None  # [groups, features], the same for each row of a projection's weights
+    unscales: Leaf | None = None  # [groups, gates * H], of each column of the recurrent weights
+    common_unscale: Leaf | None = None  # [groups], of all those columns on top, if a backward pass projects
+    largest_by_feature: Leaf | None = None  # [groups, features], what each row of a projection was scaled for
 
 
 def arrange(plan: Plan, weights: Weights[jax.Array]) -> Arranged[jax.Array]:
-    scaled = plan.layer.scaled
+    recurrent = weights.recurrent_kernel
     kernel = weights.kernel if plan.projects else None
-    largest = jnp.abs(weights.recurrent_kernel).max((1, 2))[:, None] if scaled else None
-    largest_by_feature = jnp.abs(kernel).max(2) if scaled and kernel is not None else None
-    matrix = _as_operands(plan, weights.recurrent_kernel, plan.padded_hidden, largest)
+    if not plan.layer.scaled:
+        return Arranged(_fragments(plan, recurrent, kernel))
+
+    largest = jnp.abs(recurrent).max(1)
+    common_unscale = largest_by_feature = None
+    if kernel is not None and plan.backward:
+        scales = _shared_scales(largest)
+        common_scale = scaling.scale_for((largest * scales).max(1))
+        common_unscale = scaling.inverse(common_scale)
+        recurrent = recurrent * common_scale[:, None, None]
+        kernel = kernel * scales[:, None, :]
+    else:
+        scales = scaling.scale_for(largest)
     if kernel is not None:
-        matrix = jnp.concatenate([matrix, _as_operands(plan, kernel, plan.projected_features, largest_by_feature)], 1)
-    return Arranged(_in_fragments(plan, matrix), largest, largest_by_feature)
+        largest_by_feature = jnp.abs(kernel).max(2)
+        kernel = kernel * scaling.scale_for(largest_by_feature)[:, :, None]
+    fragments = _fragments(plan, recurrent * scales[:, None, :], kernel)
+    return Arranged(fragments, scaling.inverse(scales), common_unscale, largest_by_feature)
 
 
-def _as_operands(plan: Plan, matrix: jax.Array, rows: int, largest: jax.Array | None) -> jax.Array:
-    """Scales, narrows and pads a matrix to `[groups, rows, gates, padded_hidden]`."""
+def _shared_scales(largest: jax.Array) -> jax.Array:
+    """For the columns of both weights, since a backward pass multiplies both by the same gradients.
+
+    Those take on the unscales, and one far larger than the others would wipe them out for the projection. So a column
+    that stands out is brought only halfway to the usual size.
+    """
+    exponents = scaling.exponent(largest)
+    exponents = jnp.maximum(exponents, exponents.max(1, keepdims=True) - _MOST_OUTLYING)
+    usual = exponents.sum(1, keepdims=True, dtype=jnp.int32) // largest.shape[1]
+    return scaling.power_of_two(-(jnp.maximum(exponents - usual, 0) // 2))
+
+
+def _fragments(plan: Plan, recurrent: jax.Array, kernel: jax.Array | None) -> jax.Array:
+    matrix = _as_operands(plan, recurrent, plan.padded_hidden)
+    if kernel is not None:
+        matrix = jnp.concatenate([matrix, _as_operands(plan, kernel, plan.projected_features)], 1)
+    return _in_fragments(plan, matrix)
+
+
+def _as_operands(plan: Plan, matrix: jax.Array, rows: int) -> jax.Array:
+    """Narrows and pads a matrix to `[groups, rows, gates, padded_hidden]`."""
     layer = plan.layer
-    if largest is not None:
-        matrix = matrix * scaling.scale_for(largest)[..., None]
     by_gate = matrix.astype(layer.operand_dtype).reshape(layer.groups, -1, layer.cell.gates, layer.hidden)
     return jnp.pad(by_gate, [(0, 0), (0, rows - matrix.shape[1]), (0, 0), (0, plan.padded_hidden - layer.hidden)])
 
@@ -84,9 +118,13 @@ class Fragments:
         plan = owner.plan
         thread = owner.thread
         self._gates = plan.layer.cell.gates
-        self.unscale: jax.Array | float = 1.0  # of the recurrent weights
-        if weights.largest is not None:
-            (self.unscale,) = scaling.load_unscales(weights.largest + owner.group, 1)
+        # Of the recurrent weights' columns, as `[unit, gate]`.
+        self.unscales: Registers = Registers.full((THREAD_UNITS, self._gates), 1.0)
+        if weights.unscales is not None:
+            self.unscales = owner.load_per_unit(weights.unscales, self._gates)
+        self.common_unscale = None
+        if weights.common_unscale is not None:
+            (self.common_unscale,) = simt.load(weights.common_unscale + owner.group)
 
         numbers = range(plan.all_fragments)
         stride = plan.threads * FRAGMENT_ELEMENTS

@@ -28,7 +28,7 @@ class Context(NamedTuple):
 
 
 def launch[Inputs, Outputs](
-    plan: Plan, kernel: Callable[[Context, Inputs, Outputs], None], inputs: PyTree, outputs: PyTree
+    plan: Plan, kernel: Callable[[Context, Inputs, Outputs], object], inputs: PyTree, outputs: PyTree
 ) -> PyTree:
     """Runs `kernel(context, inputs, outputs)` in every thread. The pytrees are as in `simt.launch`."""
 
@@ -51,7 +51,7 @@ def launch[Inputs, Outputs](
     zeros = jnp.zeros(_COUNTER_WORDS + ThroughL2.words(plan), jnp.uint32) if plan.through_l2 else None
     results, _ = simt.launch(
         body,
-        name=f"{plan.layer.cell.name}_{'backward' if plan.backward else 'forward'}",
+        name=f"{plan.layer.cell.name}_{'backward' if plan.backward else 'rescaled' if plan.rescales else 'forward'}",
         blocks=plan.teams * plan.needs.together,  # A cluster counts as one.
         threads=plan.threads,
         cluster=plan.needs.cluster,

@@ -24,8 +24,7 @@ import jax.numpy as jnp
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Bool, Int, Pointer, Registers
-from pallas_ops._rnn.cell import Values
-from pallas_ops._rnn.layer import THREAD_UNITS
+from pallas_ops._rnn.cell import THREAD_UNITS, Values
 from pallas_ops._rnn.tiling import QUAD, WARP_UNITS, Plan
 
 
@@ -91,6 +90,13 @@ class Owner:
         first = array.at(self.group, self.plan.layer.batch).at(self.sequence)
         sequences = zip(self.plan.own_sequences, self.exists, strict=True)
         return [simt.load(first + own.offset, 1, exists)[0] for own, exists in sequences]
+
+    def load_per_unit(self, array: Pointer, count: int) -> Registers[jax.Array]:
+        """Reads a `[groups, count, H]` array, such as a bias, and returns `[unit, count]`."""
+        hidden = self.plan.layer.hidden
+        first = array.at(self.group, count * hidden) + self.unit
+        pairs = [simt.load(first + number * hidden, THREAD_UNITS, self.has_units) for number in range(count)]
+        return Registers.tabulate((THREAD_UNITS, count), lambda unit, number: pairs[number][unit])
 
     def load_states(self, arrays: Sequence[Pointer]) -> Registers[Values]:
         """Reads a `[groups, batch, H]` array for each state, and returns `[sequence, unit]`."""

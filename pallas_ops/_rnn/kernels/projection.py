@@ -11,13 +11,13 @@ import jax.numpy as jnp
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Int, Pointer, Registers
+from pallas_ops._rnn.cell import THREAD_UNITS
 from pallas_ops._rnn.kernels import scaling, tensor_cores
 from pallas_ops._rnn.kernels.fragments import Fragments
 from pallas_ops._rnn.kernels.launch import Context
 from pallas_ops._rnn.kernels.ownership import Owner
 from pallas_ops._rnn.kernels.streams import Prefetcher, SequenceRows, Stream
 from pallas_ops._rnn.kernels.tensor_cores import MATRIX_SIDE, Accumulator
-from pallas_ops._rnn.layer import THREAD_UNITS
 from pallas_ops._rnn.tiling import QUAD, WARP_UNITS
 
 

@@ -2,10 +2,13 @@
 
 float16 has TF32's mantissa, but little range. So values are multiplied by the power of two that brings the largest to
 the top of that range, and their products by its inverse, the *unscale*. Neither multiplication rounds.
+
+A scale serves few values, so that a large one cannot wipe out those that matter elsewhere: one column of the recurrent
+weights, one row of a projection's, or one warp's 16 units of one sequence in one step. `forward_product.py` tries a
+fixed scale first.
 """
 
 import functools
-import math
 from collections.abc import Sequence
 
 import jax
@@ -13,9 +16,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_ops._core import simt
-from pallas_ops._core.simt import Bool, Pointer
+from pallas_ops._core.simt import Bool, Pointer, Registers
 
 _SCALED_EXPONENT = 14  # The largest value lands in [2^14, 2^15), where rounding cannot reach float16's infinity.
+
+_SAME_SEQUENCES = 4, 8, 16  # the bits in which the numbers of lanes with the same sequences differ
 
 # A float32 of 2^e has the bits `(e + _BIAS) << _MANTISSA_BITS`.
 _MANTISSA_BITS = 23
@@ -28,6 +33,15 @@ def largest_magnitude(values: Sequence[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.maximum, map(jnp.abs, values))
 
 
+def exponent(magnitude: jax.Array) -> jax.Array:
+    """The logarithm of a float32 to base 2, rounded down."""
+    return (lax.bitcast_convert_type(magnitude, jnp.int32) >> _MANTISSA_BITS) - _BIAS
+
+
+def power_of_two(exponent: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type((exponent + _BIAS) << _MANTISSA_BITS, jnp.float32)
+
+
 def scale_for(largest: jax.Array) -> jax.Array:
     """The scale for values up to a float32 magnitude."""
     exponent = lax.bitcast_convert_type(largest, jnp.int32) & _EXPONENT_MASK
@@ -36,9 +50,10 @@ def scale_for(largest: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(_INVERTED - exponent + (_SCALED_EXPONENT << _MANTISSA_BITS), jnp.float32)
 
 
-def static_scale_for(largest: float) -> float:
-    """The same at trace time."""
-    return 2.0 ** (_SCALED_EXPONENT - math.floor(math.log2(largest)))
+def scales_in_warp(values: Registers[jax.Array]) -> Registers[jax.Array]:
+    """For `[sequence, ...]`, the scale of each sequence's values in the whole warp. One for more costs a barrier."""
+    largest = Registers(largest_magnitude(own.flat) for own in values)
+    return simt.across_lanes(largest, _SAME_SEQUENCES, jnp.maximum).map(scale_for)
 
 
 def inverse(scale: jax.Array) -> jax.Array:

@@ -10,8 +10,9 @@ import numpy as np
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Bool, Int, Pointer, Registers
+from pallas_ops._rnn.cell import THREAD_UNITS
 from pallas_ops._rnn.kernels.ownership import Owner
-from pallas_ops._rnn.layer import THREAD_UNITS, residual_vector
+from pallas_ops._rnn.layer import residual_vector
 
 
 class SequenceRows(NamedTuple):
@@ -39,6 +40,7 @@ class Stream:
     step_stride: int
     offsets: Registers[int]  # [sequence, vector], from `first`
     vector: int  # elements
+    lead: int = 0  # A read for one step gives the values of the step that is so many later.
 
     @classmethod
     def of_gates(cls, owner: Owner, array: Pointer, gates: int) -> "Stream":
@@ -49,6 +51,13 @@ class Stream:
     def of_residual(cls, owner: Owner, array: Pointer, per_unit: int) -> "Stream":
         """The same in a residual, whose features are `[vector, pair of units, value, unit]`."""
         return cls._of_units(owner, array, per_unit, residual_vector(per_unit, array.dtype))
+
+    @classmethod
+    def of_sequences(cls, owner: Owner, array: Pointer) -> "Stream":
+        """In an array of one 32-bit value for each step of each sequence, which all units share."""
+        rows = SequenceRows.of(owner, array, owner.sequence, width=1)
+        offsets = Registers((own.offset * rows.sequence_stride for own in owner.plan.own_sequences), (-1, 1))
+        return cls(owner, rows.first, rows.step_stride, offsets, vector=1)
 
     @classmethod
     def _of_units(cls, owner: Owner, array: Pointer, per_unit: int, vector: int) -> "Stream":
@@ -103,7 +112,7 @@ class Prefetcher:
         for stream, start in zip(self._streams, self._starts, strict=True):
             slots = self._slots(stream, stage + start)
             values = Registers(value for slot in slots.flat for value in simt.load(slot, stream.vector))
-            results.append(values.reshape(len(slots), -1, THREAD_UNITS))
+            results.append(values.reshape(len(slots), -1, min(stream.vector, THREAD_UNITS)))
         self._request(step + (self._stages - 1))  # It takes the stage that the last step read.
         return results
 
@@ -111,8 +120,9 @@ class Prefetcher:
         stage = self._stage(step)
         for stream, start in zip(self._streams, self._starts, strict=True):
             slots = self._slots(stream, stage + start)
-            valid = self._owner.valid(step, self._lengths)
-            sources = stream.pointers(step)
+            own_step = step + stream.lead if stream.lead else step
+            valid = self._owner.valid(own_step, self._lengths)
+            sources = stream.pointers(own_step)
             for sequence, vector in np.ndindex(slots.shape):
                 simt.copy_async(slots[sequence, vector], sources[sequence, vector], stream.vector, valid[sequence])
         simt.commit_copies()  # One group a step, since `wait_copies` counts groups.

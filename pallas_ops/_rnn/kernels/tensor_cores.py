@@ -11,8 +11,8 @@ import numpy as np
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Int, Pointer, Word
+from pallas_ops._rnn.cell import THREAD_UNITS
 from pallas_ops._rnn.kernels.ownership import Owner
-from pallas_ops._rnn.layer import THREAD_UNITS
 from pallas_ops._rnn.tiling import QUAD, WARP_UNITS, Plan
 
 type Operand = Sequence[Word]  # a lane's two words of one
@@ -65,6 +65,18 @@ class Accumulator:
 
     def add(self, fragment: Sequence[Word], operand: Operand, part: int = 0) -> None:
         self._parts[part] = simt.mma(self._parts.get(part, [0.0] * 4), fragment, operand, self._dtype)
+
+    def add_unscaled(self, fragment: Sequence[Word], operand: Operand, unscales: Sequence[jax.Array]) -> None:
+        """Adds a product whose operand has a scale of its own for each of the columns in use."""
+        product = list(simt.mma([0.0] * 4, fragment, operand, self._dtype))
+        used = [2 * unit + column for unit in range(THREAD_UNITS) for column in range(len(unscales))]
+        before = self._parts.get(0)
+        addends = [0.0 if before is None else before[place] for place in used]
+        factors = [unscales[place % 2] for place in used]
+        totals = simt.fma([product[place] for place in used], factors, addends)
+        for place, total in zip(used, totals, strict=True):
+            product[place] = total
+        self._parts[0] = product
 
     def parts(self, unit: int, column: int) -> list[jax.Array]:
         # `simt.mma` leaves a lane its two rows one after the other.

@@ -232,8 +232,8 @@ def expect_bytes(block, where, address, *, offset, size):
 
 
 @instruction
-def send(block, rank, address, mailbox_address, *words, offset, mailbox_offset):
-    mask, halves, rank = block.active, _halves(block, words), block.each(rank)
+def send(block, where, rank, address, mailbox_address, *words, offset, mailbox_offset):
+    mask, halves, rank = block.active & where, _halves(block, words), block.each(rank)
     for target in np.unique(rank[mask]):
         if not 0 <= target < len(block.cluster):
             raise KernelError(f"send to block {target} of a cluster of {len(block.cluster)}")
