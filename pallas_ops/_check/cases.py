@@ -51,6 +51,21 @@ def recurrent(cell: Literal["gru", "lstm"], batch: int, steps: int, hidden: int,
     return Case(f"{cell}, {hidden} units", _with_gradients(layer), shapes, dtype, _PRODUCT_BOUNDS[dtype])
 
 
+def cell(batch: int, steps: int, hidden: int, dtype: str) -> Case:
+    """A light GRU, written as a step."""
+
+    def layer(xs: jax.Array, matrix: jax.Array) -> jax.Array:
+        def step(h: jax.Array, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+            gate, candidate = jnp.split(x + h @ (matrix * hidden**-0.5), 2, -1)
+            h += jax.nn.sigmoid(gate) * (jnp.tanh(candidate) - h)
+            return h, h
+
+        return pallas_ops.scan(step, jnp.zeros((batch, hidden), dtype), xs)[1]
+
+    shapes: list[tuple[int, ...]] = [(steps, batch, 2 * hidden), (hidden, 2 * hidden)]
+    return Case(f"scan, a cell of {hidden} units", _with_gradients(layer), shapes, dtype, _PRODUCT_BOUNDS[dtype])
+
+
 def conv(name: str, x: tuple[int, ...], kernel: tuple[int, ...], dtype: str, strides: int = 1) -> Case:
     layer = functools.partial(pallas_ops.conv2d, strides=strides, feature_group_count=x[-1] // kernel[2])
     return Case(f"conv2d, {name}", _with_gradients(layer), [x, kernel, kernel[-1:]], dtype, _PRODUCT_BOUNDS[dtype])
@@ -120,6 +135,7 @@ CASES = [
     recurrent("gru", 32, 256, 64, "float32"),
     recurrent("lstm", 64, 128, 128, "bfloat16"),
     recurrent("gru", 32, 128, 384, "bfloat16"),
+    cell(32, 128, 192, "float32"),
     conv("depthwise 7x7", (64, 56, 56, 96), (7, 7, 1, 96), "bfloat16"),
     conv("depthwise 3x3, stride 2", (64, 56, 56, 144), (3, 3, 1, 144), "float32", strides=2),
     conv("groups of 8", (128, 28, 28, 256), (3, 3, 8, 256), "bfloat16"),

@@ -19,12 +19,12 @@ from pallas_ops._core.request import Request
 from pallas_ops._core.steps.moves import Unsupported
 from pallas_ops._core.steps.translate import where
 from pallas_ops._core.trees import Arrays, PyTree
+from pallas_ops._scan import kinds
 from pallas_ops._scan.apart import economy, obstacles
-from pallas_ops._scan.apart.body import Body, Flattener
+from pallas_ops._scan.apart.body import Flattener
+from pallas_ops._scan.apart.joins import unjoined
 from pallas_ops._scan.apart.split import Loop, Split, split
 from pallas_ops._scan.apart.stages import Run
-from pallas_ops._scan.lanes import kind as lanes
-from pallas_ops._scan.lanes.op import Sequential
 
 _MOST_EQUATIONS = 2_000  # No step that long waits for launches alone, and looking at it would slow tracing down.
 
@@ -48,7 +48,7 @@ class Scan(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Takeover:
     split: Split
-    loops: Mapping[Loop, lanes.Lanes]
+    loops: Mapping[Loop, kinds.Kind]
     captured: Arrays
     has_checkpoint: bool
 
@@ -103,7 +103,7 @@ def _judge(scan: Scan, is_forced: bool) -> Verdict:
     if len(body.equations) > _MOST_EQUATIONS:
         return Verdict(None, limit=f"its step has over {_MOST_EQUATIONS:,} operations")
 
-    pieces = split(body, _judge_of)
+    pieces = split(unjoined(body), kinds.judge_of)
     if obstacle := obstacles.obstacle(pieces):
         return Verdict(None, limit=obstacle)
     if not is_forced and (costlier := economy.costlier(pieces, scan.length, has_checkpoint=flattener.has_checkpoint)):
@@ -111,12 +111,8 @@ def _judge(scan: Scan, is_forced: bool) -> Verdict:
     if failure := obstacles.failure(pieces):
         return Verdict(None, limit=failure)
     settings = scan.length, scan.reverse, scan.time_axis
-    loops = {loop: lanes.Lanes.of(loop.body, Sequential, *settings) for loop in pieces.stages if isinstance(loop, Loop)}
+    loops = {loop: kinds.of(loop.body, *settings) for loop in pieces.stages if isinstance(loop, Loop)}
     return Verdict(Takeover(pieces, loops, list(flattener.captured.values()), flattener.has_checkpoint))
-
-
-def _judge_of(core: Body) -> lanes.Judge:
-    return lanes.Judge(lanes.sized(core))
 
 
 def run(request: Request, scan: Scan, takeover: Takeover, operands: Arrays) -> Arrays:

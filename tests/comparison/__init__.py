@@ -14,6 +14,7 @@ import pallas_ops
 from pallas_ops._core.explain import sites_of
 from tests.adamw import draws as adamw
 from tests.causal import draws as causal
+from tests.cells import draws as cells
 from tests.comparison.case import Case
 from tests.comparison.transforms import TRANSFORMS
 from tests.conv import draws as conv
@@ -39,6 +40,7 @@ OPS = {
     "lanes": _loops("lanes"),
     "rows": _loops("rows"),
     "associative": _loops("associative"),
+    "cells": cells,
     "pool": pool,
     "adamw": adamw,
 }

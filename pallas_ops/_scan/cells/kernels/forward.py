@@ -1,0 +1,165 @@
+"""A cell over whole sequences, in one launch. It goes as `_rnn/kernels/forward.py` does, with a program for the cell.
+
+The operand of a step is sent as soon as the step before has ended. So the streams that it depends on, such as resets,
+are read one step earlier than the others.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from pallas_ops._core import simt
+from pallas_ops._core.simt import Int, Pointer, Registers
+from pallas_ops._core.trees import Arrays
+from pallas_ops._rnn.cell import THREAD_UNITS
+from pallas_ops._rnn.kernels.forward_product import ForwardProduct, Misfit, launch_forward
+from pallas_ops._rnn.kernels.fragments import Arranged, Fragments
+from pallas_ops._rnn.kernels.launch import Context
+from pallas_ops._rnn.kernels.ownership import Owner, by_unit, by_value
+from pallas_ops._rnn.kernels.steps import Resets, run_steps
+from pallas_ops._rnn.kernels.streams import Prefetcher, Stream
+from pallas_ops._rnn.padding import pad
+from pallas_ops._rnn.tiling import Plan
+from pallas_ops._scan.cells.arrays import Sequences, Weights
+from pallas_ops._scan.cells.kernels import units
+from pallas_ops._scan.cells.kernels.units import Known, Units, named, stacked
+from pallas_ops._scan.cells.step import Forward, Step
+
+
+class _Inputs[Leaf](NamedTuple):
+    init: list[Leaf]
+    streams: list[Leaf]
+    weights: Arranged[Leaf]
+    parameters: Leaf | None
+
+
+class _Results[Leaf](NamedTuple):
+    states: list[Leaf]
+    ys: list[Leaf | None]
+    residuals: list[Leaf]
+
+
+class _Carry(NamedTuple):
+    """What a thread has ready when a step starts."""
+
+    inputs: Known  # all but the parameters
+    upcoming: Known  # the streams that the next step's operand depends on
+    misfit: Misfit
+
+
+def forward(
+    plan: Plan[Step], data: Sequences[jax.Array], weights: Weights[jax.Array], is_read: Sequence[bool], *, saves: bool
+) -> Arrays:
+    """The op's outputs and residuals. The `ys` that nothing reads are zeros, which XLA drops."""
+    layer = plan.layer
+    step = layer.cell
+    hidden = weights.matrix.shape[1]
+    init = list(map(pad, data.init))
+    inputs = _Inputs(init, units.stored_streams(plan, data.streams), *units.stored_weights(plan, weights))
+    ys = [jax.ShapeDtypeStruct(layer.sequence_shape(layer.hidden), t.dtype) for t in step.output_types.ys]
+    residuals = [
+        jax.ShapeDtypeStruct(layer.sequence_shape(n * layer.hidden), dtype) for dtype, n in step.residual_types
+    ]
+    types = _Results(
+        states=[jax.ShapeDtypeStruct(state.shape, state.dtype) for state in init],
+        ys=[t if flag else None for t, flag in zip(ys, is_read, strict=True)],
+        residuals=residuals if saves else [],
+    )
+    results = launch_forward(plan, functools.partial(_kernel, step.forward(saves=saves), hidden), inputs, types)
+    outputs = [jnp.zeros(t.shape, t.dtype) if y is None else y for y, t in zip(results.ys, ys, strict=True)]
+    sequences = [*(y[..., :hidden] for y in outputs), *results.residuals]
+    return [*(state[..., :hidden] for state in results.states), *(units.as_stored(plan, x) for x in sequences)]
+
+
+def _kernel(
+    cell: Forward, hidden: int, context: Context, inputs: _Inputs[Pointer], results: _Results[Pointer]
+) -> Misfit:
+    plan = context.plan
+    owner = Owner(plan, context.thread, None, None)
+    fragments = Fragments(owner, inputs.weights, context.shared.fragments)
+    reader = _Reader(context, owner, cell, inputs.streams)
+    # True in every thread, but the compiler cannot tell, and so keeps a branch on it.
+    opaque_true = simt.unknown(context.thread.index ^ context.thread.block) >= 0
+    own_units = Units(owner, cell.program, hidden)
+    own_units.load_parameters(inputs.parameters, cell.inputs.parameters)
+    product = ForwardProduct(context, owner, fragments)
+    written = [(Stream.of_gates(owner, y, 1), [n]) for y, n in zip(results.ys, cell.outputs.ys, strict=True) if y]
+    for array, numbers in zip(results.residuals, cell.residuals, strict=True):
+        written.append((Stream.of_residual(owner, array, len(numbers)), numbers))
+
+    def prepare(number: Int, known: Known, misfit: Misfit, write: Callable[[], None]) -> _Carry:
+        """Readies step `number` from its states and its early streams, and calls `write` where it delays that least."""
+        operand = own_units.real(own_units.evaluate(known, [cell.outputs.operand])[cell.outputs.operand])
+        pl.when(owner.has_column)(lambda: product.send(number, operand))
+        if plan.team == 1:
+            products = product.receive_and_multiply(number)
+            streams, upcoming = reader.read(number)
+            write()
+        else:  # The writes and the reads fill the wait for the team, and a branch keeps them behind the sends.
+            needs_branch = not plan.through_l2 and owner.has_column is True
+            pl.when(opaque_true if needs_branch else True)(write)
+            streams, upcoming = reader.read(number)
+            products = product.receive_and_multiply(number)
+        misfit = product.misfit(misfit, operand, products)
+        if plan.layer.scaled:
+            products = products.map(jnp.multiply, product.unscales)
+        return _Carry(known | streams | named(cell.inputs.products, products.transpose(0, 2, 1)), upcoming, misfit)
+
+    def start(_resets: Resets) -> _Carry:
+        states = named(cell.inputs.states, by_value(owner.load_states(inputs.init)))
+        return prepare(0, states | reader.read_first(), product.no_misfit, write=lambda: None)
+
+    def step(number: Int, _resets: Resets, carry: _Carry) -> _Carry:
+        values = own_units.evaluate(carry.inputs, [*cell.outputs.states, *(n for _, own in written for n in own)])
+
+        def write() -> None:
+            for stream, numbers in written:
+                stream.write(number, stacked(values, numbers), owner.exists)
+
+        states = named(cell.inputs.states, stacked(values, cell.outputs.states))
+        # The last step readies one more, which reads only zeros and is never run.
+        return prepare(number + 1, states | carry.upcoming, carry.misfit, write)
+
+    last = run_steps(owner, None, start, step)
+    owner.store_states(results.states, by_unit(stacked(last.inputs, cell.inputs.states)))
+    return last.misfit
+
+
+class _Reader:
+    """Reads the streams. Those that the operand depends on are *early*."""
+
+    def __init__(self, context: Context, owner: Owner, cell: Forward, arrays: Sequence[Pointer]) -> None:
+        self._owner = owner
+        self._numbers = cell.inputs.streams
+        of_operand = set(cell.program.needed_for([cell.outputs.operand]))
+        self._streams = [
+            dataclasses.replace(
+                units.stream_of(owner, array, own, is_shared), lead=0 if of_operand.isdisjoint(own) else 1
+            )
+            for array, own, is_shared in zip(arrays, self._numbers, owner.plan.layer.cell.is_shared, strict=True)
+        ]
+        self._prefetcher = Prefetcher(owner, context.shared.ring, self._streams, owner.lengths)
+
+    def read_first(self) -> Known:
+        """The early streams of step 0."""
+        known: Known = {}
+        for stream, numbers in zip(self._streams, self._numbers, strict=True):
+            if stream.lead:
+                sequences = zip(stream.pointers(0), self._owner.exists, strict=True)
+                values = [
+                    x for own, exists in sequences for at in own.flat for x in simt.load(at, stream.vector, exists)
+                ]
+                known |= named(numbers, Registers(values, (-1, len(numbers), min(stream.vector, THREAD_UNITS))))
+        return known
+
+    def read(self, step: Int) -> tuple[Known, Known]:
+        """The other streams of `step`, and the early ones of the step after."""
+        by_lead: tuple[Known, Known] = {}, {}
+        for stream, numbers, values in zip(self._streams, self._numbers, self._prefetcher.read(step), strict=True):
+            by_lead[stream.lead].update(named(numbers, values))
+        return by_lead

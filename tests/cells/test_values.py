@@ -1,0 +1,50 @@
+"""Cells on the kernels, against `lax.scan` in float64."""
+
+import functools
+
+import jax
+import pytest
+
+from pallas_ops._rnn import plan
+from tests.cells import steps
+from tests.cells.steps import CELLS, Draw
+from tests.support import interpreter
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_each_cell(name):
+    number = list(CELLS).index(name)
+    dtype = "bfloat16" if name == "mixed_precision" else "float32"
+    cell = CELLS[name](Draw(hidden=17 + number, dtype=dtype))
+    interpreter.launches.clear()
+    steps.check_cell(cell, dtype, reverse=number % 2 == 1)
+    if jax.default_backend() == "cpu":
+        assert interpreter.launches.count("cell_forward") == interpreter.launches.count("cell_backward") == cell.loops
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "shape"),
+    [
+        ("gru_with_six_products", "bfloat16", plan.Shape(unit_warps=2, splits=2, columns=1)),
+        ("joined_lstm", "float16", plan.Shape(unit_warps=4, splits=2, columns=2, tiles=2)),
+        ("peephole", "bfloat16", plan.Shape(unit_warps=4, splits=1, columns=2)),
+        ("spiking", "bfloat16", plan.Shape(unit_warps=2, splits=4, columns=2, through_l2=True)),
+    ],
+)
+def test_teams_of_several_blocks_in_16_bits(monkeypatch, name, dtype, shape):
+    monkeypatch.setattr(plan, "make_plan", functools.partial(plan.shaped, shape=shape))
+    steps.check_cell(CELLS[name](Draw(batch=11, hidden=71, dtype=dtype)), dtype)
+
+
+@pytest.mark.parametrize(
+    ("size", "shape"),
+    [
+        (1e4, plan.Shape(unit_warps=2, splits=2, columns=1)),
+        (1e-12, plan.Shape(unit_warps=4, splits=2, columns=2, tiles=2)),
+        (1e20, plan.Shape(unit_warps=2, splits=4, columns=1, through_l2=True)),
+        (1e-20, plan.Shape(unit_warps=8, splits=1, columns=2)),
+    ],
+)
+def test_a_relu_cell_with_states_of_any_size(monkeypatch, size, shape):
+    monkeypatch.setattr(plan, "make_plan", functools.partial(plan.shaped, shape=shape))
+    steps.check_relu_cell(Draw(batch=9, hidden=70), size)
