@@ -1,19 +1,21 @@
 """Recurrent layers and a train state for Flax linen."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping
+from typing import ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.linen.module import InterceptorContext
 from flax.training import train_state
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops import convert
+from pallas_ops._core import checks
 from pallas_ops._core.options import Implementation
 from pallas_ops._core.trees import PyTree
 from pallas_ops._layers import flax_rnn, initializers, stack, stepping
@@ -112,11 +114,12 @@ class LSTM(_Layer[stack.Pair, tuple[ArrayLike, ArrayLike]], kw_only=True):
     _cell = Lstm()
 
 
-_CONVERTERS: dict[type, Any] = {
-    nn.GRUCell: convert.gru_from_linen,
-    nn.LSTMCell: convert.lstm_from_linen,
-    nn.OptimizedLSTMCell: convert.lstm_from_linen,
-}
+def _resetting(
+    resets: flax_rnn.Resets, method: Callable[..., PyTree], args: PyTree, kwargs: PyTree, context: InterceptorContext
+) -> PyTree:
+    """Intercepts the call of the cell. A module around it would change the paths of its parameters."""
+    is_of_cell = context.method_name == "__call__" and bool(args) and isinstance(args[0], flax_rnn.Counted)
+    return resets.step(method, *args) if is_of_cell else method(*args, **kwargs)
 
 
 class RNN(nn.RNN, kw_only=True):
@@ -141,21 +144,20 @@ class RNN(nn.RNN, kw_only=True):
         keep_order: bool | None = None,
     ) -> PyTree:
         """Flax's call, and `resets` as in `pallas_ops.gru`: where non-zero, the carry is zeroed before that step."""
-        settings = flax_rnn.settings(
+        settings = flax_rnn.Settings.of(
             self, return_carry=return_carry, time_major=time_major, reverse=reverse, keep_order=keep_order
         )
-        flax_call = functools.partial(super().__call__, initial_carry=initial_carry, init_key=init_key)
-        scanned = "variable_axes scans over its cell's variables" if self.variable_axes else None
-        if reason := flax_rnn.obstacle(self.cell, _CONVERTERS) or scanned:
-            call = functools.partial(flax_call, inputs, seq_lengths=seq_lengths, **settings)
-            return flax_rnn.left_to_flax(reason, inputs, resets, self.implementation, call)
-        shape = flax_rnn.step_shape(inputs, settings["time_major"])
-        if not self.cell.variables.get("params"):  # Only Flax's own scan draws the keys that Flax draws.
-            flax_call(jnp.zeros((1, *shape), jnp.result_type(inputs)), time_major=True)
+        call = flax_rnn.Call(checks.as_array("inputs", inputs), self.cell.num_feature_axes, settings)
         if initial_carry is None:
-            initial_carry = self.cell.initialize_carry(jax.random.key(0) if init_key is None else init_key, shape)
-        weights = _CONVERTERS[type(self.cell)](self.cell.variables["params"])
-        return flax_rnn.run(self, weights, inputs, initial_carry, seq_lengths, resets, **settings)
+            key = jax.random.key(0) if init_key is None else init_key
+            initial_carry = self.cell.initialize_carry(key, call.step_shape)
+        own_call: Callable[..., PyTree] = functools.partial(super().__call__, **settings._asdict())
+
+        def flax_call(x: jax.Array, carry: PyTree, lengths: jax.Array | None, resets: flax_rnn.Resets | None) -> PyTree:
+            with nn.intercept_methods(functools.partial(_resetting, resets)) if resets else contextlib.nullcontext():
+                return own_call(x, initial_carry=carry, seq_lengths=lengths)
+
+        return call.run(flax_call, initial_carry, seq_lengths, resets, self.implementation)
 
 
 class TrainState(train_state.TrainState):

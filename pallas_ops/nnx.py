@@ -1,17 +1,14 @@
 """Recurrent layers and an optimizer for Flax NNX."""
 
-import functools
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from flax.nnx.nn import dtypes
 from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_ops import convert
-from pallas_ops._convert import modules
+from pallas_ops._core import checks
 from pallas_ops._core.options import Implementation, check_implementation
 from pallas_ops._core.trees import PyTree
 from pallas_ops._layers import flax_rnn, initializers, stack, stepping
@@ -141,35 +138,27 @@ class LSTM(_Layer[stack.Pair, tuple[ArrayLike, ArrayLike]]):
     _cell = Lstm()
 
 
-_CONVERTERS: dict[type, Any] = {
-    nnx.GRUCell: convert.gru_from_nnx,
-    nnx.LSTMCell: convert.lstm_from_nnx,
-    nnx.OptimizedLSTMCell: convert.lstm_from_nnx,
-}
+class _Resetting(nnx.Module):
+    """A cell whose carry is `Counted`."""
 
+    def __init__(self, cell: nnx.RNNCellBase, resets: flax_rnn.Resets) -> None:
+        self.cell = cell
+        self.resets = resets
+        self.num_feature_axes = cell.num_feature_axes
 
-def _is_as_built(cell: Any) -> bool:
-    """Whether the cell's layers are still plain products."""
-
-    def is_plain(layer: Any) -> bool:
-        if type(layer) is not nnx.Linear:
-            return False
-        found = layer.dtype, layer.precision, layer.preferred_element_type, layer.dot_general, layer.promote_dtype
-        return found == (cell.dtype, None, None, jax.lax.dot_general, dtypes.promote_dtype)
-
-    return all(is_plain(getattr(cell, name)) for side in modules.nnx_layers(cell) for name in side)
+    def __call__(self, carry: flax_rnn.Counted, x: jax.Array) -> tuple[flax_rnn.Counted, PyTree]:
+        return self.resets.step(self.cell, carry, x)
 
 
 class RNN(nnx.RNN):
     """`flax.nnx.RNN`, with its arguments, results, initial weights and parameter paths.
 
-    With Flax's own `GRUCell`, `LSTMCell` or `OptimizedLSTMCell` and the default activations, it calls `pallas_ops.gru`
-    or `pallas_ops.lstm`. Outputs past `seq_lengths` are then zeros, and a length of 0 keeps the initial carry. With any
-    other cell it is Flax's class.
+    It is Flax's own call under `pallas_ops.accelerate`, so it takes any cell, and its loop runs on the kernels where
+    they gain. A length of 0 keeps the initial carry.
 
     Args:
       cell: As in Flax.
-      implementation: As in `pallas_ops.gru`.
+      implementation: As in `pallas_ops.scan`.
       **options: Flax's keywords.
     """
 
@@ -192,27 +181,25 @@ class RNN(nnx.RNN):
         rngs: nnx.Rngs | nnx.RngStream | None = None,
     ) -> PyTree:
         """Flax's call, and `resets` as in `pallas_ops.gru`: where non-zero, the carry is zeroed before that step."""
-        settings = flax_rnn.settings(
+        settings = flax_rnn.Settings.of(
             self, return_carry=return_carry, time_major=time_major, reverse=reverse, keep_order=keep_order
         )
-        if reason := self._obstacle():
-            call = functools.partial(
-                super().__call__, inputs, initial_carry=initial_carry, seq_lengths=seq_lengths, rngs=rngs, **settings
-            )
-            return flax_rnn.left_to_flax(reason, inputs, resets, self.implementation, call)
+        call = flax_rnn.Call(checks.as_array("inputs", inputs), self.cell.num_feature_axes, settings)
         rngs = self.rngs if rngs is None else rngs
         stream = rngs.carry.fork() if isinstance(rngs, nnx.Rngs) else rngs  # so that the keys are the ones Flax draws
         if initial_carry is None:
-            initial_carry = self.cell.initialize_carry(flax_rnn.step_shape(inputs, settings["time_major"]), stream)
-        weights = _CONVERTERS[type(self.cell)](self.cell)
-        return flax_rnn.run(self, weights, inputs, initial_carry, seq_lengths, resets, **settings)
+            initial_carry = self.cell.initialize_carry(call.step_shape, stream)
 
-    def _obstacle(self) -> str | None:
-        if reason := flax_rnn.obstacle(self.cell, _CONVERTERS):
-            return reason
-        if any(isinstance(axis, int) for axis in self.state_axes.values()):
-            return "state_axes scans over its cell's state"
-        return None if _is_as_built(self.cell) else "its cell's layers were replaced or customised"
+        def flax_call(x: jax.Array, carry: PyTree, lengths: jax.Array | None, resets: flax_rnn.Resets | None) -> PyTree:
+            rnn: nnx.RNN = self
+            if resets:
+                cell = cast(nnx.RNNCellBase, _Resetting(self.cell, resets))
+                rnn = nnx.RNN(
+                    cell, unroll=self.unroll, state_axes=self.state_axes, broadcast_rngs=self.broadcast_rngs, rngs=False
+                )
+            return nnx.RNN.__call__(rnn, x, initial_carry=carry, seq_lengths=lengths, **settings._asdict())
+
+        return call.run(flax_call, initial_carry, seq_lengths, resets, self.implementation)
 
 
 class Optimizer(nnx.Optimizer):

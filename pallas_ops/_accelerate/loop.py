@@ -13,6 +13,9 @@ from pallas_ops._core.request import Request
 from pallas_ops._core.trees import Arrays, PyTree
 from pallas_ops._scan import takeover
 
+# Whether "mosaic" holds for every loop, as it does for that of a recurrent layer.
+insists = jax.make_user_context(False)
+
 
 def rewrite(*_types: AbstractValue, **params: PyTree) -> Callable[..., Arrays] | None:
     if options.current.value.record or _screen(params, [])[1]:  # `explain` has a row for a loop that stays, too.
@@ -23,7 +26,7 @@ def rewrite(*_types: AbstractValue, **params: PyTree) -> Callable[..., Arrays] |
 def _screen(params: dict[str, PyTree], operands: Arrays) -> tuple[Request, takeover.Takeover | None]:
     """Most loops in a model are over layers or microbatches, so even "mosaic" insists only on those that gain."""
     asked = Request.of("scan", None, operands)
-    lenient = dataclasses.replace(asked, implementation=None) if asked.strict else asked
+    lenient = dataclasses.replace(asked, implementation=None) if asked.strict and not insists.value else asked
     request, plan = takeover.screen(lenient, takeover.Scan.of(params))
     return asked if plan else request, plan
 

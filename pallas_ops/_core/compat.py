@@ -50,11 +50,6 @@ def ref_type(*, write: bool) -> "plgpu.RefType":
     return plgpu.RefType(write=write) if has_access else plgpu.RefType()  # type: ignore[call-arg]
 
 
-def is_same_jit(function: Callable[..., jax.Array], jitted: Callable[..., jax.Array]) -> bool:
-    """Whether `function` is `jitted` or a deep copy of it, which is a new object around the same Python function."""
-    return type(function) is type(jitted) and function.__getstate__()["fun"] is jitted.__getstate__()["fun"]  # type: ignore[index]
-
-
 # Unlike `jax.make_user_context`, this is not in the key of the tracing caches, so nothing is traced twice for it.
 _shares_level = _config.config_ext.Config("pallas_ops_shares_level", False, include_in_jit_key=True)
 

@@ -1,79 +1,137 @@
-"""What the two `RNN` classes share: Flax's conventions on top of `gru` and `lstm`."""
+"""What the two `RNN` classes share. Each is Flax's own call under `accelerate`, with resets and lengths of 0 on top."""
 
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import linen, nnx
+from flax.linen.recurrent import flip_sequences
+from jax import lax
 from jax.typing import ArrayLike
 
-from pallas_ops._core import checks, compat, masks
-from pallas_ops._core.options import Implementation
-from pallas_ops._core.request import Request
-from pallas_ops._layers import stack
-from pallas_ops._rnn.api import gru, lstm
+from pallas_ops._accelerate import loop
+from pallas_ops._accelerate.trace import rewriting
+from pallas_ops._core import checks, masks
+from pallas_ops._core.options import Implementation, options
+from pallas_ops._core.trees import PyTree, Shape
+
+type Step = Callable[[PyTree, jax.Array], tuple[PyTree, PyTree]]
 
 
-def obstacle(cell: Any, kinds: Mapping[type, Any]) -> str | None:
-    """Why `cell` may compute something other than `gru` or `lstm`, as far as both Flax APIs agree."""
-    if type(cell) not in kinds:
-        return f"its cell is a {type(cell).__name__}, not Flax's own GRUCell, LSTMCell or OptimizedLSTMCell"
-    if not (compat.is_same_jit(cell.gate_fn, jax.nn.sigmoid) and compat.is_same_jit(cell.activation_fn, jnp.tanh)):
-        return "its cell's activations are not the defaults"
-    return None
+class Settings(NamedTuple):
+    return_carry: bool
+    time_major: bool
+    reverse: bool
+    keep_order: bool
+
+    @classmethod
+    def of(cls, rnn: nnx.RNN | linen.RNN, **given: bool | None) -> "Settings":
+        """Those of the call, or else of the module."""
+        return cls(**{name: getattr(rnn, name) if value is None else value for name, value in given.items()})
 
 
-def left_to_flax(reason: str, inputs: Any, resets: ArrayLike | None, implementation: Implementation, call: Any) -> Any:
-    """`call()`, which is Flax's own, unless that would ignore what the caller asked for."""
-    if resets is not None:
-        raise ValueError(f"RNN cannot take resets, because {reason}.")
-    arrays = jax.tree.leaves(inputs)
-    return Request.of("RNN", implementation, arrays).limited(reason).on_xla(arrays, call())
+class Counted(NamedTuple):
+    """A cell's carry, with the number of the step. Flax gives a cell nothing else by which to find its resets."""
+
+    step: jax.Array  # [1], since Flax indexes each array of a carry by the batch
+    carry: PyTree
 
 
-def settings(rnn: Any, **given: bool | None) -> dict[str, bool]:
-    """Those of the call, or else of the module."""
-    return {name: checks.flag(name, getattr(rnn, name) if value is None else value) for name, value in given.items()}
+@dataclasses.dataclass(frozen=True, eq=False)
+class Resets:
+    flags: jax.Array  # [T, ...], in the order of processing
+
+    def step(self, cell: Step, counted: Counted, x: jax.Array) -> tuple[Counted, PyTree]:
+        flags = lax.dynamic_index_in_dim(self.flags, counted.step[0], keepdims=False)
+
+        def cleared(state: jax.Array) -> jax.Array:
+            return jnp.where(jnp.expand_dims(flags, range(flags.ndim, jnp.ndim(state))), jnp.zeros_like(state), state)
+
+        carry, y = cell(jax.tree.map(cleared, counted.carry), x)
+        return Counted(counted.step + 1, carry), y
 
 
-def step_shape(inputs: ArrayLike, time_major: bool) -> tuple[int, ...]:
-    """The shape of `inputs` without its time axis."""
-    shape = checks.as_array("inputs", inputs).shape
-    if len(shape) < 2:
-        raise ValueError(f"inputs needs a time axis and a feature axis, but has shape {shape}.")
-    return shape[1:] if time_major else (*shape[:-2], shape[-1])
+# Flax's call, from the inputs, the initial carry and the lengths. With resets, its cell must take `Resets.step`.
+type FlaxCall = Callable[[jax.Array, PyTree, jax.Array | None, Resets | None], PyTree]
 
 
-def run(
-    rnn: Any,
-    weights: stack.Weights,
-    inputs: ArrayLike,
-    carry: Any,
-    seq_lengths: ArrayLike | None,
-    resets: ArrayLike | None,
-    *,
-    return_carry: bool,
-    time_major: bool,
-    reverse: bool,
-    keep_order: bool,
-) -> Any:
-    """What Flax's `RNN` returns. Its cells compute in their `dtype`, and then promote with the carry."""
-    x, states = checks.as_array("inputs", inputs), jax.tree.leaves(carry)
-    dtype = rnn.cell.dtype or jnp.result_type(x, *states, *jax.tree.leaves(weights))
-    x, weights = jax.tree.map(lambda array: array.astype(dtype), (x, dict(weights)))
-    op: Any = gru if type(rnn.cell).__name__ == "GRUCell" else lstm
-    options = {"reverse": reverse, "time_major": time_major, "implementation": rnn.implementation}
-    carry, outputs = op(x, **weights, initial_carry=carry, seq_lengths=seq_lengths, resets=resets, **options)
-    if reverse and not keep_order:
-        outputs = _flipped(outputs, seq_lengths, 0 if time_major else x.ndim - 2)
-    outputs = outputs.astype(jnp.result_type(outputs, *states))
-    return (carry, outputs) if return_carry else outputs
+@dataclasses.dataclass(frozen=True)
+class Call:
+    inputs: jax.Array
+    feature_axes: int
+    settings: Settings
 
+    def __post_init__(self) -> None:
+        if self.inputs.ndim <= self.feature_axes:
+            raise ValueError(f"inputs needs a time axis and a feature axis, but has shape {self.inputs.shape}.")
 
-def _flipped(outputs: jax.Array, seq_lengths: ArrayLike | None, axis: int) -> jax.Array:
-    """Each row's valid steps in reverse order, and then its padding."""
-    if seq_lengths is None:
-        return jnp.flip(outputs, axis)
-    lengths = jnp.expand_dims(masks.lengths(seq_lengths, outputs.shape[axis]), (axis, -1))
-    steps = jax.lax.broadcasted_iota(jnp.int32, (*outputs.shape[:-1], 1), axis)
-    return jnp.take_along_axis(outputs, (lengths - 1 - steps) % steps.shape[axis], axis)
+    @property
+    def time_axis(self) -> int:
+        return 0 if self.settings.time_major else self.inputs.ndim - self.feature_axes - 1
+
+    @property
+    def step_shape(self) -> Shape:
+        return self.inputs.shape[: self.time_axis] + self.inputs.shape[self.time_axis + 1 :]
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.step_shape[: len(self.step_shape) - self.feature_axes]
+
+    def run(
+        self,
+        flax_call: FlaxCall,
+        carry: PyTree,
+        seq_lengths: ArrayLike | None,
+        resets: ArrayLike | None,
+        implementation: Implementation,
+    ) -> PyTree:
+        lengths = None if seq_lengths is None else jnp.asarray(seq_lengths)
+        flags = None if resets is None else masks.resets(resets)
+        if flags is not None:
+            shape = self.inputs.shape
+            checks.require_shape("resets", flags, shape[: len(shape) - self.feature_axes], f"inputs of shape {shape}")
+        chosen = options(implementation=implementation) if implementation else contextlib.nullcontext()
+        with chosen, loop.insists(True):
+            if lengths is None or not self.settings.return_carry:
+                return self._with_resets(flax_call, carry, lengths, flags)
+            picks = self._with_one_batch_axis if lengths.ndim > 1 else self._with_resets
+            final, outputs = picks(flax_call, carry, lengths, flags)
+
+        def unless_empty(new: jax.Array, old: jax.Array) -> jax.Array:
+            """Flax would take the carry after step -1, which is the last."""
+            return jnp.where(jnp.expand_dims(lengths > 0, range(lengths.ndim, new.ndim)), new, old)
+
+        return jax.tree.map(unless_empty, final, carry), outputs
+
+    def _with_one_batch_axis(
+        self, flax_call: FlaxCall, carry: PyTree, lengths: jax.Array, flags: jax.Array | None
+    ) -> PyTree:
+        """Flax can pick each row's last carry along one axis only."""
+        batch = self.batch_shape
+        first = 1 if self.settings.time_major else 0  # the first batch axis of an array that has time
+
+        def merged(x: jax.Array, axis: int = 0) -> jax.Array:
+            return x.reshape(*x.shape[:axis], math.prod(batch), *x.shape[axis + len(batch) :])
+
+        def restored(x: jax.Array, axis: int = 0) -> jax.Array:
+            return x.reshape(*x.shape[:axis], *batch, *x.shape[axis + 1 :])
+
+        call = dataclasses.replace(self, inputs=merged(self.inputs, first))
+        flags = None if flags is None else merged(flags, first)
+        final, outputs = call._with_resets(flax_call, jax.tree.map(merged, carry), merged(lengths), flags)
+        return jax.tree.map(restored, final), jax.tree.map(lambda y: restored(y, first), outputs)
+
+    def _with_resets(
+        self, flax_call: FlaxCall, carry: PyTree, lengths: jax.Array | None, flags: jax.Array | None
+    ) -> PyTree:
+        if flags is None:
+            return rewriting(flax_call, self.inputs, carry, lengths, None)
+        if self.settings.reverse:
+            flags = flip_sequences(flags, lengths, len(self.batch_shape), self.settings.time_major)
+        counted = Counted(jnp.zeros(1, jnp.int32), carry)
+        results = rewriting(flax_call, self.inputs, counted, lengths, Resets(jnp.moveaxis(flags, self.time_axis, 0)))
+        return (results[0].carry, results[1]) if self.settings.return_carry else results

@@ -16,7 +16,6 @@ from tests.layers.libraries import FEATURES, HIDDEN, normal, randomised
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close, assert_same_bits
 
 X, LENGTHS, KEY = normal(1, 3, 6, FEATURES), np.array([6, 4, 1]), jax.random.key(0, impl="rbg")
-VALID = (np.arange(6) < LENGTHS[:, None])[..., None]
 CHEAP = {"kernel_init": nn.initializers.uniform(), "recurrent_kernel_init": nn.initializers.uniform()}
 every_api = pytest.mark.parametrize("api", [nnx, nn], ids=["nnx", "linen"])
 
@@ -68,7 +67,7 @@ def test_values_and_gradients_inside_bidirectional(api, cell):
     def gradients(apply):
         def loss(params, x, start):
             carry, y = apply(params, x, initial_carry=start, seq_lengths=LENGTHS, return_carry=True)
-            results = carry, y * VALID
+            results = carry, y
             return sum(jnp.vdot(y, normal(3, *y.shape)) for y in jax.tree.leaves(results)), results
 
         return jax.grad(loss, (0, 1, 2), has_aux=True)(params, X, start)
@@ -76,7 +75,7 @@ def test_values_and_gradients_inside_bidirectional(api, cell):
     got, want = once(lambda: (gradients(apply), gradients(theirs)))
     assert jax.tree.structure((got, own_params)) == jax.tree.structure((want, params))
     assert_close(got, want, EXACT_FLOAT32)
-    assert ops(apply, params, initial_carry=start) == ["gru" if cell == "GRUCell" else "lstm"] * 2
+    assert ops(apply, params, initial_carry=start) == ["scan"] * 2
 
 
 @pytest.mark.parametrize(
@@ -90,38 +89,49 @@ def test_values_and_gradients_inside_bidirectional(api, cell):
 )
 def test_settings_from_the_constructor_and_the_call(api, cell, time_major, keep_order, lengths):
     built = {"time_major": time_major, "keep_order": not keep_order, "reverse": True, "return_carry": True}
-    x, valid = (array.swapaxes(0, int(time_major)) for array in (X, VALID | (lengths is None)))
+    x = X.swapaxes(0, int(time_major))
     (params, apply), (_, theirs) = (make(api, functools.partial(rnn, **built), cell) for rnn in (ours(api), api.RNN))
-    got, (carry, y) = once(lambda: [f(params, x, seq_lengths=lengths, keep_order=keep_order) for f in (apply, theirs)])
-    assert_close(got, (carry, y * valid), EXACT_FLOAT32)
+    got, want = once(lambda: [f(params, x, seq_lengths=lengths, keep_order=keep_order) for f in (apply, theirs)])
+    assert_close(got, want, EXACT_FLOAT32)
 
 
-@every_api
-def test_resets_are_the_scanned_cell_of_rl_code_and_reach_the_kernels(api):
-    params, step = make(api, functools.partial(api.RNN, return_carry=True), "LSTMCell")
-    start, done = (normal(2, 3, HIDDEN), normal(3, 3, HIDDEN)), normal(4, 3, 6) > 0.5
+@pytest.mark.parametrize(("api", "cell"), [(nnx, "LSTMCell"), (nn, "MGUCell"), (nnx, "SimpleCell"), (nn, "GRUCell")])
+def test_resets_are_the_scanned_cell_of_rl_code(api, cell):
+    """On the kernels, but for the MGU, which has two products in series."""
+    params, step = make(api, functools.partial(api.RNN, return_carry=True), cell)
+    start = (normal(2, 3, HIDDEN), normal(3, 3, HIDDEN)) if cell == "LSTMCell" else normal(2, 3, HIDDEN)
+    done = normal(4, 3, 6) > 0.5
 
     def scanned(carry, inputs):
         carry = jax.tree.map(lambda state: jnp.where(inputs[1][:, None], 0, state), carry)
         return step(params, inputs[0][:, None], initial_carry=carry)
 
     carry, y = jax.lax.scan(scanned, start, (X.swapaxes(0, 1), done.T))
+    _, apply = make(api, functools.partial(ours(api), implementation=None if cell == "MGUCell" else "mosaic"), cell)
     with jax.default_matmul_precision(None):
-        _, apply = make(api, functools.partial(ours(api), implementation="mosaic"), "LSTMCell")
-        got = apply(params, X, initial_carry=start, resets=done, return_carry=True)
-    with pytest.raises(NotImplementedError, match="lstm cannot run"):
-        apply(params, X)
+        got = once(lambda: apply(params, X, initial_carry=start, resets=done, return_carry=True))
     assert_close(got, (carry, y[:, :, 0].swapaxes(0, 1)), BOUNDS["float32"])
 
 
-def test_padding_is_zeros_and_a_length_of_0_keeps_the_carry():
-    params, apply = make(nn, functools.partial(pallas_ops.linen.RNN, reverse=True, return_carry=True))
-    start = normal(2, 3, HIDDEN)
-    with jax.set_mesh(jax.make_mesh((3,), ("d",), devices=jax.devices("cpu")[:3])):  # whose axis is Explicit
-        x, lengths = jax.device_put((X, np.array([9, 0, 2])), jax.P("d"))
-        carry, y = jax.device_get(jax.jit(apply)(params, x, initial_carry=start, seq_lengths=lengths))
-    assert (y.any(-1) == (np.arange(6) < [[6], [0], [2]])).all()
-    assert_same_bits((y[0, 5], start[1], y[2, 1]), list(carry))
+@every_api
+@pytest.mark.parametrize("time_major", [False, True])
+def test_lengths_resets_and_two_batch_axes_as_gru_has_them(api, time_major):
+    """A length of 0 keeps the carry. Only the padding's outputs differ."""
+    params, apply = make(api, functools.partial(ours(api), reverse=True, keep_order=True, return_carry=True))
+    x, start, done = normal(1, 2, 2, 6, FEATURES), normal(2, 2, 2, HIDDEN), normal(4, 2, 2, 6) > 0.5
+    lengths = np.array([[6, 0], [2, 5]])
+    valid = (np.arange(6) < lengths[..., None])[..., None]
+    if time_major:
+        x, done, valid = (np.moveaxis(array, 2, 0) for array in (x, done, valid))
+    if api is nn:
+        weights = pallas_ops.convert.gru_from_linen(params["params"]["cell"])
+    else:
+        nnx.update(cell := nnx.eval_shape(lambda: nnx.GRUCell(FEATURES, HIDDEN, rngs=nnx.Rngs(0))), params["cell"])
+        weights = pallas_ops.convert.gru_from_nnx(cell)
+    given = {"initial_carry": start, "seq_lengths": lengths, "resets": done, "time_major": time_major}
+    (carry, y), want = once(lambda: (apply(params, x, **given), pallas_ops.gru(x, **weights, **given, reverse=True)))
+    assert_close((carry, y * valid), want, EXACT_FLOAT32)
+    assert_same_bits(carry[0, 1], start[0, 1])
 
 
 def test_linen_has_flax_s_initial_weights_paths_and_random_carry():
@@ -163,50 +173,69 @@ def test_dtypes_are_flax_s(api, cell):
         assert types[0] == types[1]
 
 
-@pytest.mark.parametrize(
-    ("api", "options", "reason"),
-    [(nnx, {"activation_fn": jnp.sin}, "activations are not"), (nn, {"cell": "SimpleCell"}, "cell is a SimpleCell")],
-)
-def test_other_cells_are_left_to_flax(api, options, reason):
-    (params, apply), (_, theirs) = (make(api, rnn, **options) for rnn in (ours(api), api.RNN))
-    call = {"seq_lengths": LENGTHS, "reverse": True, "return_carry": True}
-    assert_same_bits(*once(lambda: (apply(params, X, **call), theirs(params, X, **call))))
-    with pallas_ops.options(card="H100"):
-        (row,) = pallas_ops.explain(apply)(params, X)
-        with pytest.raises(NotImplementedError, match=reason), pallas_ops.options(implementation="mosaic"):
-            apply(params, X)
-    assert (row.op, row.path) == ("RNN", "xla") and reason in row.reason
-    with pytest.raises(ValueError, match=f"cannot take resets, because .*{reason}"):
-        apply(params, X, resets=VALID[..., 0])
+def both(api, *args, x=X, options=None, **call):
+    """Ours on the kernels, and Flax's."""
+    rnns = functools.partial(ours(api), implementation="mosaic"), api.RNN
+    (params, apply), (_, theirs) = (make(api, rnn, *args, **options or {}) for rnn in rnns)
+    return once(lambda: (apply(params, x, **call), theirs(params, x, **call)))
 
 
 @pytest.mark.parametrize(
-    ("change", "op"),
+    ("api", "call"),
     [
-        (lambda cell: setattr(cell, "gate_fn", copy.deepcopy(cell.gate_fn)), "gru"),
-        (lambda cell: setattr(cell, "gate_fn", jax.nn.hard_sigmoid), "RNN"),
-        (lambda cell: setattr(cell, "__class__", type("GRUCell", (nnx.GRUCell,), {})), "RNN"),
-        (lambda cell: setattr(cell.dense_h, "precision", "highest"), "RNN"),
-        (lambda cell: setattr(cell, "dense_i", nnx.LoRALinear(FEATURES, 12, lora_rank=1, rngs=nnx.Rngs(0))), "RNN"),
+        (nnx, {"seq_lengths": np.array([5, 2, 1])}),
+        (nn, {"seq_lengths": np.array([9, 7, 2]), "reverse": True, "return_carry": True}),
+        (nn, {"seq_lengths": np.array([5.0, 2.0, 1.0])}),
+        (nnx, {"seq_lengths": np.array(3), "return_carry": True}),
+        (nnx, {"x": X[:1], "initial_carry": normal(2, 2, HIDDEN)}),
+        (nnx, {"options": {"activation_fn": jnp.sin}}),
     ],
-    ids=["copied", "gate", "subclass", "precision", "lora"],
+    ids=["padding", "lengths above T", "float lengths", "one length", "broadcast", "another activation"],
 )
-def test_a_changed_nnx_cell(change, op):
-    params, apply = make(nnx, lambda cell: change(cell) or pallas_ops.nnx.RNN(cell))
-    assert ops(apply, params) == [op]
+def test_whatever_flax_runs_gives_its_results(api, call):
+    with jax.default_matmul_precision(None):
+        assert_close(*both(api, **call), BOUNDS["float32"])
 
 
-def test_linen_with_weights_for_each_step_is_left_to_flax():
-    rnn = functools.partial(pallas_ops.linen.RNN, variable_axes={"params": 0}, variable_broadcast=False)
-    params, apply = make(nn, rnn)
-    assert ops(apply, params) == ["RNN"]
+def test_a_complex_cell_with_an_unused_variable():
+    def run(kind):
+        starts = dict.fromkeys(CHEAP, nn.initializers.normal(0.3))
+        cell = nnx.GRUCell(FEATURES, HIDDEN, **starts, param_dtype=jnp.complex64, rngs=nnx.Rngs(KEY))
+        cell.unused = nnx.Param(jnp.ones(2))
+        return kind(cell)(X).view(jnp.float32)
+
+    assert_close(*once(lambda: (run(pallas_ops.nnx.RNN), run(nnx.RNN))), EXACT_FLOAT32)
+
+
+def test_linen_s_interceptors_see_the_layers_of_the_cell():
+    def doubled(method, args, kwargs, context):
+        return method(*args, **kwargs) * 2 if isinstance(context.module, nn.Dense) else method(*args, **kwargs)
+
+    with nn.intercept_methods(doubled), jax.default_matmul_precision(None):
+        got, want = both(nn)
+    assert_close(got, want, BOUNDS["float32"])
+    assert not np.allclose(want, both(nn)[1], atol=0.1)
+
+
+def test_a_cell_that_the_kernels_lack_is_left_to_flax_with_the_reason():
+    class Sorted(nn.GRUCell):
+        def __call__(self, carry, x):
+            return super().__call__(jnp.sort(carry), x)
+
+    rnn = pallas_ops.linen.RNN(Sorted(16, **CHEAP))
+    with jax.default_matmul_precision(None), pallas_ops.options(card="H100"):
+        params = jax.eval_shape(rnn.init, KEY, X)
+        (row,) = pallas_ops.explain(rnn.apply)(params, X)
+        with pytest.raises(NotImplementedError, match="sort"), pallas_ops.options(implementation="mosaic"):
+            jax.eval_shape(rnn.apply, params, X)
+    assert (row.op, row.path) == ("scan", "xla") and "sort" in row.reason
 
 
 @every_api
 def test_bad_input(api):
     params, apply = make(api, ours(api), "OptimizedLSTMCell")
-    with pytest.raises(ValueError, match=r"must be the pair \(c, h\)"):
-        apply(params, X, initial_carry=normal(0, 3, HIDDEN))
+    with pytest.raises(ValueError, match=r"resets must have shape \(3, 6\)"):
+        apply(params, X, resets=np.zeros((6, 3)))
     with pytest.raises(ValueError, match="inputs needs a time axis"):
         apply(params, X[0, 0])
     with pytest.raises(ValueError, match="implementation must be"):
