@@ -117,7 +117,7 @@ def test_either_path_reads_what_the_other_saved(cell, dtype, kernel, monkeypatch
     case = oracle.problem(3, 5 + (kernel == "forward"), 21, dtype, lengths=True, resets=True, cell=cell)
     with jax.default_device(jax.devices("cpu")[0]):
         oracle.check(case, reverse=True, time_major=True)
-    assert interpreter.launches == [f"{cell}_{kernel}"]
+    assert {*interpreter.launches} - {f"{cell}_rescaled"} == {f"{cell}_{kernel}"}
 
 
 SHAPES = {"rows": (8, 6), "columns": (3, 8), "whole": (5,)}
@@ -160,7 +160,7 @@ def recurrent(x, weights, implementation):
 @pytest.mark.parametrize("axis_type", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 @pytest.mark.parametrize(
     ("model", "axis", "kernels"),
-    [(layers, 0, 4), (layers, 1, 0), (layers, 3, 4), (recurrent, 0, 2), (recurrent, 2, 0), (recurrent, 3, 3)],
+    [(layers, 0, 4), (layers, 1, 0), (layers, 3, 4), (recurrent, 0, 3), (recurrent, 2, 0), (recurrent, 3, 4)],
     ids=["batch", "rows", "channels", "sequences", "time", "features"],
 )
 def test_no_more_bytes_move_than_on_xla(model, axis, kernels, axis_type):

@@ -41,7 +41,7 @@ def on_slices(op, implementation):
 @pytest.mark.parametrize("op", [pool, conv, gru])
 def test_no_slice_is_fused_into_a_kernel(op):
     compiled = offline.compile_for(on_slices(op, "mosaic"), normal(SIZE + 5))
-    assert offline.kernel_count(compiled) == 2 and not offline.fuses_slices(compiled)
+    assert offline.kernel_count(compiled) == (4 if op is gru else 2) and not offline.fuses_slices(compiled)
 
 
 @pytest.mark.gpu

@@ -83,7 +83,7 @@ def chosen(caplog, types, **options):
         caplog.clear()
         lowered = offline.lower(lambda *args: pallas_ops.gru_scan(*args, **options), *types)
     (message,) = caplog.messages
-    assert ("runs on Mosaic" in message) == offline.kernel_count(lowered)
+    assert ("runs on Mosaic" in message) == (offline.kernel_count(lowered) > 0)
     return message.replace(" (forward)", "")
 
 
@@ -135,7 +135,7 @@ def test_a_wide_lstm_leaves_the_kernels_at_a_smaller_batch():
 
 def test_the_default_counts_the_batch_that_vmap_adds():
     with offline.as_on_h100():
-        for batch, kernels in ((8, 1), (4096, 0)):
+        for batch, kernels in ((8, 2), (4096, 0)):
             lowered = offline.lower(jax.vmap(pallas_ops.gru_scan, (0, None)), *scan_types(batch, 32, 1024))
             assert offline.kernel_count(lowered) == kernels
 

@@ -41,18 +41,19 @@ def training(masked=False, **options):
         (1, 1, "float16", 2),
         (4096, 128, "bfloat16", 3),
         (4096, 200, "bfloat16", 2),
-        (300, 512, "float32", 2),
-        (33, 1024, "float32", 2),
+        (300, 512, "float32", 3),
+        (33, 1024, "float32", 3),
     ],
 )
 def test_each_pass_is_one_launch_and_only_a_narrow_layer_adds_one_for_its_weights(batch, hidden, dtype, launches):
+    """float32 adds another, for states that do not fit the fixed scale."""
     lowered = offline.lower(training(masked=True), *types((batch, 100), hidden, dtype))
     assert offline.kernel_count(lowered) == launches
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-def test_a_narrow_layers_three_kernels_spill_nothing(dtype):
-    assert [spilled for _, spilled in kernel_resources(training(), *types((90, 43), 168, dtype))] == [0] * 3
+def test_a_narrow_layers_kernels_spill_nothing(dtype):
+    assert {spilled for _, spilled in kernel_resources(training(), *types((90, 43), 168, dtype))} == {0}
 
 
 def test_the_program_does_not_grow_with_time():
@@ -62,10 +63,10 @@ def test_the_program_does_not_grow_with_time():
 
 def test_a_call_that_is_not_differentiated_saves_nothing():
     text = offline.lower(
-        lambda *a: pallas_ops.gru(*a, implementation="mosaic"), *types((8, 50), 32, "float32")
+        lambda *a: pallas_ops.gru(*a, implementation="mosaic"), *types((8, 50), 32, "bfloat16")
     ).as_text()
     (call,) = (line for line in text.splitlines() if "@mosaic_gpu" in line)
-    assert re.findall(r"tensor<(\w+)>", call.rpartition("->")[2]) == ["1x8x32xf32", "1x8x50x32xf32"]
+    assert re.findall(r"tensor<(\w+)>", call.rpartition("->")[2]) == ["1x8x32xbf16", "1x8x50x32xbf16"]
 
 
 @pytest.mark.parametrize("time_major", [False, True])

@@ -17,7 +17,7 @@ ARGS, MASKS, _ = oracle.problem(8, 3, 4, features=4, lengths=True, resets=True)
 DATA = {name: ARGS.pop(name) for name in ("x", "initial_carry")} | MASKS
 FLOATS = {name: DATA[name] for name in ("x", "initial_carry")}
 SEEDS = jax.tree.map(lambda w: np.stack([w, -0.5 * w]), ARGS)
-BOTH = ["gru_forward", "gru_backward"]
+BOTH = ["gru_forward", "gru_rescaled", "gru_backward"]
 
 
 def loss(f):
@@ -59,7 +59,7 @@ def layer(implementation):
 @pytest.mark.parametrize(
     ("transform", "weights", "launches"),
     [
-        pytest.param(lambda f: f, ARGS, ["gru_forward"], id="plain"),
+        pytest.param(lambda f: f, ARGS, ["gru_forward", "gru_rescaled"], id="plain"),
         pytest.param(lambda f: grad(jax.vmap(f, (0, None))), ARGS, BOTH, id="grad of vmap"),
         pytest.param(lambda f: jax.vmap(grad(f), (0, None)), ARGS, BOTH, id="per-example gradients"),
         pytest.param(lambda f: jax.vmap(grad(f), (None, 0)), SEEDS, BOTH, id="seeds"),
@@ -101,5 +101,5 @@ def test_four_devices(implementation, axis_type, transform, sharded):
 def test_four_h100s_gather_nothing(transform):
     specs = jax.tree.map(lambda _: P("d"), DATA), jax.tree.map(lambda _: P(), ARGS)
     compiled = offline.compile_for(transform(layer("mosaic")), DATA, ARGS, specs=specs)
-    assert offline.kernel_count(compiled) == 2
+    assert offline.kernel_count(compiled) == 3
     assert offline.collectives(compiled) == ["all-reduce"]
