@@ -49,7 +49,7 @@ ELEMENTWISE = [
     lambda a, b: jnp.exp(-(a**2)) * jnp.tanh(b) / 2,
     lambda a, b: jnp.log1p(a**2) / 2 + jnp.arctan(b) / 2,
     lambda a, b: nn.gelu(a, approximate=False) / 4 + nn.silu(b) / 2,
-    lambda a, b: (_with_other_slope(a) + _with_half_the_gradient(b)) / 2,
+    lambda a, b: _with_half_the_gradient(_with_other_slope(a) + b) / 2,
     lambda a, b: (lax.stop_gradient(a) + b) / 2,
     _turned,
 ]

@@ -157,6 +157,16 @@ def test_a_step_that_writes_to_a_ref():
         assert_close(*jax.jit(run)(XS), EXACT_FLOAT32)
 
 
+def test_a_few_steps_are_unrolled():
+    def run(xs):
+        return pallas_ops.scan(decay, xs[0], xs)
+
+    with interpreter.as_gpu():
+        (row,) = pallas_ops.explain(run)(XS[:3])
+        assert row.path == "xla" and "stablehlo.while" not in jax.jit(run).lower(XS[:3]).as_text()
+        assert_close(run(XS[:3]), lax.scan(decay, XS[0], XS[:3]), EXACT_FLOAT32)
+
+
 def test_float64_goes_to_lax():
     with jax.enable_x64(), interpreter.as_gpu():
         xs = jnp.asarray(XS, jnp.float64)

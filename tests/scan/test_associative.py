@@ -96,6 +96,13 @@ def test_errors_are_those_of_lax(args):
     assert str(ours.value) == str(theirs.value)
 
 
+@pytest.mark.parametrize(("shape", "path"), [((500, 1), "mosaic"), ((2**22, 1), "xla"), ((2**22, 9), "mosaic")])
+def test_the_default_leaves_one_very_long_lane_to_lax(shape, path):
+    with interpreter.as_gpu():
+        (row,) = pallas_ops.explain(pallas_ops.associative_scan)(jnp.add, jax.ShapeDtypeStruct(shape, "float32"))
+    assert row.path == path
+
+
 def test_what_the_kernels_lack_goes_to_lax():
     def merged(x, **options):
         return pallas_ops.associative_scan(lambda a, b: jnp.sort(jnp.concatenate([a, b], -1))[:, :3], x, **options)

@@ -131,7 +131,7 @@ class Lanes:
         """Time comes first. The op has it where the user's arrays lie, so XLA cancels these transposes."""
         op = self.op
         placed = [jnp.moveaxis(planes.stored(x), 0, op.time_in(x.ndim - 1)) for x in xs]
-        results = binding.run(request, op, Data(planes.split(init), placed), planes.split(consts))
+        results = binding.run(request.slower(op.unrolled), op, Data(planes.split(init), placed), planes.split(consts))
         carry, ys = Outputs.of(results, len(op.step.outputs.carry))
         ys = [jnp.moveaxis(y, op.time_in(y.ndim - 1), 0) for y in ys]
         return planes.joined(carry, self.outputs.carry), planes.joined(ys, self.outputs.ys)

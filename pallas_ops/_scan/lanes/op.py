@@ -20,7 +20,7 @@ from pallas_ops._scan.lanes.passes import BackwardPass, Pass
 from pallas_ops._scan.lanes.plan import Plan, Problem, time_position
 from pallas_ops._scan.lanes.step import Inputs, Outputs, Step
 
-_FEWEST_STEPS = 4  # With fewer, XLA's launches are no more than ours and those around them.
+_FEWEST_STEPS = 4  # XLA fuses fewer, once they are unrolled, into no more launches than ours.
 
 
 class Data[T](NamedTuple):
@@ -60,7 +60,9 @@ class Loop[ForwardPlan, BackwardPlan](binding.SavingOp[Data, Arrays, ForwardPlan
             return list(new.carry), (new.ys, carry)
 
         stacked: PyTree
-        carry, stacked = lax.scan(step, list(data.init), self.time_first(data.xs), self.length, self.reverse)
+        carry, stacked = lax.scan(
+            step, list(data.init), self.time_first(data.xs), self.length, self.reverse, unroll=bool(self.unrolled)
+        )
         ys, before = stacked
         return Outputs(carry, ys), before
 
@@ -161,7 +163,12 @@ class Loop[ForwardPlan, BackwardPlan](binding.SavingOp[Data, Arrays, ForwardPlan
         return planning.limit(self.problem(data, weights))
 
     def slower(self, card: Card, data: Data, weights: Arrays) -> str | None:
-        return f"it has fewer than {_FEWEST_STEPS} steps" if self.length < _FEWEST_STEPS else None
+        return "it has one step" if self.length == 1 else None
+
+    @property
+    def unrolled(self) -> str | None:
+        """Why the reference has no loop, and is then the faster, if so."""
+        return f"it has fewer than {_FEWEST_STEPS} steps, which are unrolled" if self.length < _FEWEST_STEPS else None
 
     def busy_outputs(self, planner: binding.Planner) -> Outputs[bool]:
         count = len(self.step.outputs.flat)

@@ -40,9 +40,17 @@ _SHORTEST_CUT = 1024  # steps. Fewer take no longer than the other launches.
 _BUSY_THREADS = 128  # on each multiprocessor, to draw its share of the memory's rate
 _MOST_BLOCKS = 16  # on each multiprocessor
 
+# With fewer threads and more steps than these, lax is faster, as timed.
+_FEWEST_THREADS = 4
+_LONGEST_WITH_FEWEST = 2**20
+
+
+def _threads(problem: Problem) -> int:
+    return math.prod(problem.lanes) * problem.step.sized.least_spread
+
 
 def _segments(card: Card, problem: Problem) -> int:
-    threads = math.prod(problem.lanes) * problem.step.sized.least_spread
+    threads = _threads(problem)
     if threads > _FEW_THREADS * card.multiprocessors or problem.length < _SHORTEST_CUT:
         return 1
     # A block has one segment. With more segments than steps in each, the loop over their totals would take longest.
@@ -124,6 +132,11 @@ class Associative(Loop[ForwardPlans, BackwardPlans]):
 
         ys = lax_associative_scan(jax.vmap(combine), self.time_first(planes.split(data.xs)), self.reverse)
         return self.with_time_in_place(Outputs([flag, *(y[0 if self.reverse else -1] for y in ys)], ys))
+
+    def slower(self, card: Card, data: Data, weights: Arrays) -> str | None:
+        if _threads(self.problem(data, weights)) < _FEWEST_THREADS and self.length > _LONGEST_WITH_FEWEST:
+            return "it has so few lanes that each warp would be nearly idle"
+        return super().slower(card, data, weights)
 
     def _plan(self, planner: binding.Planner, data: Data, weights: Arrays, saves: bool) -> ForwardPlans:
         card, whole = planner.card, self.problem(data, weights)
