@@ -67,7 +67,7 @@ def flax_layer(api, cell, arrangement):
     ("api", "cell", "arrangement"),
     [
         (linen, "GRUCell", "alone"),
-        (nnx, "OptimizedLSTMCell", "alone"),
+        slow(nnx, "OptimizedLSTMCell", "alone"),
         slow(linen, "OptimizedLSTMCell", "bidirectional"),
         slow(linen, "LSTMCell", "alone"),
         slow(linen, "SimpleCell", "stacked"),
@@ -105,7 +105,8 @@ class ScannedWithResets(linen.Module):
         return linen.GRUCell(HIDDEN)(jnp.where(resets[:, None], fresh, carry), x)
 
 
-@pytest.mark.parametrize("where", ["inside", slow("outside")])
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["inside", "outside"])
 def test_a_linen_scan_with_resets_under_a_vmap_over_seeds(where):
     arguments = normal((2, 3, HIDDEN)), (normal((2, 6, 3, FEATURES)), normal((2, 6, 3)) > 0.5)
     module = ScannedWithResets()
@@ -119,7 +120,8 @@ def test_a_linen_scan_with_resets_under_a_vmap_over_seeds(where):
         assert steps.launches_and_loops(jax.vmap(pallas_ops.accelerate(module.apply)), params, *arguments) == (3, 0)
 
 
-@pytest.mark.parametrize("kind", [eqx.nn.GRUCell, slow(eqx.nn.LSTMCell)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [eqx.nn.GRUCell, eqx.nn.LSTMCell])
 def test_equinox_s_unbatched_cells_under_vmap(kind):
     def one_example(cell, xs):
         zeros = jnp.zeros(HIDDEN, xs.dtype)
@@ -141,6 +143,7 @@ def haiku_model(make):
     return model.apply, randomised(jax.eval_shape(model.init, KEY, X))
 
 
+@pytest.mark.slow
 def test_haiku_s_lstm():
     check(*haiku_model(lambda hk: hk.LSTM(HIDDEN)), X)
 
@@ -184,3 +187,15 @@ def test_keras_through_fit_with_masks(name):
     others = [variable.value for variable in model.non_trainable_variables]
     weights = [variable.value for variable in model.trainable_variables]
     assert steps.launches_and_loops(lambda weights: model.stateless_call(weights, others, x)[0], weights)[1] == 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["GRU", "LSTM"])
+def test_keras_in_both_directions_with_no_mask(name):
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    keras = pytest.importorskip("keras")
+    layer = keras.layers.Bidirectional(getattr(keras.layers, name)(HIDDEN, return_sequences=True, use_cudnn=False))
+    layer.build(X.shape)
+    others = [variable.value for variable in layer.non_trainable_variables]
+    fast = pallas_ops.accelerate(lambda weights: layer.stateless_call(weights, others, X)[0])
+    assert steps.launches_and_loops(fast, [variable.value for variable in layer.trainable_variables]) == (6, 0)

@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import pallas_ops
+from pallas_ops._scan.cells.op import Loop
 from tests.cells import steps
 from tests.cells.steps import CELLS, Cell, Draw
 from tests.support import interpreter
@@ -61,9 +62,9 @@ def test_a_sharded_batch(kind):
     assert_close(got, want, BOUNDS["bfloat16"])
 
 
+@pytest.mark.slow
 def test_the_reference_saves_what_the_kernel_saves(monkeypatch):
     """Under Auto mesh axes one pass may take XLA, and the other the kernels."""
-    from pallas_ops._scan.cells.op import Loop
 
     def with_reference(self, plan, data, weights):
         return jax.vmap(self.reference_saving)(data, weights)

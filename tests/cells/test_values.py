@@ -3,8 +3,10 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 
+import pallas_ops
 from pallas_ops._rnn import plan
 from tests.cells import steps
 from tests.cells.steps import CELLS, Draw
@@ -31,6 +33,7 @@ def test_each_cell(name):
         ("spiking", "bfloat16", plan.Shape(unit_warps=2, splits=4, columns=2, through_l2=True)),
     ],
 )
+@pytest.mark.slow
 def test_teams_of_several_blocks_in_16_bits(monkeypatch, name, dtype, shape):
     monkeypatch.setattr(plan, "make_plan", functools.partial(plan.shaped, shape=shape))
     steps.check_cell(CELLS[name](Draw(batch=11, hidden=71, dtype=dtype)), dtype)
@@ -48,3 +51,17 @@ def test_teams_of_several_blocks_in_16_bits(monkeypatch, name, dtype, shape):
 def test_a_relu_cell_with_states_of_any_size(monkeypatch, size, shape):
     monkeypatch.setattr(plan, "make_plan", functools.partial(plan.shaped, shape=shape))
     steps.check_relu_cell(Draw(batch=9, hidden=70), size)
+
+
+def test_steps_that_differ_in_the_last_digits_of_a_constant_do_not_share_kernels():
+    draw = Draw(steps=4, dtype="bfloat16")
+    u, x = np.zeros_like(draw.matrix()), np.zeros(draw.stream().shape, np.float32)
+
+    def final(constant):
+        def step(h, x):
+            return x + (h.astype(u.dtype) @ u).astype(h.dtype) + constant, None
+
+        return pallas_ops.scan(step, x[0], x, implementation="mosaic")[0][0, 0]
+
+    constants = np.float32([1, 1 + 2**-23])
+    np.testing.assert_array_equal([final(float(constant)) for constant in constants], constants)

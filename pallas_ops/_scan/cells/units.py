@@ -206,7 +206,8 @@ class _Search:
         if not is_elementwise(equation) or not all(_broadcasts_to(shape, type_of(array).shape) for shape in shapes):
             raise Unsupported(f"{where(equation)} in a step with a matrix product")
         operands = tuple(self._follow(x, indices.broadcast_from(index, type_of(x).shape)) for x in equation.invars)
-        what = id(equation) if name in CUSTOM else (name, *equation.params.items())
+        # A rule need not be linear, so two calls of it are never merged.
+        what = (id(equation), index) if name in CUSTOM else (name, *equation.params.items())
         return self._add(Applied(what, operands, result, equation))
 
     def _operand_of(self, product: JaxprEqn) -> tuple[int, int]:
