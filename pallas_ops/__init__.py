@@ -13,7 +13,16 @@ from pallas_ops._conv.api import conv2d
 from pallas_ops._conv.lax_api import conv_general_dilated
 from pallas_ops._core.explain import explain
 from pallas_ops._core.options import options
-from pallas_ops._pool.api import adaptive_avg_pool2d
+from pallas_ops._pool.api import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+    avg_pool,
+    max_pool,
+)
 from pallas_ops._rnn.api import gru, gru_scan, lstm, lstm_scan
 from pallas_ops._scan.api import scan
 from pallas_ops._scan.associative import associative_scan
@@ -24,8 +33,14 @@ __all__ = [
     "accelerate",
     "adam",
     "adamw",
+    "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
     "associative_scan",
+    "avg_pool",
     "causal_conv1d",
     "chain",
     "conv2d",
@@ -36,6 +51,7 @@ __all__ = [
     "gru_scan",
     "lstm",
     "lstm_scan",
+    "max_pool",
     "options",
     "partition",
     "scan",

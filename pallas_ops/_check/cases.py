@@ -120,6 +120,11 @@ def pool(x: tuple[int, ...], size: int, dtype: str) -> Case:
     return Case(f"adaptive_avg_pool2d, {x[-1]} channels", _with_gradients(layer), [x], dtype, _BOUNDS[dtype])
 
 
+def max_pool(x: tuple[int, ...], window: int, dtype: str) -> Case:
+    layer = functools.partial(pallas_ops.max_pool, window_shape=(window, window), strides=(2, 2), padding="SAME")
+    return Case(f"max_pool, {x[-1]} channels", _with_gradients(layer), [x], dtype, _BOUNDS[dtype])
+
+
 def adamw(leaves: int, size: int) -> Case:
     def step(*arrays: jax.Array) -> PyTree:
         grads = arrays[:leaves]
@@ -146,5 +151,7 @@ CASES = [
     associative_scan((32_768, 64)),
     pool((64, 27, 27, 576), 12, "float32"),
     pool((64, 500, 375, 3), 224, "bfloat16"),
+    max_pool((32, 112, 112, 64), 3, "bfloat16"),
+    max_pool((64, 224, 224, 3), 2, "float32"),
     adamw(24, 200_000),
 ]

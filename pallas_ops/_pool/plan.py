@@ -7,17 +7,25 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES, Card, Needs
+from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES, WARP, Card, Needs
 from pallas_ops._core.integers import ceil_div, even_share, round_up
-from pallas_ops._pool.cost import staged_cycles
-from pallas_ops._pool.tiling import DirectPlan, StagedPlan, ThreadPlan
-from pallas_ops._pool.windows import Gather
+from pallas_ops._pool.cost import staged_cycles, unrolled_steps
+from pallas_ops._pool.tiling import DirectPlan, Looped, StagedPlan, Unrolled
+from pallas_ops._pool.windows import UNIT, Adaptive, Axis, ByAxis, Gather, Reduction, is_identity
 
-_MAX_AXIS = 2_000_000_000  # Positions along H, W and C are int32, with room for a loop to step past the end.
-_MAX_TAPS = 16  # loads unrolled along a row, which bounds the size of the code
+_MAX_AXIS = 2_000_000_000  # Positions are int32, with room for a loop to step past the end.
+_MAX_CODE_BITS = 16  # A code travels in the half of a word beside its 16-bit value.
+_MAX_TAPS = 16  # loads that a loop unrolls across a row, which bounds the size of the code
+_MAX_STEPS = 400  # loads, joins and stores of an unrolled thread, which bounds it too
+_MAX_SCALAR_STEPS = 600  # A step on one element is fewer instructions.
+
+_FUSED_TAPS = 64  # With windows up to this size, XLA's loop keeps near the speed of memory.
+_FUSED_READS = 4  # of each input cost XLA about what writing it out for a kernel does
+_LAUNCH_READS = 2**22  # take XLA about 3 µs
 
 _LOADS = 8  # vectors in flight in a thread; more cost occupancy
 _LONELY_LOADS = 32  # when there are too few threads for occupancy to matter
+_HELD_ELEMENTS = 40  # of the rows that windows share; a maximum takes up to three registers for each
 _SHRINKING_STRIP = 3  # rereads few shared rows; longer strips only made the last wave more ragged
 _GROWING_STRIP = 8  # stores over which a thread's index arithmetic is spread
 _LANES = 16  # two cache lines of a pixel, so that a block spans several columns and L1 serves what they share
@@ -27,11 +35,13 @@ _TILE_KIB = (2, 8, 12, 16, 20, 24, 32, 48, 64)
 _SIBLINGS = (1, 2, 3, 4, 6, 8)
 _MAX_SIBLING_COLUMNS = 4  # Unlike sibling planes, each needs its own predicates, and a thread has only seven.
 _SCALAR_LOADS = 32  # in flight from shared memory, one register each
+_PERIODS = (1, 2, 3, 4, 5, 7, 8)  # that an unrolled thread may take along an axis
 
 
 class Plan(NamedTuple):
     gather: Gather
     tiling: DirectPlan | StagedPlan
+    compares_bfloat16: bool  # Cards before Hopper have no instruction for that.
 
     @property
     def needs(self) -> Needs:
@@ -48,66 +58,164 @@ def _max_tile_bytes(card: Card) -> int:
     return card.shared_bytes // 3
 
 
+def _extent(axis: Axis) -> int:
+    """The largest number that finding an axis's windows involves."""
+    if isinstance(axis, Adaptive):
+        return max(axis.source, axis.target)
+    return max(axis.source, axis.target * axis.advance) + abs(axis.offset) + axis.size + axis.advance
+
+
 def limit(gather: Gather) -> str | None:
-    """Why the kernels cannot take a pass, if they cannot."""
-    longest = max(*dataclasses.astuple(gather.rows), *dataclasses.astuple(gather.columns), gather.channels)
+    """Why the kernels cannot take a forward pass and its gradient, if they cannot."""
+    longest = max(*map(_extent, gather.axes), gather.channels)
     if longest > _MAX_AXIS:
-        return f"H, W and C may be at most {_MAX_AXIS:,}, not {longest:,}"
-    if gather.planes > _MAX_AXIS and not _is_narrow(gather.simplified().channels * gather.itemsize):
+        return f"an axis may have at most {_MAX_AXIS:,} positions, not {longest:,}"
+    if gather.planes > _MAX_AXIS and not _is_narrow(gather):
         return f"a batch with pixels this wide may be at most {_MAX_AXIS:,}, not {gather.planes:,}"
+    if gather.compares and sum(gather.code_bits) > _MAX_CODE_BITS:
+        return (
+            f"a maximum's window may have at most {2**_MAX_CODE_BITS:,} elements, with each side rounded up to a power "
+            f"of two, not {2 ** sum(gather.code_bits):,}"
+        )
     return None
 
 
 def slower(card: Card, gather: Gather) -> str | None:
     """Why XLA is at least as fast at a forward pass and its gradient, whatever the batch, if it is."""
-    rows, columns = gather.rows, gather.columns
-    pixel_bytes = gather.channels * gather.itemsize
-    if rows.source == rows.target and columns.source == columns.target:
+    if all(map(is_identity, gather.axes)):
         return "the output size is the input's, so there is nothing to compute"
-    is_reduction = rows.source % rows.target == 0 and columns.source % columns.target == 0
-    unstageable = rows.longest * columns.source * pixel_bytes > _max_tile_bytes(card)
-    if is_reduction and _is_narrow(pixel_bytes) and (unstageable or 1 in (rows.source, columns.source)):
+    rows, lines, columns = gather.axes
+    if gather.compares or any(axis.period > 1 for axis in gather.axes):
+        return None
+    if not _is_adaptive(gather):
+        return "it fuses both passes of one window over everything" if _is_plain_sum(gather) else None
+    unstageable = rows.longest * lines.longest * columns.source * gather.pixel_bytes > _max_tile_bytes(card)
+    if _is_narrow(gather) and (unstageable or columns == UNIT):
         return "long, disjoint windows over narrow pixels are a plain reduction, which it reads in wider vectors"
-    return card.too_close("a plain float32 reduction") if is_reduction and gather.itemsize == 4 else None
+    return card.too_close("a plain float32 reduction") if gather.itemsize == 4 else None
 
 
-def _is_narrow(pixel_bytes: int) -> bool:
+def better_fused(gather: Gather) -> str | None:
+    """Why XLA is faster at a forward pass that saves nothing, if it is.
+
+    It reads each window's taps anew, but it can compute them as it goes, where a kernel needs its input in memory.
+    """
+    taps = math.prod(axis.longest for axis in gather.axes)
+    if _is_adaptive(gather) or taps > _FUSED_TAPS:
+        return None
+    reads = taps * gather.target_plane
+    if reads < _FUSED_READS * gather.source_plane:
+        return "it fuses small windows that overlap little with the work before them"
+    if gather.planes * reads < _LAUNCH_READS:
+        return "it pools so small an array in the time that a launch takes"
+    return None
+
+
+def _is_plain_sum(gather: Gather) -> bool:
+    """Whether one fixed window holds everything, in a form that XLA is fast at. A stride hides that from it."""
+    is_global = all(axis.target == 1 and axis.start(0) == 0 and axis.stop(0) == axis.source for axis in gather.axes)
+    return is_global and (all(axis.advance == 1 for axis in gather.axes) or better_fused(gather) is not None)
+
+
+def _is_adaptive(gather: Gather) -> bool:
+    return all(isinstance(axis, Adaptive) for axis in gather.axes)
+
+
+def _is_narrow(gather: Gather) -> bool:
     """Whether accesses along the channels would be too small, or too scattered, to use the memory well."""
-    return pixel_bytes % (VECTOR_BYTES if pixel_bytes < LINE_BYTES else 4) != 0
+    return gather.pixel_bytes % (VECTOR_BYTES if gather.pixel_bytes < LINE_BYTES else 4) != 0
 
 
-def _thread_plan(
+def unrolled(gather: Gather, periods: ByAxis[int], vector: int = 1, most_steps: int = _MAX_STEPS) -> Unrolled | None:
+    """A thread that takes up to this many periods along each axis, unless its code would be too long."""
+    targets = ByAxis(
+        *(
+            axis.period * even_share(ceil_div(axis.target, axis.period), most)
+            for axis, most in zip(gather.axes, periods, strict=True)
+        )
+    )
+    if max(math.prod(targets), math.prod(axis.longest for axis in gather.axes)) > most_steps:
+        return None
+    own = Unrolled(targets, vector)
+    return own if sum(unrolled_steps(gather, own)) <= most_steps else None
+
+
+def _unrolls(gather: Gather) -> bool:
+    """Adaptive means reach the speed of a copy in loops, which compile sooner."""
+    is_adaptive_mean = gather.reduction is Reduction.MEAN and _is_adaptive(gather)
+    return not is_adaptive_mean and unrolled(gather, ByAxis(1, 1, 1)) is not None
+
+
+def looped(
     gather: Gather, strip: int, loads: int, vector: int = 1, row_parts: int = 1, column_parts: int = 1
-) -> ThreadPlan:
-    """For a thread that issues about `loads` loads together."""
-    taps = even_share(ceil_div(gather.columns.longest, column_parts), _MAX_TAPS)
+) -> Looped:
+    """A thread that issues about `loads` loads together."""
+    axes = gather.axes
+    columns = even_share(ceil_div(axes.columns.longest, column_parts), _MAX_TAPS)
+    lines = even_share(axes.lines.longest, _MAX_TAPS // columns)
     # Within a strip, a window's first row has often been read for the one before.
-    rows = ceil_div(gather.rows.longest if strip == 1 else gather.rows.shortest, row_parts)
-    return ThreadPlan(strip, even_share(rows, loads // taps), taps, vector, row_parts, column_parts)
+    rows = ceil_div(axes.rows.longest if strip == 1 else max(1, axes.rows.shortest), row_parts)
+    rows = even_share(rows, loads // (lines * columns))
+    return Looped(strip, ByAxis(rows, lines, columns), vector, row_parts, column_parts)
 
 
 def _window_parts(card: Card, gather: Gather, outputs: int) -> tuple[int, int]:
     """Among how many threads to split a window's rows, and its columns, when there are `outputs` vectors to compute."""
-    rows, columns = gather.rows.longest, gather.columns.longest
-    in_line = ceil_div(LINE_BYTES, gather.channels * gather.itemsize)  # neighbours that make a load coalesce
+    rows, lines, columns = (axis.longest for axis in gather.axes)
+    taps = rows * lines * columns
+    in_line = ceil_div(LINE_BYTES, gather.pixel_bytes)  # neighbours that make a load coalesce
     wanted = max(2 * _enough_threads(card) // outputs, in_line)
-    parts = max(min(wanted, rows * columns // _PART_TAPS.start), ceil_div(rows * columns, _PART_TAPS.stop))
-    column_parts = even_share(columns, min(parts, max(in_line, ceil_div(parts, rows))))
+    parts = max(min(wanted, taps // _PART_TAPS.start), ceil_div(taps, _PART_TAPS.stop))
+    # The first of equal maxima must win, so each of their parts is one run of the window.
+    column_parts = 1 if gather.compares else even_share(columns, min(parts, max(in_line, ceil_div(parts, rows))))
     return even_share(rows, ceil_div(parts, column_parts)), column_parts
 
 
-def direct_plan(card: Card, gather: Gather) -> DirectPlan:
-    vector = math.gcd(gather.channels, VECTOR_BYTES // gather.itemsize)
-    vectors = gather.channels // vector
+def _direct_looped(card: Card, gather: Gather, vector: int) -> Looped:
+    rows = gather.axes.rows
     outputs = gather.planes * gather.target_plane // vector
     row_parts, column_parts = _window_parts(card, gather, outputs)
-    longest_strip = _SHRINKING_STRIP if gather.rows.source > gather.rows.target else _GROWING_STRIP
-    strip = even_share(gather.rows.target, min(longest_strip, outputs // _enough_threads(card)))
+    longest_strip = _SHRINKING_STRIP if rows.source > rows.target else _GROWING_STRIP
+    strip = even_share(rows.target, min(longest_strip, outputs // _enough_threads(card)))
     parts = row_parts * column_parts
     loads = _LOADS * VECTOR_BYTES // max(8, vector * gather.itemsize)
     if outputs * parts < _enough_threads(card):
         loads = _LONELY_LOADS
-    thread = _thread_plan(gather, strip if parts == 1 else 1, loads, vector, row_parts, column_parts)
+    return looped(gather, strip if parts == 1 else 1, loads, vector, row_parts, column_parts)
+
+
+def _overlapping_vector(gather: Gather, widest: int) -> int:
+    """Where windows share rows, a thread holds a partial for each row of one, and must not run out of registers."""
+    if gather.routes and math.prod(axis.longest for axis in gather.axes) > _MAX_TAPS:
+        widest = min(widest, 4)  # It holds unpacked cotangents and their codes too.
+    vector = widest
+    while vector * gather.axes.rows.longest > _HELD_ELEMENTS and vector * gather.itemsize > 4:
+        vector //= 2
+    return vector
+
+
+def _direct_unrolled(card: Card, gather: Gather, vector: int) -> Unrolled:
+    rows = gather.axes.rows
+    least = unrolled(gather, ByAxis(1, 1, 1), vector)
+    assert least is not None
+    steps = unrolled_steps(gather, least)
+    if rows.period > 1:  # It stores several rows already, and more only made the last wave ragged.
+        return least
+    if rows.longest > rows.advance:
+        periods = 2 * rows.longest // rows.advance  # Under a third of a thread's rows are then also read by the next.
+        vector = _overlapping_vector(gather, vector)
+    else:
+        periods = _LOADS // max(steps.loads, steps.stores)
+    threads = gather.planes * gather.target_plane // (vector * steps.stores)
+    periods = min(periods, threads // _enough_threads(card))
+    longer = (unrolled(gather, ByAxis(count, 1, 1), vector) for count in range(periods, 1, -1))
+    return next(filter(None, longer), Unrolled(least.targets, vector))
+
+
+def direct_plan(card: Card, gather: Gather) -> DirectPlan:
+    widest = math.gcd(gather.channels, VECTOR_BYTES // gather.itemsize)
+    thread = (_direct_unrolled if _unrolls(gather) else _direct_looped)(card, gather, widest)
+    vectors = gather.channels // thread.vector
     return DirectPlan(thread, threads=128, lanes=vectors if vectors % _LANES else _LANES)
 
 
@@ -121,40 +229,79 @@ def _padding(plane: int, pitch: int, itemsize: int) -> int:
     return (gap if 2 * gap <= plane_bytes else VECTOR_BYTES) // itemsize
 
 
-def _tiles(gather: Gather, siblings: int, threads: int) -> Iterator[tuple[int, int]]:
-    """Tiles of many sizes, as `(planes, band)`."""
-    plane_bytes = (gather.source_plane + gather.target_plane) * gather.itemsize
-    rows = gather.rows.target
+def _tile_shapes(gather: Gather, plan: StagedPlan) -> Iterator[tuple[int, int, int]]:
+    """Tiles of many sizes for the threads of `plan`, as `(planes, band, lines)`."""
+    plane_bytes = gather.source_plane * sum(gather.source_itemsizes) + gather.target_plane * sum(
+        gather.target_itemsizes
+    )
+    rows, lines, _ = (axis.target for axis in gather.axes)
+    unit = plan.thread.targets
+    places = plan.places(gather) * (plan.strips if isinstance(plan.thread, Unrolled) else 1)
+
+    def share(total: int, most: int, multiple: int) -> int:
+        return min(total, multiple * even_share(ceil_div(total, multiple), most // multiple))
+
     for budget in (1024 * kib for kib in _TILE_KIB):
-        yield 1, even_share(rows, budget * rows // plane_bytes)
-        if groups := min(budget // plane_bytes, gather.planes) // siblings:
-            yield groups * siblings, rows
-            if fitting := groups * gather.target_pitch // threads * threads // gather.target_pitch:
-                yield fitting * siblings, rows  # fewer planes, whose columns fill whole rounds of the threads
+        yield 1, share(rows, budget * rows // plane_bytes, unit.rows), lines
+        if groups := min(budget // plane_bytes, gather.planes) // plan.siblings:
+            yield groups * plan.siblings, rows, lines
+            if fitting := groups * places // plan.threads * plan.threads // places:
+                yield fitting * plan.siblings, rows, lines  # fewer planes, which fill whole rounds of the threads
+        elif lines > 1:
+            for band in (share(rows, count * unit.rows, unit.rows) for count in (1, 2, 4, 8, 16)):
+                yield 1, band, share(lines, budget * rows * lines // (plane_bytes * band), unit.lines)
+
+
+def _tiles(card: Card, gather: Gather, plan: StagedPlan) -> Iterator[StagedPlan]:
+    """`plan`, which has one whole plane, with each tile that fits."""
+    source_padding = _padding(gather.source_plane, gather.source_pitches.rows, gather.itemsize)
+    target_padding = _padding(gather.target_plane, gather.target_pitches.rows, gather.itemsize)
+    for planes, band, lines in dict.fromkeys(_tile_shapes(gather, plan)):
+        tiled = dataclasses.replace(plan, planes=planes, band=band, lines=lines)
+        if tiled.whole_planes:
+            tiled = dataclasses.replace(tiled, source_padding=source_padding, target_padding=target_padding)
+        elif plan.siblings > _MAX_SIBLING_COLUMNS:
+            continue
+        if sum(tiled.stage_bytes(gather)) <= _max_tile_bytes(card):
+            yield tiled
+
+
+def _staged_looped(card: Card, gather: Gather) -> Iterator[StagedPlan]:
+    rows, lines, columns = gather.axes
+    splits_rows = gather.compares or columns == UNIT
+    longest = rows.longest if splits_rows else columns.longest
+    splits = [parts for parts in (1, 2, 4, 8, 16, WARP) if 2 * parts <= longest + 1]
+    for siblings, threads, parts in itertools.product(_SIBLINGS, (128, 256), splits):
+        row_parts, column_parts = (parts, 1) if splits_rows else (1, parts)
+        loads = _SCALAR_LOADS // siblings
+        for_strip = functools.partial(looped, gather, loads=loads, row_parts=row_parts, column_parts=column_parts)
+        for plan in _tiles(card, gather, StagedPlan(for_strip(1), threads, siblings, 1, rows.target, lines.target)):
+            if row_parts > 1:
+                for slack in range(3):
+                    yield dataclasses.replace(plan, thread=dataclasses.replace(for_strip(1), row_slack=slack))
+                continue
+            filling = ceil_div(plan.band, max(1, threads * plan.strips // plan.items(gather)))  # one item a thread
+            for strip in sorted({1, filling, plan.band}):
+                # Lanes that share a window shuffle after each row, so their strips must be equally long.
+                if parts == 1 or plan.band % strip == rows.target % strip == 0:
+                    yield dataclasses.replace(plan, thread=for_strip(strip))
+
+
+def _staged_unrolled(card: Card, gather: Gather) -> Iterator[StagedPlan]:
+    periods = (ByAxis(rows, 1, columns) for rows in _PERIODS for columns in _PERIODS)
+    shapes = dict.fromkeys(unrolled(gather, own, most_steps=_MAX_SCALAR_STEPS) for own in periods)
+    rows, lines, _ = gather.axes
+    # These threads need many registers, so larger blocks would leave too few blocks to overlap.
+    for own in filter(None, shapes):
+        yield from _tiles(card, gather, StagedPlan(own, 128, 1, 1, rows.target, lines.target))
 
 
 def staged_candidates(card: Card, gather: Gather) -> Iterator[StagedPlan]:
-    source_padding = _padding(gather.source_plane, gather.source_pitch, gather.itemsize)
-    target_padding = _padding(gather.target_plane, gather.target_pitch, gather.itemsize)
-    splits = [parts for parts in (1, 2, 4, 8, 16, 32) if 2 * parts <= gather.columns.longest + 1]
-    for siblings, threads, parts in itertools.product(_SIBLINGS, (128, 256), splits):
-        for_strip = functools.partial(_thread_plan, gather, loads=_SCALAR_LOADS // siblings, column_parts=parts)
-        for planes, band in dict.fromkeys(_tiles(gather, siblings, threads)):
-            paddings = (source_padding, target_padding) if planes > 1 else (0, 0)
-            plan = StagedPlan(for_strip(band), threads, siblings, planes, band, *paddings)
-            if sum(plan.stage_bytes(gather)) > _max_tile_bytes(card):
-                continue
-            if planes == 1 and siblings > _MAX_SIBLING_COLUMNS:
-                continue
-            filling = ceil_div(band, max(1, threads // plan.items(gather)))  # gives each thread one item
-            for strip in sorted({1, filling, band}):
-                # Lanes that share a window shuffle after each row, so their strips must be equally long.
-                if parts == 1 or band % strip == gather.rows.target % strip == 0:
-                    yield dataclasses.replace(plan, thread=for_strip(strip))
+    return (_staged_unrolled if _unrolls(gather) else _staged_looped)(card, gather)
 
 
 @functools.lru_cache(maxsize=256)
 def plan_for(card: Card, gather: Gather) -> Plan:
-    candidates = staged_candidates(card, gather) if _is_narrow(gather.channels * gather.itemsize) else ()
+    candidates = staged_candidates(card, gather) if _is_narrow(gather) else ()
     staged = min(candidates, key=functools.partial(staged_cycles, card, gather), default=None)
-    return Plan(gather, staged or direct_plan(card, gather))
+    return Plan(gather, staged or direct_plan(card, gather), compares_bfloat16=card.capability >= (9, 0))

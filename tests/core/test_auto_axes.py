@@ -21,7 +21,7 @@ from tests.support.data import normal
 from tests.support.ops import OPS, X, gradients
 
 EXPLICIT, AUTO = jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto
-each_layer = pytest.mark.parametrize("name", ["lstm", "depthwise", "pool"])
+each_layer = pytest.mark.parametrize("name", ["lstm", "depthwise", "pool", "max pool"])
 LAYOUTS = {  # the mesh's axis types, and how the batch is split
     "data parallel": ((AUTO,), P("a")),
     "first axis": ((AUTO, AUTO), P("a")),
@@ -99,7 +99,7 @@ def test_sharded_channels(name, types):
     check(name, gradients, mesh(types), P("a", None, None, "b"), x=X, implementation="mosaic")
 
 
-@pytest.mark.parametrize(("name", "axis"), [("gru", 2), ("depthwise", 1), ("causal", 2), ("pool", 2)])
+@pytest.mark.parametrize(("name", "axis"), [("gru", 2), ("depthwise", 1), ("causal", 2), ("pool", 2), ("max pool", 2)])
 def test_a_sharded_time_or_image_axis_takes_xla(name, axis):
     (row,) = check(name, lambda f: f, mesh(), P(*[None] * axis, "a"), path="xla")
     assert "gather" in row.reason

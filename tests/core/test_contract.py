@@ -65,7 +65,7 @@ TRANSFORMS = {
     "compile-time evaluation": _at_compile_time,
 }
 OF_LINEAR_OPS = {"linear_transpose": _transposed, "gmres": _solved, "jet": _jet}
-KERNEL_OPS = "gru", "lstm", "depthwise", "general", "causal", "scan", "associative", "pool", "adamw"
+KERNEL_OPS = "gru", "lstm", "depthwise", "general", "causal", "scan", "associative", "pool", "max pool", "adamw"
 
 
 @pytest.fixture(autouse=True)
@@ -140,8 +140,10 @@ def test_export_with_a_symbolic_batch(name, shape, wrap):
         (lambda x: pallas_ops.causal_conv1d(x, OPS["causal"][1], segment_ids=x.argmax(-1))[1], "b, 4, t, 4"),
         (lambda x: pallas_ops.adaptive_avg_pool2d(x, 1), "b, h, w, 4"),
         (lambda x: pallas_ops.adaptive_avg_pool2d(x, 3), "b, h, w, 4"),
+        (lambda x: pallas_ops.adaptive_max_pool2d(x, 3), "b, h, w, 4"),
+        (lambda x: pallas_ops.max_pool(x, (3, x.shape[2]), (2, 1), "SAME"), "b, h, w, 4"),
     ],
-    ids=["gru", "strided convolution", "causal", "global pooling", "pooling"],
+    ids=["gru", "strided convolution", "causal", "global pooling", "pooling", "maxima", "fixed windows"],
 )
 def test_export_with_symbolic_lengths(function, shape):
     with interpreter.as_gpu():

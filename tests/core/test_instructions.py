@@ -18,6 +18,7 @@ from pallas_ops._core.card import WARPGROUP
 from pallas_ops._core.simt.products import add_products
 from pallas_ops._core.steps import ptx
 from pallas_ops._core.steps.program import Builder
+from pallas_ops._pool.kernels import instructions as pooling
 from tests.conv.layers import Layer
 from tests.support import resources
 from tests.support.data import normal
@@ -90,6 +91,28 @@ def integers(t):
     return [f(x) for x in simt.load(t.own.view(jnp.int32), 2) for f in (lambda x: x >> 3, lambda x: jnp.maximum(x, 0))]
 
 
+def maxima(dtype, t, compares_bfloat16=True):
+    """On values with ties, zeros of both signs, NaN and infinities."""
+    dtype = jnp.dtype(dtype)
+    values = [jnp.where(x < -1.2, -np.inf, x * jnp.where(abs(x) > 0.6, 1.0, 0.0)) for x in t.values]
+    nan = np.uint32(0x7FFFFFFF if dtype.itemsize == 4 else 0x7FFF)
+    words = [jnp.where(x > 1.2, word | nan, word) for x, word in zip(t.values, simt.pack(values, dtype), strict=False)]
+    codes = [simt.as_word(x) for x in t.values]
+    first, second = ([pooling.Choice(*words[i : i + 2], codes[i]) for i in starts] for starts in ((0, 2), (4, 6)))
+    chosen = pooling.choose(first, second, t.values[15] > -1, dtype, compares_bfloat16=compares_bfloat16)
+    return [*jax.tree.leaves(chosen), *pooling.maximum(words[:4], words[4:8], dtype)]
+
+
+def codes(t):
+    words = [simt.as_word(x) & np.uint32(0x01010101) for x in t.values]
+    results = simt.load_words(t.own, 2, t.values[0] > 0, otherwise=0xFF80FF80)
+    for bits in (16, 32):
+        results += pooling.narrow(list(map(simt.as_word, t.values[:3])), bits)
+    for bits in (8, 16):
+        results += pooling.add_matching(t.values[:8], t.values[8:], words[: bits // 4], words[8], bits)
+    return results
+
+
 def copies(t):
     own = t.shared.view(jnp.float32).at(t.thread.index, 8)
     for offset, count in ((0, 4), (4, 2), (6, 1), (7, 1)):
@@ -149,6 +172,9 @@ PROGRAMS = {  # with the relative and absolute error that the ISA allows, if any
     "addresses": (addresses, None),
     "accesses": (accesses, None),
     "integers": (integers, None),
+    **{f"maxima of {dtype}": (functools.partial(maxima, dtype), None) for dtype in ("float32", "float16", "bfloat16")},
+    "maxima before Hopper": (functools.partial(maxima, "bfloat16", compares_bfloat16=False), None),
+    "codes": (codes, None),
     "copies": (copies, None),
     "messages": (messages, None),
     "posts": (posts, None),
@@ -184,6 +210,8 @@ def run(name, platform):
 def test_the_gpu_agrees_with_the_interpreter(name):
     if name == "messages" and devices.card_of(jax.devices()[0]).largest_cluster == 1:
         pytest.skip("needs clusters")
+    if name == "maxima of bfloat16" and devices.card_of(jax.devices()[0]).capability < (9, 0):
+        pytest.skip("needs comparisons of bfloat16")
     got, want = run(name, "gpu"), run(name, "cpu")
     assert want.any()
     if errors := PROGRAMS[name][1]:

@@ -108,7 +108,7 @@ def test_replicas_are_counted_once_with_an_out_sharding():
     assert_close(got, want, BOUNDS["float32"])
 
 
-@pytest.mark.parametrize("name", ["gru", "depthwise", "pool"])
+@pytest.mark.parametrize("name", ["gru", "depthwise", "pool", "max pool"])
 @pytest.mark.slow
 def test_vmap_inside_a_partly_manual_shard_map(name, implementation):
     def on_mesh(function):

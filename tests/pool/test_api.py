@@ -1,6 +1,5 @@
 """Arguments, errors and the choice of path."""
 
-import doctest
 import logging
 
 import jax
@@ -8,8 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_ops import adaptive_avg_pool2d
-from pallas_ops._pool import api
+from pallas_ops import adaptive_avg_pool2d, adaptive_max_pool2d, avg_pool, explain, max_pool
 from tests.pool import oracle
 from tests.support import offline
 from tests.support.accuracy import EXACT_FLOAT32, assert_close
@@ -104,6 +102,49 @@ def test_default_path_on_an_h100_is_logged_once(shape, size, path, caplog):
     assert message.replace(" (output)", "").startswith(f"adaptive_avg_pool2d runs on {path}")
 
 
-def test_docstring_example():
-    outcome = doctest.testmod(api)
-    assert outcome.attempted and not outcome.failed
+@pytest.mark.parametrize(
+    ("function", "side", "window", "stride", "alone", "in_training"),
+    [
+        (max_pool, 56, 3, 2, "xla", ["mosaic"]),
+        (max_pool, 56, 3, 1, "mosaic", ["mosaic"]),
+        (avg_pool, 56, 2, 2, "xla", ["xla", "mosaic"]),
+        (avg_pool, 56, 14, 14, "mosaic", ["mosaic"]),
+        (avg_pool, 56, 56, 56, "mosaic", ["mosaic"]),
+        (avg_pool, 56, 56, 1, "xla", ["xla"]),
+        (avg_pool, 4, 3, 1, "xla", ["xla", "mosaic"]),
+    ],
+)
+def test_xla_keeps_the_outputs_that_it_fuses(function, side, window, stride, alone, in_training):
+    def total(x):
+        return function(x, (window, window), (stride, stride)).sum()
+
+    x = jax.ShapeDtypeStruct((32, side, side, 64), jnp.bfloat16)
+    with offline.as_on_h100():
+        assert [row.path for row in explain(total)(x)] == [alone]
+        assert [row.path for row in explain(jax.value_and_grad(total))(x)] == in_training
+
+
+@every_path
+@pytest.mark.parametrize("function", [max_pool, avg_pool])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((2,), r"window_shape must be a sequence .* but got 2"),
+        (((2, 0),), r"window_shape must be .* but got \(2, 0\)"),
+        (((2, 2), 2), r"strides must be a sequence .* but got 2"),
+        (((2, 2), (2,)), r"strides must be as long as window_shape, \(2, 2\), but got \(2,\)"),
+        (((2, 2), None, "FULL"), "padding must be .* but got 'FULL'"),
+        (((2, 2), None, (1, 1)), r"padding must be .* but got \(1, 1\)"),
+        (((2, 2), None, [(1, 1)]), "for each of the 2 pooled axes"),
+        (((2,) * 4,), r"at least 5 axes, but has shape \(2, 6, 5, 3\)"),
+    ],
+)
+def test_bad_windows(function, arguments, message, implementation):
+    with pytest.raises(ValueError, match=message):
+        function(IMAGE, *arguments, implementation=implementation)
+
+
+def test_a_maximum_names_its_largest_window():
+    image = jax.ShapeDtypeStruct((300, 300, 8), jnp.float16)
+    with pytest.raises(NotImplementedError, match="at most 65,536 elements"):
+        jax.eval_shape(lambda x: adaptive_max_pool2d(x, 1, implementation="mosaic"), image)

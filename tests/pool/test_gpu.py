@@ -5,12 +5,14 @@ import math
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from benchmarks.case import workloads
 from pallas_ops import adaptive_avg_pool2d
 from tests.pool import oracle
 from tests.pool.checks import POOL_BOUNDS, both_passes, check_against_oracle, expected, pooled_shape
+from tests.pool.layers import Layer, slide
 from tests.support import offline
 from tests.support.accuracy import EXACT_FLOAT32, assert_close
 from tests.support.data import normal, tiled_noise
@@ -54,6 +56,63 @@ def test_workload(name, channels_first, dtype):
 )
 def test_every_element_of_awkward_shapes(shape, size, dtype, channels_first):
     check_against_oracle(shape, size, dtype, channels_first)
+
+
+def layer_of(name, channels_first):
+    spec = workloads("windows")[name]
+    windows = spec.get("out") or [slide(spec["window"], spec["stride"], spec["padding"])] * (len(spec["x"]) - 2)
+    return Layer(spec["kind"], tuple(spec["x"]), tuple(windows), "bfloat16", channels_first)
+
+
+@pytest.mark.parametrize("channels_first", [False, True])
+@pytest.mark.parametrize("name", workloads("windows"))
+def test_workload_of_the_family(name, channels_first):
+    """Checks the last example's last channels against float64, and that a second run gives the same bits."""
+    layer = layer_of(name, channels_first)
+    corner = np.s_[-1:, -2:] if channels_first else np.s_[-1:, ..., -2:]
+    inputs = jax.jit(lambda: [tiled_noise(shape, layer.dtype) for shape in layer.shapes])()
+    first, second = (jax.jit(layer.both_passes)(*inputs) for _ in range(2))
+    assert jax.jit(lambda a, b: (a[0] == b[0]).all() & (a[1] == b[1]).all())(first, second)
+    x, cotangent, *got = jax.jit(lambda arrays: [array[corner] for array in arrays])([*inputs, *first])
+    layer.assert_right(got, x, cotangent)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [
+            Layer("max", (3, 13, 11, 8), (slide(3, 2, 1),) * 2, "bfloat16"),
+            Layer("max", (1, 41, 37, 4), (1, 2)),
+            Layer("avg of inputs", (2, 5, 7, 9, 66), (slide(3, 2, 2, 1),) * 3, "float16"),
+            Layer("avg", (3, 101, 8), (7,), "bfloat16"),
+        ],
+        [
+            Layer("max", (3, 13, 11, 5), (slide(3, 2, 1), slide(2, 3, 0, 1)), "bfloat16", channels_first=True),
+            Layer("max", (3, 23, 19, 3), (slide(17, 3, 8),) * 2, "float16"),
+            Layer("max", (1, 7, 91, 93, 1), (slide(2, 2, 1),) * 3),
+            Layer("avg", (1, 9, 77, 75, 1), (4, 10, 31)),
+        ],
+    ],
+    ids=["direct", "staged"],
+)
+def test_small_odd_shapes(layers):
+    """Small enough to run under compute-sanitizer."""
+    for layer in layers:
+        layer.check()
+
+
+@pytest.mark.parametrize("channels", [3, 8])
+@pytest.mark.usefixtures("most_of_the_memory")
+def test_maxima_of_more_than_two_billion_elements(channels):
+    layer = Layer("max", (2**31 // (100 * 100 * channels) + 3, 100, 100, channels), (slide(3, 2, 1),) * 2, "float16")
+
+    @jax.jit
+    def last_images():
+        inputs = [tiled_noise(shape, layer.dtype) for shape in layer.shapes]
+        return [array[-2:] for array in (*inputs, *layer.both_passes(*inputs))]
+
+    x, cotangent, *got = last_images()
+    layer.assert_right(got, x, cotangent)
 
 
 @pytest.mark.parametrize("channels", [3, 8])

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from tests.pool.checks import both_passes, pooled_shape
+from tests.pool.layers import Layer, slide
 from tests.support import offline
 from tests.support.resources import kernel_resources
 
@@ -30,6 +31,28 @@ def program(shape, size, dtype="bfloat16", channels_first=False):
 )
 def test_kernels_compile_without_spills(arguments):
     assert [spilled for _, spilled in kernel_resources(*program(*arguments))] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer("max", (128, 112, 112, 64), (slide(3, 2, 1),) * 2, "bfloat16"),
+        Layer("max", (64, 20, 20, 512), (slide(5, 1, 2),) * 2, "float16", channels_first=True),
+        Layer("max", (64, 40, 40, 512), (slide(9, 1, 4),) * 2, "bfloat16"),
+        Layer("max", (2, 200, 200, 64), (1, 2)),
+        Layer("avg of inputs", (2, 50, 97, 97, 3), (slide(7, 2, 3),) * 3),
+    ],
+    ids=str,
+)
+def test_the_family_compiles_without_spills(layer):
+    assert [spilled for _, spilled in kernel_resources(layer.both_passes, *layer.types)] == [0, 0]
+
+
+def test_a_maximums_only_scratch_is_a_byte_for_each_output():
+    layer = Layer("max", (8, 32, 32, 64), (slide(3, 2, 1),) * 2, "bfloat16")
+    compiled = offline.compile_for(layer.both_passes, *layer.types, specs=[jax.P("d")] * 2)
+    assert (offline.kernel_count(compiled), offline.collectives(compiled)) == (2, [])
+    assert compiled.memory_analysis().temp_size_in_bytes <= layer.types[1].size // 4 + 1024
 
 
 def test_code_does_not_grow_with_the_axes():

@@ -4,18 +4,25 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
 from pallas_ops import adaptive_avg_pool2d
+from pallas_ops._core.card import H100
+from pallas_ops._pool.op import launch, pool_op
+from pallas_ops._pool.plan import plan_for
+from pallas_ops._pool.windows import Reduction
 from tests.pool import oracle
 from tests.pool.checks import both_passes, both_paths, expected, pooled_shape
+from tests.pool.layers import Layer, slide, with_holes
 from tests.support.accuracy import EXACT_FLOAT32, assert_close
 from tests.support.data import normal
 
 SPATIAL, SIZE = (6, 5), (4, 7)
 X, COTANGENT = normal((4, *SPATIAL, 4)), normal((4, *SIZE, 4), seed=1)
 WANT = expected(X, COTANGENT, SIZE)
+MAXIMUM = Layer("max", X.shape, (slide(3, 2, 1), slide(2, 1, 0, 1)))
 
 four_devices = pytest.mark.skipif("jax.device_count() < 4", reason="needs four devices")
 
@@ -41,6 +48,32 @@ def value_and_gradient(function, x, cotangent):
 def test_transform(transform, implementation):
     function = TRANSFORMS[transform](pooler(implementation))
     assert_close(value_and_gradient(function, X, COTANGENT), WANT, EXACT_FLOAT32)
+
+
+@both_paths
+@pytest.mark.parametrize("transform", TRANSFORMS)
+def test_transform_of_a_maximum(transform, implementation):
+    function = TRANSFORMS[transform](functools.partial(MAXIMUM, implementation=implementation))
+    arrays = MAXIMUM.arrays()
+    MAXIMUM.assert_right(value_and_gradient(function, *arrays), *arrays)
+
+
+def test_second_derivatives_of_a_maximum():
+    def curvature(implementation):
+        gradient = jax.grad(lambda x: jnp.sum(MAXIMUM(x, implementation) ** 3))
+        return jax.jit(jax.grad(lambda x: jnp.vdot(gradient(x), jnp.cos(X))))(X)
+
+    assert_close(curvature("mosaic"), curvature("xla"), EXACT_FLOAT32)
+
+
+@pytest.mark.parametrize("layer", [MAXIMUM, Layer("max", (2, 40, 7, 4), (1, 3))], ids=str)
+def test_the_reference_saves_the_kernels_codes(layer):
+    """Under Auto mesh axes, the backward kernel may read what XLA's forward pass saved."""
+    x = with_holes(layer.arrays()[0])
+    op = pool_op(Reduction.ARGMAX, layer.windows, layer.shape[-1:])
+    _, want = jax.jit(functools.partial(launch, plan_for(H100, layer.gather)))(x)
+    _, got = jax.jit(op.reference_saving)(x, None)
+    np.testing.assert_array_equal(got.ravel(), want.ravel())
 
 
 @both_paths

@@ -66,6 +66,10 @@ def pool(x, weight, implementation=None):
     return pallas_ops.adaptive_avg_pool2d(x * weight, 3, implementation=implementation)
 
 
+def max_pool(x, weight, implementation=None):
+    return pallas_ops.max_pool(x * weight, (3, 2), (1, 2), "SAME", implementation=implementation)
+
+
 def adamw(x, weight, implementation=None):
     tx = pallas_ops.adamw(0.1, eps_root=1.0, max_grad_norm=1.0, implementation=implementation)
     return tx.step(x + weight, tx.init(x), x)[0]
@@ -82,6 +86,7 @@ OPS = {
     "scan": (scan, normal(4, seed=1)),
     "associative": (associative, normal((), seed=1)),
     "pool": (pool, normal((), seed=1)),
+    "max pool": (max_pool, normal((), seed=1)),
     "adamw": (adamw, normal((), seed=1)),
 }
 LINEAR = "depthwise", "dense", "general", "pool"  # in `X`

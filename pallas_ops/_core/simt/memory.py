@@ -16,7 +16,7 @@ from pallas_ops._core.simt.pointer import Pointer
 from pallas_ops._core.simt.ptx import emit, vector
 from pallas_ops._core.simt.scalars import Bool, Scalar, Word
 
-_SUFFIXES = {2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
+_SUFFIXES = {1: "u8", 2: "u16", 4: "b32", 8: "v2.b32", 16: "v4.b32"}
 _SPACES = {"input": "global.nc", "global": "global", "shared": "shared"}
 
 
@@ -25,21 +25,24 @@ def _pieces(pointer: Pointer, size: int) -> list[tuple[Pointer, int]]:
     return [(as_bytes + start, min(VECTOR_BYTES, size - start)) for start in range(0, size, VECTOR_BYTES)]
 
 
-def load_words(pointer: Pointer, count: int, where: Bool = True) -> list[Word]:
-    """Loads `count` consecutive elements as raw words. A lone 16-bit element fills the low half of one."""
+def load_words(pointer: Pointer, count: int, where: Bool = True, *, otherwise: int = 0) -> list[Word]:
+    """Loads `count` consecutive elements as raw words. Fewer than 4 bytes fill the low end of one.
+
+    If it is skipped, each word is `otherwise`.
+    """
     words = []
     for piece, size in _pieces(pointer, count * pointer.dtype.itemsize):
         n = ceil_div(size, 4)
         prepare, address = piece.operand(n + 1)
-        guard = "" if where is True else "".join(f"mov.b32 ${i}, 0; " for i in range(n)) + f"@${n}"
+        guard = "" if where is True else "".join(f"mov.b32 ${i}, {otherwise}; " for i in range(n)) + f"@${n}"
         target = vector(0, n) if n > 1 else "$0"
         code = f"{prepare} {guard} ld.{_SPACES[piece.space]}.{_SUFFIXES[size]} {target}, {address};"
-        words += emit("load", code, [jnp.uint32] * n, where, *piece.words, **_access(piece, size))
+        words += emit("load", code, [jnp.uint32] * n, where, *piece.words, otherwise=otherwise, **_access(piece, size))
     return words
 
 
 def store_words(pointer: Pointer, words: Sequence[Word], where: Bool = True, *, size: int | None = None) -> None:
-    """Stores raw words. `size=2` stores only the low half of one."""
+    """Stores raw words. A `size` of 1 or 2 stores only the low bytes of one."""
     for i, (piece, piece_size) in enumerate(_pieces(pointer, size or 4 * len(words))):
         data = words[4 * i : 4 * i + 4]
         first = 1 + len(piece.words)

@@ -1,11 +1,11 @@
 """The gather, straight from global memory.
 
-A thread owns one vector of channels in one target column, down a strip of target rows. Neighbouring threads take
-neighbouring channels and then neighbouring columns, so accesses coalesce and the caches serve what windows share.
-There is no shared memory and no barrier.
+A thread owns one vector of channels, down a strip of target rows. Neighbouring threads take neighbouring channels and
+then neighbouring columns, so accesses coalesce and the caches serve what windows share. There is no shared memory and
+no barrier.
 
-When windows are large and few, several threads each take a part of one. Each stores a float32 partial result of its
-own, and XLA adds those up.
+When windows are large and few, several threads each take a part of one. Each stores a partial result of its own, and
+XLA joins those.
 """
 
 import math
@@ -16,40 +16,79 @@ from jax.experimental import pallas as pl
 
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Int, Pointer
-from pallas_ops._pool.kernels.walk import Column, Values, walk_strip
-from pallas_ops._pool.tiling import DirectPlan
-from pallas_ops._pool.windows import Gather
+from pallas_ops._core.simt import Pointer
+from pallas_ops._core.trees import Arrays
+from pallas_ops._pool import reference
+from pallas_ops._pool.kernels.indexing import Pointers
+from pallas_ops._pool.kernels.reducers import Reducer
+from pallas_ops._pool.kernels.walk import Column, Strip
+from pallas_ops._pool.tiling import DirectPlan, thread_counts
+from pallas_ops._pool.windows import UNIT, ByAxis, Gather, Reduction
 
 
-def gather_direct(x: jax.Array, gather: Gather, plan: DirectPlan) -> jax.Array:
+def gather_direct(arrays: Arrays, reducer: Reducer, plan: DirectPlan) -> Arrays:
+    gather = reducer.gather
     own = plan.thread
-    rows, columns = gather.rows, gather.columns
-    channels = gather.channels
     parts = own.row_parts * own.column_parts
-    groups = channels // (plan.lanes * own.vector)
-    strips = ceil_div(rows.target, own.strip)
-    radices = plan.lanes, own.column_parts, columns.target, groups, own.row_parts, strips
+    groups = gather.channels // (plan.lanes * own.vector)
+    counts = thread_counts(gather, own)
+    radices = plan.lanes, own.column_parts, counts.columns, groups, counts.lines, own.row_parts, counts.rows
     blocks = ceil_div(gather.planes * math.prod(radices), plan.threads)
+    pitches = ByAxis(*(pitch * parts for pitch in gather.target_pitches))
 
-    def body(thread: simt.Thread, source: Pointer, target: Pointer, _shared: Pointer) -> None:
+    def body(thread: simt.Thread, sources: list[Pointer], targets: list[Pointer], _shared: Pointer) -> None:
         place = simt.product_digits(thread.block, plan.threads, thread.index, radices, limit=blocks * plan.threads)
-        lane, column_part, column, group, row_part, strip, plane = place
+        lane, column_part, column, group, line, row_part, strip, plane = place
+        if own.targets[1:] != (1, 1):
+            line *= own.targets.lines
+            column *= own.targets.columns
         channel = (group * plan.lanes + lane) * own.vector
-        source = source.at(plane, gather.source_plane) + channel
-        target = target.at(plane, gather.target_plane * parts).at(column, parts * channels) + channel
+        source = Pointers(tuple(sources)).at(plane, gather.source_plane) + channel
+        target = Pointers(tuple(targets)).at(plane, gather.target_plane * parts).at(column, pitches.columns) + channel
+        if gather.axes.lines != UNIT:
+            target = target.at(line, pitches.lines)
         if parts > 1:
-            target = target.at(row_part * own.column_parts + column_part, channels)
-
-        def finish(row: Int, results: Values) -> None:
-            simt.store(target.at(row, gather.target_pitch * parts), results.flat)
+            target = target.at(row_part * own.column_parts + column_part, gather.channels)
 
         @pl.when(plane < gather.planes)
         def _() -> None:
-            located = Column.locate(gather, source, column, column_part)
-            walk_strip(gather, own, [located], strip * own.strip, rows.target, finish, row_part)
+            Strip(
+                reducer,
+                gather.source_pitches,
+                pitches,
+                [Column(source, target, line, column)],
+                first_row=strip * own.targets.rows,
+                row_limit=gather.axes.rows.target,
+                row_part=row_part,
+                column_part=column_part,
+            ).walk(own)
 
-    shape = (gather.planes, rows.target, columns.target, parts, channels)
-    result = jax.ShapeDtypeStruct(shape, x.dtype if parts == 1 else jnp.float32)
-    y = simt.launch(body, name=f"{gather.name}_direct", blocks=blocks, threads=plan.threads, inputs=x, outputs=result)
-    return y if parts == 1 else y.sum(3).astype(x.dtype)
+    dtypes = [reducer.dtype if parts == 1 or gather.compares else jnp.dtype(jnp.float32)]
+    if gather.compares and gather.reduction is Reduction.ARGMAX:
+        dtypes += [gather.code_dtype] if parts == 1 else [gather.code_dtype, reducer.dtype]
+    shape = (
+        gather.planes,
+        gather.axes.rows.target,
+        gather.target_pitches.rows // gather.channels,
+        parts,
+        gather.channels,
+    )
+    results = simt.launch(
+        body,
+        name=f"{gather.name}_direct",
+        blocks=blocks,
+        threads=plan.threads,
+        inputs=list(arrays),
+        outputs=[jax.ShapeDtypeStruct(shape, dtype) for dtype in dtypes],
+    )
+    return results if parts == 1 else _join_parts(gather, results, reducer.dtype)
+
+
+def _join_parts(gather: Gather, partials: Arrays, dtype: jnp.dtype) -> Arrays:
+    if not gather.compares:
+        return [partials[0].sum(3).astype(dtype)]
+    if gather.reduction is Reduction.MAXIMUM:
+        return [partials[0].max(3)]
+    maxima, codes, held = partials
+    window = (1, 1, 1, maxima.shape[3], 1)
+    return reference.choose_in_order(maxima, held, codes, window, window)

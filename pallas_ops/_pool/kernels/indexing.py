@@ -1,16 +1,52 @@
 """Exact index arithmetic inside the kernels."""
 
-import jax.numpy as jnp
+import dataclasses
+from typing import NamedTuple
 
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
-from pallas_ops._core.simt import Float, Int
-from pallas_ops._pool.windows import Axis
+from pallas_ops._core.simt import Bool, Int, Pointer
+from pallas_ops._pool.windows import Adaptive, Axis, Fixed, is_padded
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointers:
+    """The same element of several arrays of one shape: the values, and then any codes."""
+
+    each: tuple[Pointer, ...]
+
+    def __add__(self, index: Int) -> "Pointers":
+        return Pointers(tuple(pointer + index for pointer in self.each))
+
+    def at(self, index: Int, stride: int = 1) -> "Pointers":
+        return Pointers(tuple(pointer.at(index, stride) for pointer in self.each))
+
+
+class Bounds(NamedTuple):
+    """A target's window along one axis. It may include padding."""
+
+    target: Int
+    start: Int
+    stop: Int
 
 
 def edge(axis: Axis, position: Int) -> tuple[Int, Int]:
     """Where the window of a target `position` starts, and where the one before it stops."""
-    n, m = axis.ratio
+    if isinstance(axis, Adaptive):
+        return _adaptive_edge(axis, position)
+    return _fixed_bound(axis, position, axis.offset), _fixed_bound(
+        axis, position, axis.offset + axis.size - axis.advance
+    )
+
+
+def _fixed_bound(axis: Fixed, position: Int, offset: int) -> Int:
+    # The offset may be negative, and `divide` takes no such number.
+    whole, rest = divmod(offset, axis.period)
+    return simt.divide(position * axis.advance + rest, axis.period)[0] + whole
+
+
+def _adaptive_edge(axis: Adaptive, position: Int) -> tuple[Int, Int]:
+    n, m = axis.advance, axis.period
     if m == 1:
         return position * n, position * n
     # Fixed point takes two instructions for each bound. Rounding the ratio up adds less than one unit for each
@@ -24,13 +60,10 @@ def edge(axis: Axis, position: Int) -> tuple[Int, Int]:
     return start, stop
 
 
-def window(axis: Axis, position: Int) -> tuple[Int, Int]:
-    """The start and the stop of a target `position`'s window."""
-    return edge(axis, position)[0], edge(axis, position + 1)[1]
+def window(axis: Axis, position: Int) -> Bounds:
+    return Bounds(position, edge(axis, position)[0], edge(axis, position + 1)[1])
 
 
-def inverse_length(axis: Axis, start: Int, stop: Int) -> Float:
-    """One over a window's length, which is one of only two."""
-    if axis.shortest == axis.longest:
-        return 1 / axis.shortest
-    return jnp.where(stop - start == axis.shortest, 1 / axis.shortest, 1 / axis.longest)
+def exists(axis: Axis, position: Int) -> Bool:
+    """Whether a position of some window is in the source, and not padding."""
+    return simt.within(position, axis.source) if is_padded(axis) else True

@@ -18,6 +18,7 @@ from pallas_ops._core.binding import lowering
 from tests.support.interpreter import (
     adamw_instructions,  # noqa: F401
     messages,  # noqa: F401
+    pool_instructions,  # noqa: F401
     steps,  # noqa: F401
 )
 from tests.support.interpreter.evaluator import run_grid

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from pallas_ops._core.card import WARP
-from tests.support.interpreter.memory import KernelError, SharedMemory
+from tests.support.interpreter.memory import KernelError, SharedMemory, cell_type
 
 ARRAY_SPACING = 2**40  # between the global addresses of two operands
 
@@ -38,7 +38,7 @@ class Block:
         self.finished = False
 
     def allocate(self, size):
-        self.shared = SharedMemory(size, self.clocks, self.warps)
+        self.shared = SharedMemory(size, self.clocks, self.warps, cell_type(array.dtype for array in self.arrays))
 
     def each(self, value):
         return value if np.shape(value) == (self.size,) else np.full(self.size, value)

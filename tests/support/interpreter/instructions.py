@@ -86,28 +86,31 @@ INSTRUCTIONS.update(
 
 
 @instruction
-def load(block, where, *address, space, offset, size):
+def load(block, where, *address, space, offset, size, otherwise):
     mask = block.active & where
-    halves = np.zeros((block.size, max(2, size // 2)), np.uint16)
+    words = np.full((block.size, max(1, size // 4)), otherwise, np.uint32)
+    words[mask] = 0
+    loaded = words.view(np.uint8)[:, :size]
     if space == "shared":
-        halves[mask, : size // 2] = block.shared.read(block.threads[mask], block.each(address[0])[mask] + offset, size)
+        addresses = block.each(address[0])[mask] + offset
+        loaded[mask] = block.shared.read(block.threads[mask], addresses, size).view(np.uint8)
     else:
         for array, threads, offsets in block.in_global(*address, offset, mask):
-            halves[threads, : size // 2] = array.read(block, threads, offsets, size)
-    return _words(halves)
+            loaded[threads] = array.read(block, threads, offsets, size).view(np.uint8)
+    return list(words.T)
 
 
 @instruction
 def store(block, where, *operands, space, offset, size):
     mask = block.active & where
-    halves = _halves(block, operands[1 if space == "shared" else 2 :])[:, : size // 2]
+    stored = _halves(block, operands[1 if space == "shared" else 2 :]).view(np.uint8)[:, :size]
     if space == "shared":
         cells = block.shared.cells(block.each(operands[0])[mask] + offset, size)
         block.shared.start_write(block.threads[mask], cells)
-        block.shared.finish_write(block.threads[mask], cells, halves[mask])
+        block.shared.finish_write(block.threads[mask], cells, stored[mask])
     else:
         for array, threads, offsets in block.in_global(*operands[:2], offset, mask):
-            array.write(block, threads, offsets, halves[threads])
+            array.write(block, threads, offsets, stored[threads])
 
 
 @instruction
@@ -115,7 +118,7 @@ def load_matrices(block, address, *, offset, count, transposed):
     block.active_warps("load_matrices")
     mask = block.active & (block.index % WARP < 8 * count)
     rows = np.zeros((block.size, 8), np.uint16)
-    rows[mask] = block.shared.read(block.threads[mask], block.each(address)[mask] + offset, 16)
+    rows[mask] = block.shared.read(block.threads[mask], block.each(address)[mask] + offset, 16).view(np.uint16)
     matrices = rows.reshape(-1, 4, 8, 8)
     matrices = matrices.swapaxes(2, 3) if transposed else matrices
     return [_words(matrices[:, m].reshape(-1, 2))[0] for m in range(count)]
@@ -125,7 +128,7 @@ def load_matrices(block, address, *, offset, count, transposed):
 def copy_async(block, where, target, low, high, *, target_offset, source_offset, size):
     halves = np.zeros((block.size, size // 2), np.uint16)
     for array, threads, offsets in block.in_global(low, high, source_offset, block.active & where):
-        halves[threads] = array.read(block, threads, offsets, size)
+        halves[threads] = array.read(block, threads, offsets, size).view(np.uint16)
     threads = block.index[block.active]
     cells = block.shared.cells(block.each(target)[threads] + target_offset, size)
     block.shared.start_write(block.threads[threads], cells)
@@ -244,7 +247,7 @@ def send(block, where, rank, address, mailbox_address, *words, offset, mailbox_o
         peer.shared.start_write(threads, cells)
         mailbox.writes.append((threads, cells, halves[chosen], block.clocks[threads // WARP, threads // WARP]))
         mailbox.clock = np.maximum(mailbox.clock, block.release(np.unique(threads // WARP)))
-        mailbox.received += 2 * cells.size
+        mailbox.received += halves[chosen].nbytes
         _end_phase_if_complete(peer, mailbox)
 
 

@@ -1,7 +1,8 @@
 """Global and shared memory, which remember their accesses in order to detect races.
 
-Both track 2-byte cells. Shared memory uses vector clocks with one entry for each warp of the cluster; a warp's own
-entry ticks whenever its lanes synchronise, so races within a warp are found too.
+Both track 2-byte cells, or single bytes where an operand has those. Shared memory uses vector clocks with one entry
+for each warp of the cluster; a warp's own entry ticks whenever its lanes synchronise, so races within a warp are found
+too.
 """
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from pallas_ops._core.card import WARP
 
 NOBODY, SEVERAL = -1, -2
-POISON = 0xFFFF  # NaN in every float type
+POISON = 0xFF  # in every byte: NaN in every float type
 SHARED_BASE = 1024
 
 
@@ -17,15 +18,20 @@ class KernelError(Exception):
     pass
 
 
-def cells_of(addresses, size, limit, what):
-    if (addresses % size).any():
+def cell_type(dtypes):
+    return np.dtype(np.uint8 if any(dtype.itemsize == 1 for dtype in dtypes) else np.uint16)
+
+
+def cells_of(addresses, size, limit, what, cell_bytes=2):
+    if size < cell_bytes or (addresses % size).any():
         raise KernelError(f"misaligned {size}-byte access to {what}")
     if addresses.size and (addresses.min() < 0 or addresses.max() + size > limit):
         raise KernelError(f"access outside {what}: bytes {addresses.min()}..{addresses.max() + size} of {limit}")
-    return addresses[:, None] // 2 + np.arange(size // 2)
+    return addresses[:, None] // cell_bytes + np.arange(size // cell_bytes)
 
 
 def _overwrite(data, cells, values, what):
+    values = np.ascontiguousarray(values).view(data.dtype)
     data[cells] = values
     if (data[cells] != values).any():
         raise KernelError(f"race: threads store different values at one address of {what}")
@@ -37,9 +43,9 @@ class GlobalArray:
     def __init__(self, number, shape, dtype, contents, writable):
         self.what, self.shape, self.dtype, self.writable = f"operand {number} {shape}", shape, dtype, writable
         self.size = int(np.prod(shape)) * dtype.itemsize
-        self.data = np.full(self.size // 2, POISON, np.uint16)
+        self.data = np.full(self.size, POISON, np.uint8).view(cell_type([dtype]))
         if contents is not None:
-            self.data[:] = np.ascontiguousarray(contents).reshape(-1).view(np.uint16)
+            self.data[:] = np.ascontiguousarray(contents).reshape(-1).view(self.data.dtype)
         self.posts, self.polls = None, {}  # for each word: how often it was posted to, and each block has polled it
         if writable:  # the block, thread and barrier count of the last write and of the reads since
             self.writer, self.reader = np.full((2, 3, len(self.data)), NOBODY, np.int32)
@@ -53,7 +59,7 @@ class GlobalArray:
         return (other_block != NOBODY) & ~ordered
 
     def read(self, block, threads, addresses, size):
-        cells = cells_of(addresses, size, self.size, self.what)
+        cells = cells_of(addresses, size, self.size, self.what, self.data.itemsize)
         if self.writable:
             if self._unordered(self.writer, cells, block, threads).any():
                 raise KernelError(f"race: read of {self.what} after another thread's write")
@@ -66,7 +72,7 @@ class GlobalArray:
     def write(self, block, threads, addresses, values):
         if not self.writable:
             raise KernelError(f"write to {self.what}, which is an input")
-        cells = cells_of(addresses, 2 * values.shape[1], self.size, self.what)
+        cells = cells_of(addresses, values.itemsize * values.shape[1], self.size, self.what, self.data.itemsize)
         if any(self._unordered(record, cells, block, threads).any() for record in (self.writer, self.reader)):
             raise KernelError(f"race: write to {self.what} after another thread's access")
         _overwrite(self.data, cells, values, self.what)
@@ -80,16 +86,16 @@ class GlobalArray:
 class SharedMemory:
     """One block's. Threads and warps are numbered across the cluster; `clocks[w]` is warp `w`'s vector clock."""
 
-    def __init__(self, size, clocks, own_warps):
+    def __init__(self, size, clocks, own_warps, cell):
         self.size, self.clocks, self.own_warps = size, clocks, own_warps
-        cells = size // 2
-        self.data = np.full(cells, POISON, np.uint16)
+        self.data = np.full(size, POISON, np.uint8).view(cell)
+        cells = len(self.data)
         self.in_flight = np.zeros(cells, bool)
         self.writer, self.written_at = np.zeros(cells, np.int32), np.zeros(cells, np.int32)
         self.reader, self.read_at = np.zeros((2, cells, len(own_warps)), np.int32)
 
     def cells(self, addresses, size):
-        return cells_of(addresses - SHARED_BASE, size, self.size, "shared memory")
+        return cells_of(addresses - SHARED_BASE, size, self.size, "shared memory", self.data.itemsize)
 
     def _unordered(self, threads, other_threads, other_warps, times):
         warps = threads // WARP
