@@ -7,7 +7,7 @@ from pallas_ops._accelerate.trace import rewriting
 
 
 def accelerate[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
-    """Returns `fun`, with `pallas_ops.conv_general_dilated` in the place of each convolution of lax's that it traces.
+    """Returns `fun`, with our ops in the place of the loops, convolutions and pooling of lax's that it traces.
 
     Any library may make the call, at any depth of `jit`, `scan`, `cond`, `while_loop`, `checkpoint`, `custom_jvp`,
     `custom_vjp` and `shard_map`. Nothing global is patched. Take gradients outside: `jax.grad(accelerate(loss))`.

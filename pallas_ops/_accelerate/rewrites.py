@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 import jax
 from jax.extend.core import Primitive, primitives
 
-from pallas_ops._accelerate import convolution, loop
+from pallas_ops._accelerate import convolution, loop, pooling
 
 type Results = jax.Array | Sequence[jax.Array]
 type Replacement = Callable[..., Results]
@@ -20,5 +20,7 @@ type Rewrite = Callable[..., Replacement | None]
 
 REWRITES: dict[Primitive, Rewrite] = {
     primitives.conv_general_dilated_p: convolution.rewrite,
+    primitives.reduce_window_max_p: pooling.rewrite_maximum,
+    primitives.reduce_window_sum_p: pooling.rewrite_sum,
     primitives.scan_p: loop.rewrite,
 }
