@@ -103,6 +103,9 @@ TABLES = {
         _model("keras-mobilenet/bfloat16", "Keras's MobileNet", "unmodified", "the unmodified model", EDITED),
         _model("equinox-convmixer/float32", "an Equinox ConvMixer", "unmodified", "the unmodified model", EDITED),
     ],
+    "pooling_models": [
+        _model("flax-unet/bfloat16", "a U-Net under `accelerate`", "unet", "the unmodified model", alone=False),
+    ],
     "language_models": [
         _model("mamba/bfloat16", "Mamba-1", "language", "lax.associative_scan", alone=False),
         _model("griffin/bfloat16", "Griffin", "language", "lax.scan", "lax.associative_scan", alone=False),

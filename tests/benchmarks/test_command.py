@@ -81,7 +81,7 @@ def test_a_run_that_is_killed_keeps_its_rows_and_they_replace_their_own(command)
 
 @pytest.mark.parametrize("flag", ["--no-torch", "--card A100", "--contenders ours"])
 def test_another_cards_plans_or_fewer_contenders_are_never_recorded(command, flag):
-    assert command("--op", "gru_options", "pool", *flag.split(), "--output", "out") == 0
+    assert command("--op", "gru_options", "causal", *flag.split(), "--output", "out") == 0
     assert command.options["card"] == ("A100" if "--card" in flag else None)
     assert command.options["with_torch"] == ("--card" in flag)
     assert {case.with_peers for case in command.cases} == {"--contenders" not in flag}

@@ -19,6 +19,7 @@ SMALL = {
     "convnext/float32": {"batch": 2, "size": 16, "widths": (4, 8), "depths": (1, 0)},
     "mednext/bfloat16": {"batch": 1, "size": 4, "widths": (4,)},
     "equinox-convmixer/float32": {"batch": 2, "size": 6, "width": 4, "depth": 1},
+    "flax-unet/bfloat16": {"batch": 2, "size": 4, "widths": (4, 4)},
     "spiking/float32": {"batch": 4, "time": 30, "inputs": 20, "hidden": 16},
     "flax-ppo/float32": {"seeds": 2, "minibatches": 2, "batch": 3, "time": 9, "hidden": 8},
     "ctc-speech/bfloat16": {"batch": 2, "time": 8, "hidden": 16, "layers": 2},

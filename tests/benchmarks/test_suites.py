@@ -38,6 +38,10 @@ SMALL = [
     ("causal", "mamba2/one step", {"x": (2, 1, 4)}, {SLICES}),
     ("pool", "vgg/first", {"x": (2, 5, 6, 3), "out": (2, 4)}, {XLA}),
     ("adamw_steps", "policy/clipped", {}, {"optax"}),
+    ("windows", "resnet-stem", {"x": (2, 5, 6, 3)}, {XLA}),
+    ("windows", "mixer-3x3/first", {"x": (2, 5, 6, 3)}, {XLA}),
+    ("windows", "video", {"x": (2, 4, 6, 3, 2), "out": (2, 2, 3)}, {XLA}),
+    ("windows", "frames", {"x": (2, 11, 3), "out": (4,)}, {XLA}),
 ]
 IDS = [stem for _, stem, _, _ in SMALL]
 
@@ -102,6 +106,8 @@ def test_a_compile_time_is_measured(table, stem, changes, contenders):
         ("conv_wide", "quartznet-k75", {"layer": Layer((2, 9, 4), 4, (3,), 1, 4)}, "PyTorch"),
         ("causal", "griffin", {"x": (2, 9, 4), "dtype": "bfloat16"}, "torch.compile"),
         ("pool", "vgg", {"x": (2, 5, 6, 3), "out": (2, 4)}, "PyTorch"),
+        ("windows", "audio-1d", {"x": (2, 9, 3)}, "PyTorch"),
+        ("windows", "volume", {"x": (2, 4, 5, 3, 2), "out": (2, 2, 3), "dtype": "float32"}, "PyTorch"),
         ("adamw_steps", "policy/step", {}, "PyTorch"),
         ("scan_rows", "ctc", {"time": 9, "batch": 2, "channels": 5, "labels": 3}, "PyTorch"),
     ],
