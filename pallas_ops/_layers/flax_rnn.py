@@ -130,6 +130,12 @@ class Call:
     ) -> PyTree:
         if flags is None:
             return rewriting(flax_call, self.inputs, carry, lengths, None)
+        for state in jax.tree.leaves(carry):
+            if jnp.shape(state)[: len(self.batch_shape)] != self.batch_shape:
+                raise ValueError(
+                    f"With resets, each array of the carry must start with the batch shape {self.batch_shape}, "
+                    f"but one has shape {jnp.shape(state)}."
+                )
         if self.settings.reverse:
             flags = flip_sequences(flags, lengths, len(self.batch_shape), self.settings.time_major)
         counted = Counted(jnp.zeros(1, jnp.int32), carry)

@@ -19,6 +19,9 @@ _SHORT_PRODUCT = 8  # A lane sums so many terms by itself, and in full precision
 class Kind(Protocol):
     """One loop, as an op."""
 
+    def stored(self, *, counts_residuals: bool) -> int:
+        """The elements that it puts in memory for each step, beyond its `xs` and `ys`."""
+
     def screen(self, request: Request) -> Request:
         """The request, with the reason why the loop would take XLA if there is one."""
 
@@ -40,7 +43,7 @@ def of(loop: Body, length: int, reverse: bool, time_axis: int) -> Kind:
     settings = length, reverse, time_axis
 
     def as_cell() -> Kind:
-        return cells.Cell.of(loop, *settings)
+        return cells.CellLoop.of(loop, *settings)
 
     return _first(loop, as_cell, lambda: lanes.Lanes.of(loop, Sequential, *settings))
 

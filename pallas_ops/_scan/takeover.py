@@ -112,6 +112,12 @@ def _judge(scan: Scan, is_forced: bool) -> Verdict:
         return Verdict(None, limit=failure)
     settings = scan.length, scan.reverse, scan.time_axis
     loops = {loop: kinds.of(loop.body, *settings) for loop in pieces.stages if isinstance(loop, Loop)}
+    # With no checkpoint, lax's gradient saves more than any loop does.
+    saves_memory = flattener.has_checkpoint
+    stored = sum(loop.stored(counts_residuals=saves_memory) for loop in loops.values())
+    costlier = economy.costlier(pieces, scan.length, has_checkpoint=saves_memory, by_loops=stored)
+    if costlier and not is_forced:
+        return Verdict(None, costlier=costlier)
     return Verdict(Takeover(pieces, loops, list(flattener.captured.values()), flattener.has_checkpoint))
 
 

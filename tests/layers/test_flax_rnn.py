@@ -236,6 +236,8 @@ def test_bad_input(api):
     params, apply = make(api, ours(api), "OptimizedLSTMCell")
     with pytest.raises(ValueError, match=r"resets must have shape \(3, 6\)"):
         apply(params, X, resets=np.zeros((6, 3)))
+    with pytest.raises(ValueError, match="With resets, each array of the carry must start with the batch shape"):
+        apply(params, X, resets=np.zeros((3, 6)), initial_carry=(normal(0, 3, HIDDEN), np.float32(0)))
     with pytest.raises(ValueError, match="inputs needs a time axis"):
         apply(params, X[0, 0])
     with pytest.raises(ValueError, match="implementation must be"):

@@ -103,14 +103,20 @@ class BackwardProduct:
         unscales = self._shared.d_gate_unscales.at(step & 1, plan.d_gate_unscales_bytes)
         return d_gates.view(plan.layer.operand_dtype), unscales.view(jnp.float32)
 
-    def times_recurrent_kernel(self, operands: Operands, receiver: int = 0) -> Registers[jax.Array]:
-        """The share `[sequence, unit]` for one of this split's receivers."""
+    def times_recurrent_kernel(self, operands: Operands) -> Registers[jax.Array]:
+        """The gradient of `h[sequence, unit]`, in a team of one block."""
+        return self._unscaled(self._share(operands, receiver=0))
+
+    def _unscaled(self, d_h: Registers[jax.Array]) -> Registers[jax.Array]:
+        unscales = self._fragments.row_unscales
+        return d_h if unscales is None else d_h.map(operator.mul, unscales)
+
+    def _share(self, operands: Operands, receiver: int) -> Registers[jax.Array]:
+        """`[sequence, unit]` for one of this split's receivers. The scales of the weights' rows are still in it."""
         plan = self._plan
         stored = range(plan.unit_gradients)  # as `store` chose them
         gradient_of_gate = plan.layer.cell.of_products(stored) if plan.projects else stored
-        share = self._multiply(operands, gradient_of_gate, first_k=receiver * plan.unit_warps)
-        unscale = self._fragments.common_unscale
-        return share if unscale is None else share.map(lambda value: value * unscale)
+        return self._multiply(operands, gradient_of_gate, first_k=receiver * plan.unit_warps)
 
     def times_kernel(self, operands: Operands) -> Registers[jax.Array]:
         """A projection's `[sequence, feature]`. The scales of its weights' rows are still in it."""
@@ -144,7 +150,7 @@ class BackwardProduct:
         plan = self._plan
         receivers = plan.team // plan.splits
         for receiver in range(receivers):
-            share = self.times_recurrent_kernel(operands, receiver)
+            share = self._share(operands, receiver)
             rank = self._owner.split * receivers + receiver
             inbox = self._exchange.address(step, rank)
             target = self._lane_slot(inbox).at(self._owner.thread.rank, plan.tiles * self._share_size)
@@ -161,7 +167,7 @@ class BackwardProduct:
             slots = [first + (sender * plan.tiles + tile) * self._share_size for sender in range(plan.team)]
             by_sender = [simt.load(slot, plan.own_columns * THREAD_UNITS) for slot in slots]
             totals += [tree_sum(terms) for terms in zip(*by_sender, strict=True)]
-        return Registers(totals, (-1, THREAD_UNITS))
+        return self._unscaled(Registers(totals, (-1, THREAD_UNITS)))
 
     def _lane_slot(self, inbox: Pointer) -> Pointer:
         """The `[column, unit]` of sender 0 and tile 0 for this lane, and for the same lane of the other splits."""

@@ -31,12 +31,11 @@ from pallas_ops._rnn.masking import select
 from pallas_ops._rnn.tiling import QUAD, Plan
 
 _FIXED_SCALE = 2.0**8
-# The magnitudes that float16 then holds with all of its digits, or nearly.
-_SMALLEST = 2.0**-21
-_LARGEST = 2.0**7
-_SMALL_PRODUCT = (
-    2.0**8
-)  # with its scales. If a thread's `h` is small but its products are not, others' `h` outweigh it.
+# The scaled magnitudes that float16 holds with all of its digits.
+_SMALLEST = 2.0**-13
+_LARGEST = 2.0**15
+# A product, with its scales, is larger than this unless the whole `h` is about that small. One small unit does no harm.
+_SMALL_PRODUCT = 2.0**8
 _EVERY_LANE = 1, 2, 4, 8, 16
 
 type Misfit = jax.Array | None  # a float32 that is 1 once the fixed scale has failed, or None if there is no such scale
@@ -86,18 +85,23 @@ class ForwardProduct:
         self._has_fixed_scale = self._plan.layer.scaled and not self._plan.rescales
         self.no_misfit: Misfit = jnp.float32(0) if self._has_fixed_scale else None
         self.unscales = fragments.unscales  # what the products `[unit, gate]` must still be multiplied by
-        if self._has_fixed_scale:
+        self._scales = fragments.row_unscales  # what `h[unit]` is multiplied by first
+        if self._has_fixed_scale and self._scales is not None:
+            self._scales = self._scales.map(lambda scale: scale * _FIXED_SCALE)
             self.unscales = self.unscales.map(lambda unscale: unscale * (1 / _FIXED_SCALE))
+
+    def _scaled(self, h: Registers[jax.Array]) -> Registers[jax.Array]:
+        return h if self._scales is None else h.map(operator.mul, self._scales)
 
     def misfit(self, before: Misfit, h: Registers[jax.Array], products: Registers[jax.Array]) -> Misfit:
         """After one more step's `h[sequence, unit]` and its products."""
         if before is None:
             return None
         for sequence, exists in enumerate(self._owner.exists):
-            size = scaling.largest_magnitude(h.part(sequence).flat)
-            has_small_products = (
-                scaling.largest_magnitude(products.part(sequence, slice(None), 0).flat) < _SMALL_PRODUCT
-            )
+            size = scaling.largest_magnitude(self._scaled(h.part(sequence)).flat)
+            # Any gate's products show how large the whole `h` is.
+            of_one_gate = products.part(sequence, slice(None), 0).flat
+            has_small_products = scaling.largest_magnitude(of_one_gate) < _SMALL_PRODUCT
             is_small = (size > 0) & (size < _SMALLEST) & has_small_products
             before = jnp.where(exists & (is_small | (size > _LARGEST)), 1.0, before)
         return before
@@ -109,8 +113,7 @@ class ForwardProduct:
         inbox = self._exchange.address(step)
         if plan.projects:  # Units past the last have weights of zero, which turn an infinite feature into NaN.
             h = select(owner.has_units, h)
-        if self._has_fixed_scale:
-            h = h.map(lambda value: value * _FIXED_SCALE)
+        h = self._scaled(h)
         if plan.rescales:
             scales = scaling.scales_in_warp(h)
             h = h.map(operator.mul, scales.reshape(-1, 1))

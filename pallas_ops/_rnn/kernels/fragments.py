@@ -23,6 +23,8 @@ from pallas_ops._rnn.kernels import scaling
 from pallas_ops._rnn.kernels.ownership import Owner
 from pallas_ops._rnn.tiling import FRAGMENT_ELEMENTS, QUAD, Plan
 
+_HARMLESS = 8  # binary orders of magnitude between two rows
+_MOST_SHORTFALL = 100  # Its power of two is a normal number.
 _MOST_OUTLYING = 52  # binary orders of magnitude between two columns. Each operand of a product has room for half.
 
 
@@ -31,7 +33,7 @@ class Arranged[Leaf](NamedTuple):
 
     fragments: Leaf  # [groups, block, fragment, thread, 8], so that a warp's load of one is consecutive
     unscales: Leaf | None = None  # [groups, gates * H], of each column of the recurrent weights
-    common_unscale: Leaf | None = None  # [groups], of all those columns on top, if a backward pass projects
+    row_unscales: Leaf | None = None  # [groups, H], of each of their rows on top
     largest_by_feature: Leaf | None = None  # [groups, features], what each row of a projection was scaled for
 
 
@@ -41,12 +43,16 @@ def arrange(plan: Plan, weights: Weights[jax.Array]) -> Arranged[jax.Array]:
     if not plan.layer.scaled:
         return Arranged(_fragments(plan, recurrent, kernel))
 
+    shortfalls = _shortfalls(jnp.abs(recurrent).max(2))
+    # A row of zeros multiplies nothing, so its unit may be as large as it likes.
+    row_unscales = jnp.where((recurrent == 0).all(2), 0, scaling.power_of_two(-shortfalls))
+    recurrent = recurrent * scaling.power_of_two(shortfalls)[:, :, None]
     largest = jnp.abs(recurrent).max(1)
-    common_unscale = largest_by_feature = None
+    largest_by_feature = None
     if kernel is not None and plan.backward:
         scales = _shared_scales(largest)
         common_scale = scaling.scale_for((largest * scales).max(1))
-        common_unscale = scaling.inverse(common_scale)
+        row_unscales = row_unscales * scaling.inverse(common_scale)[:, None]
         recurrent = recurrent * common_scale[:, None, None]
         kernel = kernel * scales[:, None, :]
     else:
@@ -55,7 +61,19 @@ def arrange(plan: Plan, weights: Weights[jax.Array]) -> Arranged[jax.Array]:
         largest_by_feature = jnp.abs(kernel).max(2)
         kernel = kernel * scaling.scale_for(largest_by_feature)[:, :, None]
     fragments = _fragments(plan, recurrent * scales[:, None, :], kernel)
-    return Arranged(fragments, scaling.inverse(scales), common_unscale, largest_by_feature)
+    return Arranged(fragments, scaling.inverse(scales), row_unscales, largest_by_feature)
+
+
+def _shortfalls(largest: jax.Array) -> jax.Array:
+    """By how many binary orders of magnitude each row is too small beside the usual one.
+
+    Such a row may belong to a unit that is as much too large, and would wipe out the others that share its scale. So
+    the row is scaled up, and the unit down.
+    """
+    exponents = scaling.exponent(largest)
+    counts = jnp.maximum((largest > 0).sum(1, keepdims=True, dtype=jnp.int32), 1)
+    usual = jnp.where(largest > 0, exponents, 0).sum(1, keepdims=True, dtype=jnp.int32) // counts
+    return jnp.clip(usual - exponents - _HARMLESS, 0, _MOST_SHORTFALL)
 
 
 def _shared_scales(largest: jax.Array) -> jax.Array:
@@ -122,9 +140,9 @@ class Fragments:
         self.unscales: Registers = Registers.full((THREAD_UNITS, self._gates), 1.0)
         if weights.unscales is not None:
             self.unscales = owner.load_per_unit(weights.unscales, self._gates)
-        self.common_unscale = None
-        if weights.common_unscale is not None:
-            (self.common_unscale,) = simt.load(weights.common_unscale + owner.group)
+        self.row_unscales = None  # of its own units' rows, as `[unit]`
+        if weights.row_unscales is not None:
+            self.row_unscales = owner.load_per_unit(weights.row_unscales, 1).reshape(-1)
 
         numbers = range(plan.all_fragments)
         stride = plan.threads * FRAGMENT_ELEMENTS

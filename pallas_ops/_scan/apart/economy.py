@@ -20,8 +20,8 @@ _LARGE_PRODUCTS = 10**10  # multiply-adds
 _LARGE_ELEMENTS = 2**25
 
 
-def costlier(split: Split, length: int, *, has_checkpoint: bool) -> str | None:
-    """Why it is better that the step stays whole, if it is."""
+def costlier(split: Split, length: int, *, has_checkpoint: bool, by_loops: int = 0) -> str | None:
+    """Why it is better that the step stays whole, if it is. Its loops store `by_loops` more elements for each step."""
     body = split.body
     equations = split.outside
     every = list(nested(equations))
@@ -41,7 +41,7 @@ def costlier(split: Split, length: int, *, has_checkpoint: bool) -> str | None:
     given = _elements([*body.xs, *body.ys])
     carried = _elements(carry for loop in recurrent for carry in loop.carry)
     for_gradient = carried if has_checkpoint else _MOST_GROWTH * carried
-    if added > _MOST_GROWTH * given + min(for_gradient, _MOST_STORED // length):
+    if added + by_loops > _MOST_GROWTH * given + min(for_gradient, _MOST_STORED // length):
         return "doing the rest of its work for all steps at once would take more memory than the loop saves"
     return None
 

@@ -12,6 +12,7 @@ import jax
 from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
+from pallas_ops._core import meshes
 from pallas_ops._core.steps.translate import Atom, type_of
 from pallas_ops._scan.apart.body import Body, Flattener, variables
 
@@ -52,7 +53,8 @@ def _add_pieces(flattener: Flattener, body: Body, product: JaxprEqn, changing: s
     if not join or len(join.invars) > _MOST_PIECES or not changing.isdisjoint(variables([matrix])):
         return False
     axis = join.params["dimension"]
-    if tuple(summed[side]) != (axis,):
+    # JAX cannot slice an axis that is explicitly sharded.
+    if tuple(summed[side]) != (axis,) or meshes.entries(type_of(matrix))[summed[1 - side][0]]:
         return False
 
     def in_pieces(matrix: jax.Array, *pieces: jax.Array) -> jax.Array:

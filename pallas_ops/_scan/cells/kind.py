@@ -13,7 +13,7 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Var
 
-from pallas_ops._core import binding
+from pallas_ops._core import binding, meshes
 from pallas_ops._core.request import Request
 from pallas_ops._core.steps.moves import Unsupported
 from pallas_ops._core.steps.translate import Atom, type_of
@@ -102,6 +102,17 @@ def _kernel_dtype(dtype: np.dtype, *, is_shared: bool = False) -> np.dtype:
     return np.dtype(np.float32) if is_shared and dtype.itemsize == 2 else dtype
 
 
+def _sharded_alike[Tree](arrays: Tree, axes: int) -> Tree:
+    """`vmap` demands the same explicit sharding of each mapped axis. Those are the first `axes`."""
+    leaves, tree = jax.tree.flatten(arrays)
+    entries = list(map(meshes.entries, leaves))
+    common = [max((own[axis] for own in entries), key=len) for axis in range(axes)]
+    if not any(common):
+        return arrays
+    specs = [jax.P(*(names or None for names in (*common, *own[axes:]))) for own in entries]
+    return jax.tree.unflatten(tree, meshes.resharded(leaves, specs, meshes.mesh_of(leaves)))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Sources:
     """Where a unit's inputs come from."""
@@ -153,35 +164,40 @@ class _Sources:
     def step(self, inputs: Inputs[jax.Array]) -> Outputs[jax.Array]:
         """The user's step for one unit."""
         unit = self.unit
-        spans = *self.streams, *self.parameters, *self.matrices
-        given = jax.tree.leaves(inputs._replace(states=[]))
-        known = dict(zip((number for span in spans for number in span.scalars), given, strict=True))
+        known: dict[int, jax.Array] = {}
+        for spans, values in (
+            (self.streams, [value for stream in inputs.streams for value in stream]),
+            (self.parameters, inputs.parameters),
+            (self.matrices, inputs.products),
+        ):
+            known.update(zip((number for span in spans for number in span.scalars), values, strict=True))
         states = dict(zip(self.states, inputs.states, strict=True))
         for number, scalar in enumerate(unit.scalars):
             if isinstance(scalar, Element):
                 value = states[scalar] if scalar in states else known[number]
                 known[number] = value.astype(type_of(scalar.array).dtype)
-        values = scalars.of_unit(unit, known)
+        every = scalars.of_unit(unit, known)
 
         def of_wholes(wholes: Sequence[units.Whole]) -> list[jax.Array]:
-            found = [values[number] for whole in wholes for number in whole.values]
+            found = [every[number] for whole in wholes for number in whole.values]
             return [value.astype(_kernel_dtype(value.dtype)) for value in found]
 
-        return Outputs(values[unit.operand], of_wholes(unit.carry), of_wholes(unit.ys))
+        return Outputs(every[unit.operand], of_wholes(unit.carry), of_wholes(unit.ys))
 
 
 @dataclasses.dataclass(frozen=True)
-class Cell:
+class CellLoop:
     """One loop, as an op."""
 
     op: Loop
     sources: _Sources
 
     @classmethod
-    def of(cls, loop: Body, length: int, reverse: bool, time_axis: int) -> "Cell":
+    def of(cls, loop: Body, length: int, reverse: bool, time_axis: int) -> "CellLoop":
         """Raises `Unsupported` if the kernels cannot take it."""
         sources = _Sources.of(loop)
         step = Step.trace(sources.step, sources.types, [span.is_shared for span in sources.streams])
+        # `units.py` has refused any precision that asks for more than the default.
         return cls(Loop(step, length, reverse, time_axis == 0, lax.Precision.DEFAULT), sources)
 
     @property
@@ -194,6 +210,19 @@ class Cell:
     def _sizes(self) -> indices.Sizes:
         sizes = self.sources.unit.sizes
         return {**dict.fromkeys(self._batch, 1), **sizes, TIME: self.op.length, SUMMED: sizes[UNIT]}
+
+    def stored(self, *, counts_residuals: bool) -> int:
+        sources = self.sources
+        sizes = sources.unit.sizes
+        # A stream has a value for each step of each sequence, even if the user's array does not.
+        total = 0
+        for span in sources.streams:
+            elements = math.prod(span.sizes(sizes).values())
+            if span.first.array in sources.loop.consts or elements > size(span.first.array):
+                total += elements
+        if counts_residuals:
+            total += math.prod(sizes.values()) * sum(count for _, count in self.op.step.residual_types)
+        return total
 
     def screen(self, request: Request) -> Request:
         step = self.op.step
@@ -217,7 +246,7 @@ class Cell:
         function = functools.partial(binding.run, request, self.op, batch_ndim=len(self._batch))
         for _ in sources.groups:
             function = jax.vmap(function)  # type: ignore[assignment]
-        results = iter(function(self._data(given), self._weights(given)))
+        results = iter(function(*_sharded_alike((self._data(given), self._weights(given)), len(sources.groups))))
 
         def whole(array: units.Whole, like: Atom, *last: int) -> jax.Array:
             order = [*sources.groups, *self._batch, *last]

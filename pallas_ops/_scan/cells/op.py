@@ -142,7 +142,7 @@ class Loop(binding.SavingOp[Data, Weights, CellPlan, CellPlan]):
     def backward(
         self, plan: CellPlan, data: Data, weights: Weights, residuals: Arrays, cotangents: Arrays, wanted: Arguments
     ) -> PyTree:
-        from pallas_ops._scan.cells.kernels.backward import Backward
+        from pallas_ops._scan.cells.kernels.backward import BackwardPass
 
-        backward = Backward(plan.tiling, plan.is_busy, wanted, hidden=weights.matrix.shape[1])
+        backward = BackwardPass(plan.tiling, plan.is_busy, wanted, hidden=weights.matrix.shape[1])
         return backward.run(data, weights, residuals, cotangents, self.precision)

@@ -55,7 +55,7 @@ def cheapest(
         size = stored_dtype(value).itemsize
         # A saved value is written and read. A stream is only read, but then its whole array has to stay in memory.
         connect((value, "made"), value, size if value is operand else 2 * size + (1 if value in streams else 0))
-    inexact = set(passing)
+    inexact = set(passing)  # what the backward pass may have with other last digits: all but copies of what it reads
     for equation in equations:
         operands = variables(equation.invars)
         may_differ = any(x in inexact and is_float(type_of(x)) for x in operands)

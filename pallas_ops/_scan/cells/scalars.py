@@ -1,7 +1,7 @@
 """Runs elementwise equations, which were traced for whole arrays, on scalars. Their derivative rules come along."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -25,12 +25,15 @@ def is_float(array: jax.Array | jax.core.ShapedArray | jax.ShapeDtypeStruct) -> 
 def of_unit(unit: units.Unit, inputs: Mapping[int, jax.Array]) -> Arrays:
     """Every scalar of a unit, from its elements and its products."""
     values: list[jax.Array] = []
+    calls: dict[Hashable, Arrays] = {}  # A rule with several results must run once, with all of their cotangents.
     for number, scalar in enumerate(unit.scalars):
         if isinstance(scalar, units.Constant):
             values.append(jnp.asarray(np.frombuffer(scalar.bits, scalar.dtype)[0]))
         elif isinstance(scalar, units.Applied):
-            operands = [values[operand] for operand in scalar.operands]
-            values.append(_apply(scalar.equation, operands, keeps_rules=True)[scalar.result])
+            call = scalar.what, scalar.operands
+            if call not in calls:
+                calls[call] = _apply(scalar.equation, [values[n] for n in scalar.operands], keeps_rules=True)
+            values.append(calls[call][scalar.result])
         else:
             values.append(inputs[number])
     return values
@@ -106,6 +109,11 @@ def _with_rule(equation: JaxprEqn, operands: Arrays) -> Arrays:
         _, pull_back = jax.vjp(lambda *new: picked(of_moving(arguments, *new), floats), *picked(arguments, moving))
         return pull_back(list(cotangents))
 
+    def differentiated(*arguments: jax.Array) -> tuple[Arrays, Arrays]:
+        """A `custom_vjp`'s own forward function gives the results."""
+        rule = jax.make_jaxpr(lambda given: jax.vjp(functools.partial(of_moving, given), *picked(given, moving))[0])
+        return evaluate(rule(types), arguments, keeps_rules=True), arguments
+
     def forward_rule(arguments: Arrays, tangents: Arrays) -> tuple[Arrays, list[jax.Array | np.ndarray]]:
         rule = jax.make_jaxpr(with_tangents)(types, [t.to_tangent_aval() for t in picked(types, moving)])
         flat = evaluate(rule, [*arguments, *picked(tangents, moving)], keeps_rules=True)
@@ -127,5 +135,5 @@ def _with_rule(equation: JaxprEqn, operands: Arrays) -> Arrays:
         with_forward_rule.defjvp(forward_rule)
         return with_forward_rule(*operands)
     with_reverse_rule = jax.custom_vjp(primal)
-    with_reverse_rule.defvjp(lambda *arguments: (primal(*arguments), arguments), reverse_rule)
+    with_reverse_rule.defvjp(differentiated, reverse_rule)
     return with_reverse_rule(*operands)

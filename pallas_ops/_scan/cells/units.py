@@ -5,6 +5,7 @@ index, and a product ends the search as an input does. Each state that it meets 
 """
 
 import dataclasses
+import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from pallas_ops._core.precision import allows_tf32
 from pallas_ops._core.steps import table
 from pallas_ops._core.steps.moves import Unsupported
 from pallas_ops._core.steps.translate import Atom, type_of, where
-from pallas_ops._scan.apart.body import Body, variables
+from pallas_ops._scan.apart.body import Body, has_own_gradient, size, variables
 from pallas_ops._scan.cells import indices
 from pallas_ops._scan.cells.indices import SUMMED, UNIT, Index, Position
 
@@ -84,7 +85,6 @@ class Unit(NamedTuple):
     sizes: indices.Sizes
     operand: int
     dtype: np.dtype  # of the operand and the matrices
-    precision: lax.PrecisionLike
     carry: list[Whole]
     ys: list[Whole]
 
@@ -127,7 +127,7 @@ class _Search:
         self.dtype = type_of(self.first.invars[side]).dtype
         if shape[axis] == 1:
             raise Unsupported(f"a product with one unit, for {where(self.first)}")
-        sequences = [other for other, size in enumerate(shape) if size > 1 and other != axis]
+        sequences = [other for other, length in enumerate(shape) if length > 1 and other != axis]
         self.sizes = {UNIT: shape[axis]} | {number: shape[other] for number, other in enumerate(sequences)}
         by_axis = {axis: UNIT} | {other: number for number, other in enumerate(sequences)}
         self._follow_operand(self.first, side, tuple(Position(by_axis.get(other)) for other in range(len(shape))))
@@ -154,10 +154,18 @@ class _Search:
         if not all(y in self.an_index for y in variables(loop.ys)):
             raise Unsupported("an output that is rearranged in the loop")
         ys = [self._whole(y, self.an_index[y]) for y in variables(loop.ys)]
+        self._check_rules()
         assert self.operand is not None
-        precision = self.first.params["precision"]
         wholes = [carry[old] for old in loop.carry]
-        return Unit(list(self.scalars), self.sizes, self.operand, self.dtype, precision, wholes, ys)
+        return Unit(list(self.scalars), self.sizes, self.operand, self.dtype, wholes, ys)
+
+    def _check_rules(self) -> None:
+        """A `custom_vjp` may give a gradient where its cotangent is zero, so no element of it may be left out."""
+        for equation in filter(has_own_gradient, self.loop.equations):
+            met = {index for array, index in self.found if array in equation.outvars}
+            covered = sum(math.prod(position.length(self.sizes) for position in index) for index in met)
+            if met and covered != size(equation.outvars[0]):
+                raise Unsupported(f"a custom gradient of which only a part is used, for {where(equation)}")
 
     def _whole(self, array: Atom, like: Index) -> Whole:
         parts = indices.parts(like, type_of(array).shape, self.sizes)
@@ -267,4 +275,4 @@ class _Search:
 
 def _broadcasts_to(shape: Sequence[int], target: Sequence[int]) -> bool:
     pairs = zip(shape[::-1], target[::-1], strict=False)
-    return len(shape) <= len(target) and all(size in (1, whole) for size, whole in pairs)
+    return len(shape) <= len(target) and all(own in (1, whole) for own, whole in pairs)

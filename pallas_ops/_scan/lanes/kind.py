@@ -122,6 +122,10 @@ class Lanes:
         types = Inputs(planes.types(inputs.consts), planes.types(inputs.carry), xs)
         return cls(make(Step.trace(on_planes, types), length, reverse, time_axis), outputs)
 
+    def stored(self, *, counts_residuals: bool) -> int:
+        """It reads its inputs as they are, and saves a carry only once in many steps."""
+        return 0
+
     def screen(self, request: Request) -> Request:
         types = self.op.step.input_types
         xs = [unmapped_aval(self.op.length, self.op.time_in(t.ndim), t) for t in types.xs]

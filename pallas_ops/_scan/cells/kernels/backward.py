@@ -31,8 +31,8 @@ from pallas_ops._rnn.masking import select
 from pallas_ops._rnn.padding import pad, unpad
 from pallas_ops._rnn.tiling import Plan
 from pallas_ops._scan.cells.arrays import Sequences, Weights
-from pallas_ops._scan.cells.kernels import units
-from pallas_ops._scan.cells.kernels.units import Known, Units, named, stacked
+from pallas_ops._scan.cells.kernels import threads
+from pallas_ops._scan.cells.kernels.threads import Known, Units, named, stacked
 from pallas_ops._scan.cells.step import Step
 
 
@@ -49,7 +49,7 @@ class _Inputs[Leaf](NamedTuple):
 
 class _Results[Leaf](NamedTuple):
     init: list[Leaf]
-    sequences: list[Leaf]  # as `Backward._written` has them
+    sequences: list[Leaf]  # as `BackwardPass._written` has them
     parameters: Leaf | None  # a row for each split of each team. Atomic additions would not give the same bits.
 
 
@@ -76,7 +76,7 @@ def _edge(program: Program, results: Sequence[int], among: Collection[int]) -> l
     return [number for number in program.needed_for(results, given=among) if number in among]
 
 
-class Backward:
+class BackwardPass:
     def __init__(
         self,
         plan: Plan[Step],
@@ -138,15 +138,15 @@ class Backward:
         def if_read(arrays: Arrays, numbers: Sequence[Sequence[int | None]]) -> list[jax.Array | None]:
             return [None if needed.isdisjoint(own) else x for x, own in zip(arrays, numbers, strict=True)]
 
-        residuals = [units.as_stored(plan, x) for x in residuals]
-        d_ys = [pad(units.as_stored(plan, d)) for d in cotangents[step.states :]]
+        residuals = [threads.as_stored(plan, x) for x in residuals]
+        d_ys = [pad(threads.as_stored(plan, d)) for d in cotangents[step.states :]]
         d_states = [pad(d) for d, number in zip(cotangents, cell.cotangents.states, strict=False) if number is not None]
         inputs = _Inputs(
-            if_read(units.stored_streams(plan, data.streams), cell.inputs.streams),
+            if_read(threads.stored_streams(plan, data.streams), cell.inputs.streams),
             if_read(residuals, cell.residuals),
             if_read(d_ys, [[number] for number in cell.cotangents.ys]),
             d_states,
-            *units.stored_weights(plan, weights),
+            *threads.stored_weights(plan, weights),
         )
         rows = layer.groups, plan.teams_per_group * plan.splits, len(self._d_parameters) * layer.hidden
         types = _Results(
@@ -164,7 +164,7 @@ class Backward:
         d_init = [None if number is None else next(of_floats)[..., :hidden] for number in cell.cotangents.states]
         d_streams: list[jax.Array | None] = []
         for array, is_shared in zip(self._d_streams, step.is_shared, strict=True):
-            d = None if array is None else unpad(units.as_stored(plan, written[array]), len(array.numbers), hidden)
+            d = None if array is None else unpad(threads.as_stored(plan, written[array]), len(array.numbers), hidden)
             d_streams.append(d.sum(-1, keepdims=True) if is_shared and d is not None else d)
         d_parameters = None
         if results.parameters is not None:
@@ -261,7 +261,9 @@ class Backward:
         cell = self._cell
         kinds = zip(inputs.streams, cell.inputs.streams, owner.plan.layer.cell.is_shared, strict=True)
         found: list[tuple[Stream, Sequence[int | None]]] = [
-            (units.stream_of(owner, array, numbers, is_shared), numbers) for array, numbers, is_shared in kinds if array
+            (threads.stream_of(owner, array, numbers, is_shared), numbers)
+            for array, numbers, is_shared in kinds
+            if array
         ]
         for array, numbers in zip(inputs.residuals, cell.residuals, strict=True):
             if array:

@@ -26,8 +26,8 @@ from pallas_ops._rnn.kernels.streams import Prefetcher, Stream
 from pallas_ops._rnn.padding import pad
 from pallas_ops._rnn.tiling import Plan
 from pallas_ops._scan.cells.arrays import Sequences, Weights
-from pallas_ops._scan.cells.kernels import units
-from pallas_ops._scan.cells.kernels.units import Known, Units, named, stacked
+from pallas_ops._scan.cells.kernels import threads
+from pallas_ops._scan.cells.kernels.threads import Known, Units, named, stacked
 from pallas_ops._scan.cells.step import Forward, Step
 
 
@@ -60,7 +60,7 @@ def forward(
     step = layer.cell
     hidden = weights.matrix.shape[1]
     init = list(map(pad, data.init))
-    inputs = _Inputs(init, units.stored_streams(plan, data.streams), *units.stored_weights(plan, weights))
+    inputs = _Inputs(init, threads.stored_streams(plan, data.streams), *threads.stored_weights(plan, weights))
     ys = [jax.ShapeDtypeStruct(layer.sequence_shape(layer.hidden), t.dtype) for t in step.output_types.ys]
     residuals = [
         jax.ShapeDtypeStruct(layer.sequence_shape(n * layer.hidden), dtype) for dtype, n in step.residual_types
@@ -73,7 +73,7 @@ def forward(
     results = launch_forward(plan, functools.partial(_kernel, step.forward(saves=saves), hidden), inputs, types)
     outputs = [jnp.zeros(t.shape, t.dtype) if y is None else y for y, t in zip(results.ys, ys, strict=True)]
     sequences = [*(y[..., :hidden] for y in outputs), *results.residuals]
-    return [*(state[..., :hidden] for state in results.states), *(units.as_stored(plan, x) for x in sequences)]
+    return [*(state[..., :hidden] for state in results.states), *(threads.as_stored(plan, x) for x in sequences)]
 
 
 def _kernel(
@@ -117,6 +117,9 @@ def _kernel(
     def step(number: Int, _resets: Resets, carry: _Carry) -> _Carry:
         values = own_units.evaluate(carry.inputs, [*cell.outputs.states, *(n for _, own in written for n in own)])
 
+        if hidden < plan.layer.hidden:  # The residuals keep the unit of padding, where `jax.debug_nans` would find NaN.
+            values |= {n: own_units.real(values[n]) for own in cell.residuals for n in own}
+
         def write() -> None:
             for stream, numbers in written:
                 stream.write(number, stacked(values, numbers), owner.exists)
@@ -139,7 +142,7 @@ class _Reader:
         of_operand = set(cell.program.needed_for([cell.outputs.operand]))
         self._streams = [
             dataclasses.replace(
-                units.stream_of(owner, array, own, is_shared), lead=0 if of_operand.isdisjoint(own) else 1
+                threads.stream_of(owner, array, own, is_shared), lead=0 if of_operand.isdisjoint(own) else 1
             )
             for array, own, is_shared in zip(arrays, self._numbers, owner.plan.layer.cell.is_shared, strict=True)
         ]

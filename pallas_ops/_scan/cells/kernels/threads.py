@@ -95,4 +95,4 @@ class Units:
         if self._hidden == owner.plan.padded_hidden:
             return values
         exists = Registers(owner.unit + unit < self._hidden for unit in range(THREAD_UNITS))
-        return values.map(lambda value, flag: select(flag, value), exists)
+        return values.map(lambda value, flag: select(flag, value, value.dtype.type(0)), exists)
