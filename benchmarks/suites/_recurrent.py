@@ -84,7 +84,7 @@ def scan(
         state = state if reset is None else jax.tree.map(lambda s: jnp.where(reset[:, None], 0, s), state)
         return cell(state, gates, lambda h: jnp.dot(h, recurrent_kernel, precision=precision) + recurrent_bias[None])
 
-    gates = jnp.dot(x, kernel, precision=precision) + bias[None, None]
+    gates = (jnp.dot(x, kernel, precision=precision) + bias[None, None]).astype(x.dtype)
     return loop(step, start, (gates, resets), unroll=unroll, reverse=reverse)
 
 

@@ -130,8 +130,12 @@ class WrittenOut(Contest):
     def entries(self) -> list[Entry]:
         inputs = Inputs(*self.sizes.arguments(self.variant, self.dtype))
         built_in = Entry("the built-in op", with_gradients(_recurrent.ours), inputs, self.sizes.copies())
-        layer = with_gradients(partial(_recurrent.scan, loop=pallas_ops.scan))
-        return [Entry(OURS, layer, inputs, built_in.copies, expected=[built_in]), built_in]
+
+        def layer(x: jax.Array, kernel: jax.Array, matrix: jax.Array, bias: jax.Array, *rest: PyTree) -> PyTree:
+            """XLA would sum the gradient of a 16-bit bias in 16 bits, before the loop, and miss the bound."""
+            return _recurrent.scan(x, kernel, matrix, bias.astype(jnp.float32), *rest, loop=pallas_ops.scan)
+
+        return [Entry(OURS, with_gradients(layer), inputs, built_in.copies, expected=[built_in]), built_in]
 
 
 @dataclasses.dataclass(frozen=True)

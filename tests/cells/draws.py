@@ -133,6 +133,7 @@ def draw(rng, large):
             **{f"products: {name}": recipe.products == name for name in _PRODUCTS},
             **{f"a mask that {name}": recipe.mask == name for name in _MASKS if name},
         },
+        may_magnify=True,
     )
 
 

@@ -5,6 +5,7 @@ An op joins `OPS` with a module that has `draw(rng, large) -> Case` and `branche
 
 import dataclasses
 import functools
+import operator
 import types
 
 import jax
@@ -21,7 +22,7 @@ from tests.conv import draws as conv
 from tests.pool import draws as pool
 from tests.rnn import draws as rnn
 from tests.scan import draws as scan
-from tests.support.accuracy import assert_close
+from tests.support.accuracy import assert_close, relative_error
 
 
 def _recurrent(cell):
@@ -85,11 +86,23 @@ class Draw:
         return {f"{self.op}: {name}": int(bool(taken)) for name, taken in found.items()}
 
     def check(self):
+        """Says whether some result needed the allowance of `Case.may_magnify`."""
+        case = self._drawn[0]
         function, args, expected = self._program
         with self._options():
             got = jax.jit(function)(*args)
-        for (path, a), b in zip(jax.tree.leaves_with_path(got), jax.tree.leaves(expected()), strict=True):
-            assert_close({jax.tree_util.keystr(path): a}, [b], self._drawn[0].bound(a.dtype))
+        want = jax.tree.leaves(expected())
+        bounds = [case.bound(a.dtype) for a in jax.tree.leaves(got)]
+        is_magnified = case.may_magnify and any(
+            map(operator.gt, map(relative_error, jax.tree.leaves(got), want), bounds)
+        )
+        if is_magnified:
+            with pallas_ops.options(implementation="xla"):
+                errors = map(relative_error, jax.tree.leaves(jax.jit(function)(*args)), want)
+            bounds = [max(bound, 4 * error) for bound, error in zip(bounds, errors, strict=True)]
+        for (path, a), b, bound in zip(jax.tree.leaves_with_path(got), want, bounds, strict=True):
+            assert_close({jax.tree_util.keystr(path): a}, [b], bound)
+        return is_magnified
 
 
 def aimed(op, seeds, counts, **settings):

@@ -22,6 +22,7 @@ class Case:
     expected: Callable  # (*arrays) -> results, (the gradients of data, of weights), in float64
     bound: Callable  # of a result's dtype
     branches: dict[str, bool] = dataclasses.field(default_factory=dict)  # that no plan shows
+    may_magnify: bool = False  # A user's step may magnify rounding, so 4 times the error of "xla" passes too.
 
 
 def pick(rng, *choices):

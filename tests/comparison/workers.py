@@ -23,12 +23,14 @@ def _work(worker, args, messages):
         try:
             draw = aimed(op, candidates, counts, **settings)
             messages.put((worker, "started", (op, [draw.seed])))
-            draw.check()
+            is_magnified = draw.check()
         except Exception as error:
             messages.put((worker, "failed", f"{type(error).__name__}: {str(error)[:500]}"))
         else:
             counts.update(draw.branches)
-            messages.put((worker, "passed", draw.branches))
+            messages.put(
+                (worker, "passed", draw.branches | ({f"{op}: judged by XLA's error": 1} if is_magnified else {}))
+            )
         jax.clear_caches()
 
 

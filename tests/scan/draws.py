@@ -72,7 +72,9 @@ def case(loop):
         return results, pull_back(cotangents)
 
     expected = functools.partial(oracle.in_float64, passes)
-    return Case(str(loop), functools.partial(loop.function, ours), loop.arrays, expected, oracle.bound)
+    return Case(
+        str(loop), functools.partial(loop.function, ours), loop.arrays, expected, oracle.bound, may_magnify=True
+    )
 
 
 def draw(rng, large, kind):
