@@ -122,6 +122,21 @@ def test_a_product_less_its_maximum_is_exactly_zero():
     np.testing.assert_allclose(scan(step, far[0], far)[0], far[0], 1e-5)
 
 
+def test_a_16_bit_parameter_outside_the_loop_sums_its_gradient_in_float32():
+    def outputs(scan, scale, bias, xs):
+        def step(h, x):
+            h = h / 2 + jnp.sort(x * scale + jnp.broadcast_to(bias, x.shape))
+            return h, h
+
+        return scan(step, jnp.zeros_like(xs[0]), xs)[1]
+
+    check(
+        outputs,
+        *(normal(shape, "bfloat16", seed) for seed, shape in enumerate([(), (1,), (40, 500, 1)])),
+        within=BOUNDS["bfloat16"],
+    )
+
+
 def test_a_16_bit_carry_is_float32_between_steps():
     ones = jnp.ones((1000, 2), jnp.bfloat16)
     assert linear(scan, ones, ones, ones[0] * 0)[0].tolist() == [1000, 1000]

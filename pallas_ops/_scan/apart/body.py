@@ -105,6 +105,13 @@ class Flattener:
         xs = inputs[consts + carries :]
         return Body([*inputs[:consts], *self.captured], carry, xs, self.equations, results[:carries], results[carries:])
 
+    def add_in_place_of(
+        self, equation: JaxprEqn, function: Callable[..., jax.Array], arguments: Sequence[Atom]
+    ) -> None:
+        """Adds the equations of a function whose last one gives the same result as `equation`."""
+        self.inline(jax.make_jaxpr(function)(*map(type_of, arguments)), arguments)
+        self.equations[-1] = self.equations[-1].replace(outvars=equation.outvars)
+
     def inline(self, jaxpr: core.Jaxpr, arguments: Sequence[Atom], call: JaxprEqn | None = None) -> list[Atom]:
         renamed: dict[Var, Atom] = dict(zip(jaxpr.invars, arguments, strict=True))
         for variable, value in zip(jaxpr.constvars, jaxpr.consts, strict=True):

@@ -66,7 +66,5 @@ def _add_pieces(flattener: Flattener, body: Body, product: JaxprEqn, changing: s
             terms.append(lax.dot_general_p.bind(*(operands[::-1] if side else operands), **product.params))
         return functools.reduce(operator.add, terms)
 
-    arguments = [matrix, *join.invars]
-    flattener.inline(jax.make_jaxpr(in_pieces)(*(type_of(atom) for atom in arguments)), arguments)
-    flattener.equations[-1] = flattener.equations[-1].replace(outvars=product.outvars)
+    flattener.add_in_place_of(product, in_pieces, [matrix, *join.invars])
     return True

@@ -12,6 +12,7 @@ from pallas_ops._core.steps.translate import Atom, type_of
 from pallas_ops._core.trees import Arrays
 from pallas_ops._scan.apart.body import function_of, is_fused, variables
 from pallas_ops._scan.apart.split import Counter, Delay, Loop, Split
+from pallas_ops._scan.apart.widening import widened
 
 type RunLoop = Callable[[Loop, Arrays, Arrays, Arrays], tuple[Arrays, Arrays]]  # consts, init, xs -> carry, ys
 
@@ -74,7 +75,7 @@ class Run:
         # What is not elementwise is kept, so that no later stage does it again.
         costly = (result for equation in equations if not is_fused(equation) for result in equation.outvars)
         missing = variables([*missing, *costly])
-        function = function_of(inputs, equations, missing)
+        function = function_of(inputs, widened(equations, fixed), missing)
         if not is_fixed:
             self._compute([variable for variable in inputs if variable in fixed])
             axes = [None if variable in fixed else 0 for variable in inputs]
