@@ -82,12 +82,15 @@ def causal(x: tuple[int, ...], taps: int, dtype: str) -> Case:
 
 def selective_scan(x: tuple[int, int, int], states: int, dtype: str) -> Case:
     def layer(x: jax.Array, b: jax.Array, a: jax.Array) -> jax.Array:
+        wide = jnp.promote_types(x.dtype, jnp.float32)
+        rates = a[None].astype(wide)
+
         def step(h: jax.Array, inputs: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            x, b = (each.astype(h.dtype) for each in inputs)
-            h = jax.nn.sigmoid(x[..., None] + a[None]) * h + x[..., None] * b[:, None]
+            x, b = (each.astype(wide) for each in inputs)
+            h = jax.nn.sigmoid(x[..., None] + rates) * h + x[..., None] * b[:, None]
             return h, h.mean(-1).astype(a.dtype)
 
-        start = jnp.zeros((*x.shape[1:], states), jnp.promote_types(x.dtype, jnp.float32))
+        start = jnp.zeros((*x.shape[1:], states), wide)
         return pallas_ops.scan(step, start, (x, b))[1]
 
     shapes = [x, (*x[:2], states), (x[2], states)]

@@ -93,6 +93,7 @@ def test_rows_that_have_no_pytorch_peer_are_recorded_without_it(command):
     assert command("--op", "gru_sweep", "--no-torch", "--output", "out") == command("--merge", "out") == 0
 
 
+@pytest.mark.slow
 def test_choosing_cases_imports_no_other_framework():
     script = (
         "import sys; from benchmarks.__main__ import results; results.tables(); "

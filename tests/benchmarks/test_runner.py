@@ -57,6 +57,7 @@ class Logged(Case):
         return Prepared(lambda: work("measure"), lambda: work("warm up"))
 
 
+@pytest.mark.slow
 def test_each_case_is_measured_alone_with_the_cards_plans_and_can_have_its_own_process():
     cases = [Logged(name, "float32", alone=True) for name in "ab"]
     rows = runner.run(cases, lambda *_: None, jobs=1, with_torch=True, card="A100")
@@ -68,6 +69,7 @@ def test_each_case_is_measured_alone_with_the_cards_plans_and_can_have_its_own_p
     assert times == sorted(times) and rows[0].figures["process"] != rows[1].figures["process"]
 
 
+@pytest.mark.slow
 def test_a_row_is_kept_at_once_if_all_its_sides_pass_and_an_interrupt_loses_none():
     kept = []
 

@@ -7,8 +7,17 @@ from tests.comparison import OPS, Draw
 from tests.support.interpreter.instructions import INSTRUCTIONS
 
 
-@pytest.mark.parametrize("op", OPS)
-@pytest.mark.parametrize(("seed", "card"), list(enumerate(CARDS)))
+def draws():
+    """`make test` has each op on one card. The plans of a loop over lanes hardly depend on the card."""
+    for number, op in enumerate(OPS):
+        for seed, card in enumerate(CARDS):
+            if seed == number % len(CARDS):
+                yield op, seed, card
+            elif op not in ("lanes", "rows", "associative") or card == "L4":
+                yield pytest.param(op, seed, card, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("op", "seed", "card"), list(draws()))
 def test_a_small_draw(op, seed, card):
     Draw(op, seed, card=card).check()
 

@@ -45,6 +45,7 @@ def test_transform(transform, implementation):
 
 @both_paths
 @each_family
+@pytest.mark.slow
 def test_mapped_weights(layer, implementation):
     arrays = [normal((2, *shape), seed=seed) for seed, shape in enumerate(layer.shapes)]
     want = jax.tree.map(lambda *parts: np.stack(parts), *map(layer.expected, *arrays))

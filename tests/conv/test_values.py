@@ -61,6 +61,7 @@ def test_each_family_in_each_dtype(family, dtype):
 @each_family
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("scale", [1e-12, 1e8])
+@pytest.mark.slow
 def test_scaled_cotangents(layer, dtype, scale):
     *arrays, cotangent = layer.arrays(dtype)
     arrays.append((cotangent.astype(np.float32) * scale).astype(cotangent.dtype))
@@ -100,6 +101,7 @@ def test_mixed_dtypes_are_promoted(implementation):
         LAYERS["width 12, padded"],
     ],
 )
+@pytest.mark.slow
 def test_non_finite_values_stay_in_their_window_and_group(layer, dtype, poison):
     x, kernel, bias, cotangent = layer.arrays(dtype)
     x[0, 2, 2, 1] = cotangent[0, 2, 3, 2] = poison

@@ -52,6 +52,7 @@ def check(name, transform, on, spec, *, x=X, path="mosaic", enter=True, implemen
 
 @each_layer
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.slow
 def test_layouts(name, layout):
     types, spec = LAYOUTS[layout]
     check(name, gradients, mesh(types), spec)
@@ -59,6 +60,7 @@ def test_layouts(name, layout):
 
 @each_layer
 @pytest.mark.parametrize("implementation", [None, "mosaic"])
+@pytest.mark.slow
 def test_in_shardings_alone(name, implementation):
     check(name, gradients, mesh(), P("a"), enter=False, implementation=implementation)
 
@@ -79,6 +81,7 @@ def test_transforms(name, wrap):
 
 
 @pytest.mark.parametrize("name", ["gru", "depthwise", "causal", "pool"])
+@pytest.mark.slow
 def test_the_padding_of_an_uneven_batch_reaches_no_gradient(name):
     """XLA pads the shards with the rows that the slice drops, and those are NaN."""
     x = np.concatenate([X, X[:1], np.full_like(X[:3], np.nan)])

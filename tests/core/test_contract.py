@@ -89,6 +89,7 @@ def test_transform(name, transform):
 
 
 @pytest.mark.parametrize("name", KERNEL_OPS)
+@pytest.mark.slow
 def test_pmap_keeps_the_kernels(name):
     (op, weight), x = OPS[name], np.stack([X, DX])
     want = jax.jit(jax.vmap(gradients(functools.partial(op, implementation="xla")), (0, None)))(x, weight)
@@ -101,6 +102,7 @@ def test_pmap_keeps_the_kernels(name):
 
 @pytest.mark.parametrize("device", [interpreter.as_gpu, interpreter.uninstalled], ids=["GPU", "CPU"])
 @pytest.mark.parametrize("name", KERNEL_OPS)
+@pytest.mark.slow
 def test_jaxs_debugging_checks_find_nothing(name, device):
     op, weight = OPS[name]
 
@@ -122,6 +124,7 @@ def exported(function, shape, **options):
 
 @every_op
 @pytest.mark.parametrize(("shape", "wrap"), [("n, 4, 4, 4", lambda f: f), ("n, 4, 4, 4, 4", jax.vmap)])
+@pytest.mark.slow
 def test_export_with_a_symbolic_batch(name, shape, wrap):
     op, weight = OPS[name]
     x = X if wrap is not jax.vmap else np.stack([X, DX])

@@ -119,6 +119,7 @@ def test_vmap_inside_a_partly_manual_shard_map(name, implementation):
 
 
 @pytest.mark.parametrize("name", ["gru", "depthwise"])
+@pytest.mark.slow
 def test_reduced_weights(name, implementation):
     def on_mesh(function):
         return lambda x, weight: function(x, jax.reshard(weight, P(reduced={"a"})))
@@ -143,6 +144,7 @@ def test_pooling_a_reduced_array(implementation):
         pytest.param(X, (P(None, "a", None, "b"), P()), id="rows and channels"),
     ],
 )
+@pytest.mark.slow
 def test_conv2d_takes_any_explicit_sharding(name, x, specs, implementation):
     check(name, implementation, gradients, mesh(), specs, x=x)
 

@@ -96,6 +96,7 @@ def test_the_cache_hits_only_for_the_same_kernel(tmp_path):
     assert hits(1) == [0]
 
 
+@pytest.mark.slow
 def test_two_processes_lower_one_program_and_train_together():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

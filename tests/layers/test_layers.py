@@ -266,6 +266,7 @@ def test_dropout_rates_at_the_edge(library):
 
 
 @every_library
+@pytest.mark.slow
 def test_dropout_under_explicit_axes(library):
     run = jax.jit(functools.partial(with_dropout, library, 0.5))
     want = run(X)
@@ -339,6 +340,7 @@ def test_a_new_equinox_lstm_has_the_range_of_its_cell():
     assert 0.9 < np.abs(layer.forward[0]["kernel"]).max() * HIDDEN**0.5 <= 1
 
 
+@pytest.mark.slow
 def test_the_libraries_are_imported_only_when_used():
     script = """
 import sys, pallas_ops

@@ -33,6 +33,7 @@ def test_any_window_size(spatial, size, channels, implementation):
 @pytest.mark.parametrize(
     ("spatial", "size"), [((10007, 1), (5003, 1)), ((1, 70001), (1, 40000)), ((2, 70001), (1, 40000))]
 )
+@pytest.mark.slow
 def test_long_axes_have_exact_windows(spatial, size, implementation):
     """float32 bounds are wrong for 10007 to 5003, and int32 products overflow for 70001 to 40000."""
     x, cotangent = normal((*spatial, 1)), normal((*size, 1), seed=1)

@@ -45,6 +45,7 @@ def training(masked=False, **options):
         (33, 1024, "float32", 3),
     ],
 )
+@pytest.mark.slow
 def test_each_pass_is_one_launch_and_only_a_narrow_layer_adds_one_for_its_weights(batch, hidden, dtype, launches):
     """float32 adds another, for states that do not fit the fixed scale."""
     lowered = offline.lower(training(masked=True), *types((batch, 100), hidden, dtype))

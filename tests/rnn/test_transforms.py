@@ -69,6 +69,7 @@ def layer(implementation):
         pytest.param(hessian_product, ARGS, None, id="jvp of grad"),
     ],
 )
+@pytest.mark.slow
 def test_transform(transform, weights, launches):
     interpreter.launches.clear()
     got, want = (jax.jit(transform(layer(path)))(DATA, weights) for path in ("mosaic", "xla"))
@@ -88,6 +89,7 @@ def test_eager_gradients():
         pytest.param("Auto", lambda f: grad(per_shard(f)), tuple(DATA), id="shard_map"),
     ],
 )
+@pytest.mark.slow
 def test_four_devices(implementation, axis_type, transform, sharded):
     mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType[axis_type],), devices=jax.devices("cpu"))
     want = jax.jit(grad(layer("xla")))(DATA, ARGS)

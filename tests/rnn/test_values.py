@@ -54,6 +54,7 @@ def test_every_option_at_once(cell, dtype, implementation):
     ("cell", "hidden", "dtype"),
     [("lstm", 200, "bfloat16"), ("gru", 257, "float32"), ("gru", 640, "float16"), ("lstm", 1024, "float32")],
 )
+@pytest.mark.slow
 def test_wide_layers(cell, hidden, dtype):
     oracle.check(oracle.problem(3, 2, hidden, dtype, features=None, lengths=[2, 1, 2], cell=cell))
 
@@ -91,6 +92,7 @@ def test_the_interpreter_sees_a_stale_message(monkeypatch):
     ],
 )
 @oracle.each_cell
+@pytest.mark.slow
 def test_plans_of_large_batches(monkeypatch, cell, hidden, dtype, changes):
     usual = plan.make_plan
     monkeypatch.setattr(plan, "make_plan", lambda *args, **kw: dataclasses.replace(usual(*args, **kw), **changes))
@@ -106,6 +108,7 @@ def test_plans_of_large_batches(monkeypatch, cell, hidden, dtype, changes):
         ("lstm", 8, 5, "float32"),
     ],
 )
+@pytest.mark.slow
 def test_the_weight_gradients_kernel(monkeypatch, cell, hidden, features, dtype):
     monkeypatch.setattr(weight_plan, "_LEAST_POSITIONS", 0)
     monkeypatch.setattr(weight_plan, "_LEAST_ITERATIONS", 1)
@@ -255,6 +258,7 @@ def test_a_cell_state_of_a_thousand(dtype, implementation):
 
 @oracle.each_cell
 @pytest.mark.parametrize("implementation", ["mosaic", "xla"])
+@pytest.mark.slow
 def test_both_directions_share_their_launches(cell, implementation):
     cases = [oracle.problem(3, 5, 6, lengths=True, resets=True, seed=seed, cell=cell) for seed in range(2)]
     every, x = [case[0] for case in cases], cases[0][0]["x"]

@@ -72,7 +72,7 @@ def _stands_in(ctx, request):
 @contextlib.contextmanager
 def as_gpu(card="H100"):
     """A CPU that is this card to `implementation=None` too."""
-    with _serves(("mosaic", None)), pallas_ops.options(card=card):
+    with _serves(("mosaic", None)), pallas_ops.options(card=card), jax.default_device(jax.devices("cpu")[0]):
         yield
 
 
