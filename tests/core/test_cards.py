@@ -209,6 +209,7 @@ def spills(card):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.slow
 @pytest.mark.lowering
 @pytest.mark.parametrize("card", [name for name, card in CARDS.items() if card is not H100])
 def test_the_kernels_compile_with_no_more_spills_than_on_an_h100(card):
