@@ -30,7 +30,8 @@ def command(monkeypatch, tmp_path):
         for number, case in enumerate(cases):
             if number == run.rows_left:
                 raise SystemExit("killed")
-            (row,) = (own[case.row().name] for own in RECORDED.values() if case.row().name in own)
+            (suite,) = {table.suite for table in results.tables() if type(case) in map(type, table.cases)}
+            row = RECORDED[suite][case.row().name]
             rows.append(dataclasses.replace(row, run=row.run | {"card": "another card"}))
             keep(number, rows[-1])
         return rows

@@ -49,6 +49,7 @@ def test_layer(name, implementation):
     layer.check(implementation, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_each_family_in_each_dtype(family, dtype):
@@ -139,6 +140,7 @@ def test_any_depthwise_layer(layer, dtype):
     layer.check("mosaic", dtype)
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(layers([(4, 4), (8, 8), (16, 8), (2, 4), (4, 12), (9, 6)], [4, 8], 3), st.sampled_from(DTYPES))
 def test_any_tensor_core_layer(layer, dtype):

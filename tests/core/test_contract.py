@@ -74,6 +74,7 @@ def on_the_cpu():
         yield
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "transform"),
     [(name, each) for name in KERNEL_OPS for each in [*TRANSFORMS, *(OF_LINEAR_OPS if name in LINEAR else ())]],

@@ -25,6 +25,6 @@ def failures(first, stop):
     return found
 
 
-@pytest.mark.parametrize(("first", "stop"), [(0, 12), pytest.param(12, 60, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("first", "stop"), [(0, 6), pytest.param(6, 60, marks=pytest.mark.slow)])
 def test_random_meshes(first, stop):
     assert not (found := failures(first, stop)), "\n".join(found)

@@ -41,6 +41,7 @@ def test_the_xla_path_as_a_gpu_runs_it_in_16_bits(cell, dtype, monkeypatch):
     assert_close(jax.jit(curvature)(case[0]), jax.jit(curvature)(wide), BOUNDS[dtype])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("implementation", ["mosaic", "xla"])
 @oracle.each_cell
@@ -59,6 +60,7 @@ def test_wide_layers(cell, hidden, dtype):
     oracle.check(oracle.problem(3, 2, hidden, dtype, features=None, lengths=[2, 1, 2], cell=cell))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cell", "dtype", "shape"),
     [
