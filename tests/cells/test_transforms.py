@@ -128,6 +128,21 @@ def test_what_is_no_cell_stays_with_lax_and_says_why(update, reason):
         assert_same_bits(*(jax.jit(run)(*cell.arguments) for run in (cell.ours(None), cell.scanned(lax.scan))))
 
 
+def test_an_output_with_another_sequence_s_state_stays_with_lax():
+    """No new state reads that half of it."""
+    draw = Draw(hidden=200)
+
+    def step(u, state, x):
+        c, h = jnp.split(state, 2, -1)
+        output = 2 * jnp.concatenate([h, jnp.broadcast_to(h[:1], h.shape)], -1)
+        h = jnp.tanh(x + c + output[:, : draw.hidden] @ u)
+        return jnp.concatenate([c / 2 + h, h], -1), output
+
+    cell = Cell(step, draw.matrix(), np.concatenate([draw.state(), draw.state()], -1), draw.stream())
+    (row,) = rows(cell.ours(None), *cell.arguments)
+    assert row.path == "xla" and "from one unit or sequence to another" in row.reason
+
+
 @pytest.mark.parametrize(("hidden", "path"), [(1024, "mosaic"), (1026, "xla")])
 def test_the_widest_cell(hidden, path):
     cell = CELLS["slstm"](Draw(hidden=hidden, dtype="bfloat16"))

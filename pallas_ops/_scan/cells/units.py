@@ -6,7 +6,7 @@ index, and a product ends the search as an input does. Each state that it meets 
 
 import dataclasses
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -133,6 +133,15 @@ class _Search:
         self._follow_operand(self.first, side, tuple(Position(by_axis.get(other)) for other in range(len(shape))))
 
     def unit(self) -> Unit:
+        carry = self._carry()
+        ys = self._ys()
+        self._check_states(carry)
+        self._check_rules()
+        assert self.operand is not None
+        wholes = [carry[old] for old in self.loop.carry]
+        return Unit(list(self.scalars), self.sizes, self.operand, self.dtype, wholes, ys)
+
+    def _carry(self) -> dict[Var, Whole]:
         loop = self.loop
         new_carry = dict(zip(loop.carry, loop.new_carry, strict=True))
         carry: dict[Var, Whole] = {}
@@ -140,24 +149,26 @@ class _Search:
             carry |= {old: self._whole(new_carry[old], self.an_index[old]) for old in waiting}
         if len(carry) < len(loop.carry):
             raise Unsupported("a state that does not reach the product")
+        return carry
+
+    def _ys(self) -> list[Whole]:
+        loop = self.loop
+        # An output that feeds no carry lies as the arrays that it is computed from.
+        for equation in filter(is_elementwise, loop.equations):
+            for result in equation.outvars:
+                for x in variables(equation.invars):
+                    if x in self.an_index and type_of(x).shape == type_of(result).shape:
+                        self.an_index.setdefault(result, self.an_index[x])
+        if not all(y in self.an_index for y in variables(loop.ys)):
+            raise Unsupported("an output that is rearranged in the loop")
+        return [self._whole(y, self.an_index[y]) for y in variables(loop.ys)]
+
+    def _check_states(self, carry: Mapping[Var, Whole]) -> None:
+        """A thread has only its own unit's states, for the outputs as for the next states."""
         states = {Element(old, index) for old, whole in carry.items() for index in whole.parts.flat}
         for scalar in self.scalars:
             if isinstance(scalar, Element) and scalar.array in carry and scalar not in states:
                 raise Unsupported("a step that moves a state from one unit or sequence to another")
-
-        # An output that feeds no carry lies as the arrays that it is computed from.
-        for equation in filter(is_elementwise, loop.equations):
-            for result in equation.outvars:
-                for x in equation.invars:
-                    if isinstance(x, Var) and x in self.an_index and type_of(x).shape == type_of(result).shape:
-                        self.an_index.setdefault(result, self.an_index[x])
-        if not all(y in self.an_index for y in variables(loop.ys)):
-            raise Unsupported("an output that is rearranged in the loop")
-        ys = [self._whole(y, self.an_index[y]) for y in variables(loop.ys)]
-        self._check_rules()
-        assert self.operand is not None
-        wholes = [carry[old] for old in loop.carry]
-        return Unit(list(self.scalars), self.sizes, self.operand, self.dtype, wholes, ys)
 
     def _check_rules(self) -> None:
         """A `custom_vjp` may give a gradient where its cotangent is zero, so no element of it may be left out."""
