@@ -56,9 +56,14 @@ def states(cell: Cell, carry: Carry) -> tuple[jax.Array, ...]:
     if cell.states == 1:
         return (checks.float_array("initial_carry", carry),)
     if not isinstance(carry, tuple | list) or len(carry) != cell.states:
-        given = f"an array of shape {carry.shape}" if hasattr(carry, "shape") else f"a {type(carry).__name__}"
-        raise ValueError(f"initial_carry must be the pair (c, h), but got {given}.")
+        raise ValueError(f"initial_carry must be the pair (c, h), but got {_described(carry)}.")
     return tuple(checks.float_array("initial_carry", state) for state in carry)
+
+
+def _described(carry: Carry) -> str:
+    if isinstance(carry, tuple | list):
+        return f"a {type(carry).__name__} of length {len(carry)}"
+    return f"an array of shape {carry.shape}" if hasattr(carry, "shape") else f"a {type(carry).__name__}"
 
 
 def _torch_hint(cell: Cell) -> str:

@@ -48,6 +48,7 @@ def test_bad_input(implementation, change, error, words):
     ("change", "words"),
     [
         ({"initial_carry": np.ones((5, 6), "f")}, r"the pair \(c, h\), but got an array of shape \(5, 6\)"),
+        ({"initial_carry": (np.ones((5, 6), "f"),) * 3}, "but got a tuple of length 3"),
         ({"initial_carry": (np.ones((5, 6), "f"), np.ones((5, 3), "f"))}, r"initial_carry.*\(5, 3\)"),
         ({"recurrent_kernel": ARGS["recurrent_kernel"]}, r"\[H, 4H\].*That is a GRU's"),
         ({"recurrent_kernel": np.ones((24, 6), "f")}, "lstm_from_torch"),
