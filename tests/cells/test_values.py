@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -51,6 +52,18 @@ def test_teams_of_several_blocks_in_16_bits(monkeypatch, name, dtype, shape):
 def test_a_relu_cell_with_states_of_any_size(monkeypatch, size, shape):
     monkeypatch.setattr(plan, "make_plan", functools.partial(plan.shaped, shape=shape))
     steps.check_relu_cell(Draw(batch=9, hidden=70), size)
+
+
+def test_a_joined_product_whose_matrix_is_handed_on_in_the_carry():
+    @jax.jit
+    def step(_, carry, x):
+        w, h = carry
+        h = jnp.tanh(jnp.concatenate([x, h], -1) @ w)
+        return (w, h), h
+
+    draw = Draw(hidden=70, dtype="float16")
+    init = draw.matrix(rows=steps.FEATURES + draw.hidden), draw.state()
+    steps.check_cell(steps.Cell(step, None, init, draw.features()), "float16")
 
 
 def test_steps_that_differ_in_the_last_digits_of_a_constant_do_not_share_kernels():

@@ -53,6 +53,23 @@ class Body:
                 waiting += variables(self.equations[number].invars)
         return sorted(found)
 
+    def following_from(self, sources: Iterable[Var]) -> set[Var]:
+        """`sources`, and every variable that is computed from one of them."""
+        found = set(sources)
+        for equation in self.equations:
+            if not found.isdisjoint(variables(equation.invars)):
+                found.update(equation.outvars)
+        return found
+
+    @functools.cached_property
+    def fixed(self) -> set[Var]:
+        """The variables that are the same in every step. A carry that the step hands on untouched is one."""
+        changing = [old for old, new in zip(self.carry, self.new_carry, strict=True) if new is not old]
+        return {*self.consts, *self.carry, *self.makers} - self.following_from([*changing, *self.xs])
+
+    def is_fixed(self, *atoms: Atom) -> bool:
+        return self.fixed.issuperset(variables(atoms))
+
     @functools.cached_property
     def function(self) -> Callable[..., Arrays]:
         return function_of([*self.consts, *self.carry, *self.xs], self.equations, [*self.new_carry, *self.ys])

@@ -58,13 +58,8 @@ def _only_accumulates(loop: Body) -> bool:
             return any(size(atom) == 1 for atom in equation.invars)
         return equation.primitive.name in _SUMS
 
-    from_carry = set(loop.carry)
-    for equation in loop.equations:
-        if not from_carry.isdisjoint(variables(equation.invars)):
-            if not is_linear(equation):
-                return False
-            from_carry.update(equation.outvars)
-    return not loop.ys
+    from_carry = loop.following_from(loop.carry)
+    return not loop.ys and all(is_linear(equation) for equation in loop.equations if equation.outvars[0] in from_carry)
 
 
 def _multiply_adds(equation: JaxprEqn) -> int:

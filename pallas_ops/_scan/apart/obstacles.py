@@ -29,7 +29,7 @@ def obstacle(split: Split) -> str | None:
     for number in split.body.needed_for([*split.body.new_carry, *split.body.ys]):
         equation = split.body.equations[number]
         result = equation.outvars[0]
-        if (result in split.fixed or copies[result] > 1) and has_own_gradient(equation):
+        if (result in split.body.fixed or copies[result] > 1) and has_own_gradient(equation):
             return f"the rule of {where(equation)} has to run once in each step"
     return None
 
@@ -47,7 +47,7 @@ def failure(split: Split) -> str | None:
 
 def _trace_for_two_steps(split: Split, equation: JaxprEqn) -> None:
     inputs = variables(equation.invars)
-    axes = [None if x in split.fixed else 0 for x in inputs]
+    axes = [None if x in split.body.fixed else 0 for x in inputs]
     mapped = jax.vmap(function_of(inputs, [equation], equation.outvars), axes)
 
     def floats(*operands: jax.Array) -> Arrays:

@@ -7,7 +7,7 @@ that its `Judge` would rather do in the loop than pass through memory. A carry t
 
 import dataclasses
 import functools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from pallas_ops._scan.apart.body import Body, has_own_gradient, size, variables
 
 # Made of literals alone, their results cost a loop nothing, and tell it more than an operand would.
 _FILLS = "broadcast_in_dim", "convert_element_type", "concatenate", "reshape"
+_FILL_DTYPES = jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, bool  # Every kind of loop takes these.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,16 +48,14 @@ class Judge(Protocol):
         """Whether a loop should take on some work that comes before it in the step, or after it."""
 
 
-class Judges(Protocol):
-    def __call__(self, core: Body, /) -> Judge:
-        """The judge for a loop with this core. It raises `Unsupported` if no kernel can take that."""
+# Gives the judge for a loop with some core. It raises `Unsupported` if no kernel can take that.
+type JudgeOf = Callable[[Body], Judge]
 
 
 @dataclasses.dataclass(frozen=True)
 class Split:
     body: Body
     stages: Sequence[Stage]  # Each needs only those before it.
-    fixed: Collection[Var]  # the variables that are the same in every step
 
     @property
     def loops(self) -> list[Body]:
@@ -69,10 +68,10 @@ class Split:
         delayed = [body.new_carry[stage.carry] for stage in self.stages if isinstance(stage, Delay)]
         stored = {y for loop in self.loops for y in variables(loop.ys)}
         needed = body.needed_for([*body.ys, *delayed, *(x for loop in self.loops for x in loop.xs)], known=stored)
-        return [body.equations[number] for number in needed if body.equations[number].outvars[0] not in self.fixed]
+        return [body.equations[number] for number in needed if body.equations[number].outvars[0] not in body.fixed]
 
 
-def split(body: Body, judge_of: Judges) -> Split:
+def split(body: Body, judge_of: JudgeOf) -> Split:
     return _Splitter(body).split(judge_of)
 
 
@@ -90,43 +89,34 @@ class _Splitter:
     def __init__(self, body: Body) -> None:
         self.body = body
         self.live = body.needed_for([*body.new_carry, *body.ys])
-        self.changing = [
-            n for n, (old, new) in enumerate(zip(body.carry, body.new_carry, strict=True)) if new is not old
-        ]
+        changing = [number for number, old in enumerate(body.carry) if old not in body.fixed]
 
         # For each variable that changes from step to step, the carries that it is computed from within one step.
         self.sources: dict[Var, frozenset[int]] = {x: frozenset() for x in body.xs}
-        self.sources |= {body.carry[number]: frozenset([number]) for number in self.changing}
-        self.fixed = {*body.consts, *body.carry} - self.sources.keys()
-        self.fills: set[int] = set()
+        self.sources |= {body.carry[number]: frozenset([number]) for number in changing}
+        self.fills: set[int] = set()  # the equations that make an array of literals
         for number in self.live:
-            self._classify(number)
+            equation = body.equations[number]
+            if not body.is_fixed(*equation.invars):
+                self.sources |= dict.fromkeys(equation.outvars, self._sources_of(equation.invars))
+            elif self._is_fill(equation):
+                self.fills.add(number)
 
         # For each carry, those that it is computed from over any number of steps.
-        self.history = {number: self._sources_of([body.new_carry[number]]) for number in self.changing}
-        for middle in self.changing:
+        self.history = {number: self._sources_of([body.new_carry[number]]) for number in changing}
+        for middle in changing:
             for number, own in self.history.items():
                 if middle in own:
                     self.history[number] = own | self.history[middle]
 
         self.done = _Members()  # what earlier stages have
-        self.circles = [self._circle(number) for number in self.changing]
+        self.circles = [self._circle(number) for number in changing]
         self.circle_of = {number: circle for circle in self.circles for number in circle.equations}
 
-    def _classify(self, number: int) -> None:
-        equation = self.body.equations[number]
-        operands = variables(equation.invars)
-        if not self.fixed.issuperset(operands):
-            self.sources |= dict.fromkeys(equation.outvars, self._sources_of(operands))
-            return
-        self.fixed.update(equation.outvars)
-        is_narrow = type_of(equation.outvars[0]).dtype in (jnp.float32, jnp.bfloat16, jnp.float16, jnp.int32, bool)
-        if (
-            equation.primitive.name in _FILLS
-            and is_narrow
-            and all(self.body.makers.get(x) in self.fills for x in operands)
-        ):
-            self.fills.add(number)
+    def _is_fill(self, equation: JaxprEqn) -> bool:
+        if equation.primitive.name not in _FILLS or type_of(equation.outvars[0]).dtype not in _FILL_DTYPES:
+            return False
+        return all(self.body.makers.get(x) in self.fills for x in variables(equation.invars))
 
     def _sources_of(self, atoms: Iterable[Atom]) -> frozenset[int]:
         return frozenset().union(*(self.sources.get(variable, ()) for variable in variables(atoms)))
@@ -138,13 +128,13 @@ class _Splitter:
         core = [n for n in feeding if not carries.isdisjoint(self._sources_of(self.body.equations[n].invars))]
         return _Members(carries, frozenset(core))
 
-    def split(self, judge_of: Judges) -> Split:
-        def turn(circle: _Members) -> tuple[int, int]:
+    def split(self, judge_of: JudgeOf) -> Split:
+        def rank(circle: _Members) -> tuple[int, int]:
             """What a circle is computed from has a shorter history. Among equals, delays and counters come first."""
             return len(circle.carries | self.history[min(circle.carries)]), len(circle.equations)
 
         found: list[Delay | Counter | _Members] = []
-        for circle in sorted(self.circles, key=turn):
+        for circle in sorted(self.circles, key=rank):
             if circle.carries <= self.done.carries:
                 continue
             if stage := self._without_loop(circle):
@@ -155,7 +145,7 @@ class _Splitter:
                 loop = self._with_work_after(circle, judge)
                 found.append(self._with_work_before(loop, judge))  # which a later loop may take on too
                 self.done = self.done.plus(loop)
-        return Split(self.body, self._with_outputs(found), self.fixed)
+        return Split(self.body, self._with_outputs(found))
 
     def _without_loop(self, circle: _Members) -> Delay | Counter | None:
         if len(circle.carries) > 1:
@@ -168,7 +158,7 @@ class _Splitter:
         if others or equation.primitive.name != "add" or not jnp.issubdtype(type_of(old).dtype, jnp.integer):
             return None  # Floats round in every step, so they have to be added in turn.
         increments = [atom for atom in equation.invars if atom is not old]
-        is_counter = len(increments) == 1 and self.fixed.issuperset(variables(increments))
+        is_counter = len(increments) == 1 and self.body.is_fixed(*increments)
         return Counter(carry, increments[0]) if is_counter else None
 
     def _inside(self, loop: _Members) -> set[Var]:
@@ -193,8 +183,8 @@ class _Splitter:
             used = {*variables(new_carry), *variables(atom for equation in equations for atom in equation.invars)}
             ys = [result for equation in equations for result in equation.outvars if result not in used]
         inputs = self._inputs(loop)
-        consts = [variable for variable in inputs if variable in self.fixed]
-        xs = [variable for variable in inputs if variable not in self.fixed]
+        consts = [variable for variable in inputs if variable in body.fixed]
+        xs = [variable for variable in inputs if variable not in body.fixed]
         return Body(consts, [body.carry[number] for number in carries], xs, equations, new_carry, ys)
 
     def _offer(self, loop: _Members, joining: _Members, judge: Judge, *, is_before: bool) -> _Members:
@@ -222,7 +212,7 @@ class _Splitter:
     def _with_work_before(self, loop: _Members, judge: Judge) -> _Members:
         for number in reversed(self.live):
             results = self.body.equations[number].outvars
-            is_free = results[0] not in self.fixed and number not in self.done.equations
+            is_free = results[0] not in self.body.fixed and number not in self.done.equations
             is_read = is_free and not set(results).isdisjoint(self._inputs(loop))
             # Such work may also run elsewhere, which a gradient's own rule must not.
             if is_read and not has_own_gradient(self.body.equations[number]):

@@ -31,7 +31,7 @@ class Run:
     def __call__(self, consts: Arrays, init: Arrays, xs: Arrays) -> tuple[Arrays, Arrays]:
         body = self.split.body
         self.known.update(zip([*body.consts, *body.xs], [*consts, *xs], strict=True))
-        self.known.update((old, x) for old, x in zip(body.carry, init, strict=True) if old in self.split.fixed)
+        self.known.update((old, x) for old, x in zip(body.carry, init, strict=True) if old in body.fixed)
         carry = list(init)
         for stage in self.split.stages:
             if isinstance(stage, Loop):
@@ -63,7 +63,7 @@ class Run:
     def _compute(self, wanted: Sequence[Var]) -> None:
         """Adds some variables to `known`. Either they are all fixed, or none is."""
         body = self.split.body
-        fixed = self.split.fixed
+        fixed = body.fixed
         missing = [variable for variable in wanted if variable not in self.known]
         if not missing:
             return
@@ -88,7 +88,7 @@ class Run:
         return [self.known[x] if isinstance(x, Var) else jnp.asarray(x.val, type_of(x).dtype) for x in atoms]
 
     def _each_step(self, atoms: Sequence[Atom]) -> list[jax.Array]:
-        changing = [variable for variable in variables(atoms) if variable not in self.split.fixed]
+        changing = [variable for variable in variables(atoms) if variable not in self.split.body.fixed]
         self._compute(changing)
 
         def value(atom: Atom) -> jax.Array:

@@ -252,15 +252,14 @@ class _Derivative:
         outputs, gradients = jax.tree.unflatten(jax.tree.structure(results), flat.outvars)
         body = Body([], jax.tree.leaves(cotangents), jax.tree.leaves(inputs), flat.eqns, [], flat.outvars)
 
-        linear = set(body.carry)
+        linear = body.following_from(body.carry)
         needed = variables(jax.tree.leaves(gradients))
         known = []
         for equation in (flat.eqns[number] for number in body.needed_for(needed)):
-            if linear.isdisjoint(variables(equation.invars)):
-                known.append(equation)
-            else:
-                linear.update(equation.outvars)
+            if equation.outvars[0] in linear:
                 needed += variables(equation.invars)
+            else:
+                known.append(equation)
         streams = [x for own, flag in zip(inputs.streams, is_shared, strict=True) if not flag for x in own]
         passing = [*inputs.states, *inputs.products]
         needed = [x for x in needed if x not in linear]
