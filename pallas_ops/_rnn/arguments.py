@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from pallas_ops._core import checks, masks
 from pallas_ops._core.precision import widened
-from pallas_ops._rnn.arrays import Sequences, Weights
+from pallas_ops._rnn.arrays import Sequences, Weights, carry_dtypes
 from pallas_ops._rnn.cell import Cell
 
 type Carry = ArrayLike | Sequence[ArrayLike]  # a GRU's `h`, or an LSTM's `(c, h)`
@@ -35,20 +35,19 @@ def checked(cell: Cell, given: UserSequences, given_weights: Weights[ArrayLike],
     weights = _checked_weights(cell, given_weights)
     data = _checked_sequences(cell, given, weights, time_major)
     dtype = jnp.result_type(data.x, *jax.tree.leaves(weights))
-    carry_dtypes = [state.dtype for state in data.initial_carry] if data.initial_carry else [dtype] * cell.states
+    data = data._replace(x=data.x.astype(dtype))
 
     def readable[Tree](arrays: Tree) -> Tree:
         """The kernels widen any dtype of theirs as they load it, which saves a launch."""
         return jax.tree.map(lambda x: x.astype(widened(dtype)) if checks.dtype_limit(x.dtype) else x, arrays)
 
-    data = data._replace(x=data.x.astype(dtype), initial_carry=readable(data.initial_carry))
     weights = Weights(
         kernel=None if weights.kernel is None else weights.kernel.astype(dtype),
         recurrent_kernel=weights.recurrent_kernel.astype(dtype),
         bias=readable(weights.bias),
         recurrent_bias=readable(weights.recurrent_bias),
     )
-    return Checked(data, weights, carry_dtypes)
+    return Checked(data._replace(initial_carry=readable(data.initial_carry)), weights, carry_dtypes(cell, data))
 
 
 def states(cell: Cell, carry: Carry) -> tuple[jax.Array, ...]:

@@ -21,6 +21,9 @@ type Addend = jax.Array | float  # Python's 0.0 stands for a term that is absent
 
 THREAD_UNITS = 2  # A thread owns this many neighbouring units, because a tensor-core product leaves it two rows.
 LOG2_E = math.log2(math.e)
+# A float32 of 2^e has the bits `(e + EXPONENT_BIAS) << MANTISSA_BITS`.
+MANTISSA_BITS = 23
+EXPONENT_BIAS = 127
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +114,11 @@ class Cell(Outline):
     """A cell that is written for the engine. Subclasses are frozen dataclasses with no fields."""
 
     saved: tuple[int, ...]  # how many of a step's slopes go in each residual array
+
+    @property
+    def residual_values(self) -> tuple[int, ...]:
+        """For each residual array, its values for each unit. The first has the `h` that a step started from."""
+        return 1, *self.saved
 
     def read_bytes(self, dtype: np.dtype, *, backward: bool) -> int:
         values = 1 + sum(self.saved) if backward else self.gates  # the output's gradient and the slopes, or the inputs

@@ -2,13 +2,14 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from pallas_ops._core.card import VECTOR_BYTES
 from pallas_ops._rnn.cell import THREAD_UNITS, Outline
 
-WIDE_LAYER = 512  # units
+WIDE_LAYER = 512  # units. Above that, a copy costs less than wasted columns in the product for the weights' gradient.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,6 +57,10 @@ class Layer[Kind: Outline]:
         if self.time_major:
             return self.groups, self.steps, self.batch, width
         return self.groups, self.batch, self.steps, width
+
+    def as_stored(self, array: jax.Array) -> jax.Array:
+        """From `[groups, batch, steps, ...]` to the order of `sequence_shape`. It is its own inverse."""
+        return jnp.swapaxes(array, 1, 2) if self.time_major else array
 
 
 def residual_vector(per_unit: int, dtype: np.dtype) -> int:

@@ -7,13 +7,21 @@ import numpy as np
 from jax import lax
 
 from pallas_ops._core.activations import sigmoid, tanh
-from pallas_ops._rnn.cell import Cell, StepGradients, StepResult, Terms, Values, folded, is_signed, unfolded
+from pallas_ops._rnn.cell import (
+    EXPONENT_BIAS,
+    MANTISSA_BITS,
+    Cell,
+    StepGradients,
+    StepResult,
+    Terms,
+    Values,
+    folded,
+    is_signed,
+    unfolded,
+)
 
 _I, _F, _G, _O = range(4)
 _LARGE = 2.0**15  # for a float16
-# A float32 of 2^e has the bits `(e + _BIAS) << _MANTISSA_BITS`.
-_MANTISSA_BITS = 23
-_BIAS = 127
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +87,7 @@ class _Float16Lstm(Lstm):
             c_by_i, c_by_f, *others, minus_h_by_c = result.slopes()
             is_large = jnp.abs(c_by_f) > _LARGE
             bits = lax.bitcast_convert_type(jnp.abs(c_by_f), jnp.int32)
-            exponent = ((bits >> _MANTISSA_BITS) - (_BIAS + 1)).astype(jnp.float32)
+            exponent = ((bits >> MANTISSA_BITS) - (EXPONENT_BIAS + 1)).astype(jnp.float32)
             mantissa = jnp.where(is_large, c_by_f * terms.exp2(-exponent), c_by_f)
             return c_by_i, mantissa, *others, jnp.where(is_large, -exponent, minus_h_by_c)
 
@@ -88,6 +96,6 @@ class _Float16Lstm(Lstm):
     def pull_back(self, slopes: Values, d_state: Values) -> StepGradients:
         c_by_i, mantissa, *others, last = slopes
         is_large = last < -2
-        power = lax.bitcast_convert_type((_BIAS - last.astype(jnp.int32)) << _MANTISSA_BITS, jnp.float32)
+        power = lax.bitcast_convert_type((EXPONENT_BIAS - last.astype(jnp.int32)) << MANTISSA_BITS, jnp.float32)
         c_by_f = jnp.where(is_large, mantissa * power, mantissa)
         return super().pull_back([c_by_i, c_by_f, *others, jnp.where(is_large, 0.0 * last, last)], d_state)

@@ -40,7 +40,7 @@ class Rnn(binding.SavingOp[Data, Weights, Plan, BackwardPlans]):
 
     def reference_saving(self, data: Data, weights: Weights) -> Arrays:
         cell = self.recurrence.cell
-        results = self.recurrence.run(data, weights, save=True)
+        results = self.recurrence.run(data, weights, saves=True)
         count = cell.states + 1  # the final states and the outputs
         return [*results[:count], *from_scan(cell, results[count:])]
 
@@ -83,7 +83,7 @@ class Rnn(binding.SavingOp[Data, Weights, Plan, BackwardPlans]):
         from pallas_ops._rnn.kernels.passes import Pass
 
         forward_pass = Pass(plan, data, weights, self.recurrence.precision)
-        return forward_pass.forward(save=True, clears_padding=self.clears_padding)
+        return forward_pass.forward(saves=True, clears_padding=self.clears_padding)
 
     def backward(
         self,

@@ -201,9 +201,9 @@ def _is_short_of_shared_memory(plan: Plan) -> bool:
 
 def _stages(layer: Layer, shape: Shape) -> int:
     """Loads are requested about a microsecond ahead, so the longer a step is, the fewer steps ahead that is."""
-    if shape.through_l2 or shape.tiles > 1 or layer.hidden > 512:
+    if shape.through_l2 or shape.tiles > 1 or layer.hidden > _SMALL_BLOCKS:
         return 2
-    if shape.columns > 1 or layer.hidden > 128:
+    if shape.columns > 1 or layer.hidden > _ONE_BLOCK:
         return 4
     return 8
 

@@ -95,10 +95,10 @@ class Recurrence:
     reverse: bool
     precision: Precision
 
-    def run(self, data: Sequences[jax.Array], weights: Weights[jax.Array], *, save: bool = False) -> list[jax.Array]:
+    def run(self, data: Sequences[jax.Array], weights: Weights[jax.Array], *, saves: bool = False) -> list[jax.Array]:
         """Returns each final state `[..., H]`, and the outputs `[..., T, H]`.
 
-        If `save`, the `h` that each step started from and each of its slopes follow, shaped as the outputs.
+        If `saves`, the `h` that each step started from and each of its slopes follow, shaped as the outputs.
         """
         cell = self.cell
         dtype = data.x.dtype
@@ -126,7 +126,7 @@ class Recurrence:
             linear = _Linear(inputs, multiply(narrow_h, recurrent_kernel), *biases)
             new_state = advance(state, narrow_h, linear)
             results = [cell.output(new_state)]
-            if save:
+            if saves:
                 no_bias = [0.0] * cell.gates
                 terms = Terms(
                     *linear.by_gate(cell, wide), bias=no_bias, recurrent_bias=no_bias, unscales=[1.0] * cell.gates

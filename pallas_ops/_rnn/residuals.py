@@ -18,7 +18,7 @@ from pallas_ops._rnn.padding import pad, padded_units
 
 def from_scan(cell: Cell, saved: Sequence[jax.Array]) -> list[jax.Array]:
     remaining = map(pad, saved)
-    return [in_kernel_order(list(itertools.islice(remaining, count))) for count in (1, *cell.saved)]
+    return [in_kernel_order(list(itertools.islice(remaining, count))) for count in cell.residual_values]
 
 
 def in_kernel_order(values: Sequence[jax.Array]) -> jax.Array:

@@ -21,11 +21,12 @@ WARP_UNITS = 16  # the rows of a tensor-core product, and also its depth
 QUAD = 4  # the lanes that hold a row of its result. Each has two of the eight columns.
 QUADS = WARP // QUAD
 FRAGMENT_ELEMENTS = WARP_UNITS * WARP_UNITS // WARP  # in each thread
+WORD_BYTES = 4  # a register: one float32, or two 16-bit values
 MANY_STEPS = 16  # With fewer, the start of a launch counts for more than a slightly shorter step.
 
 _OPERAND_BYTES = 2  # of an element that the tensor cores multiply
-_FLOAT_BYTES = 4
 _CONTROL_BYTES = 128  # 16 would do, but this keeps the buffers after them aligned.
+_FEW_FRAGMENTS = 32  # of a warp: an LSTM's at 128 units
 _DOUBLE = 2  # buffers that alternate, so that one step's can be written while the last step's is read
 
 
@@ -126,7 +127,7 @@ class Plan[Kind: Outline]:
     @property
     def has_short_steps(self) -> bool:
         """Whether a step takes so little time that its addresses' arithmetic counts, and leaves registers free."""
-        has_few_products = self.threads == WARPGROUP and self.fragments <= 32 and not self.projects
+        has_few_products = self.threads == WARPGROUP and self.fragments <= _FEW_FRAGMENTS and not self.projects
         return has_few_products and not self.through_l2
 
     @property
@@ -209,7 +210,7 @@ class Plan[Kind: Outline]:
     @property
     def inbox(self) -> int:
         """The elements that a block receives in a step: values, and then any unscales."""
-        unscale_bytes = self.unscale_copies * self.inbox_unscales * _FLOAT_BYTES
+        unscale_bytes = self.unscale_copies * self.inbox_unscales * WORD_BYTES
         return self.inbox_values + unscale_bytes // self.inbox_dtype.itemsize
 
     @property
@@ -222,7 +223,7 @@ class Plan[Kind: Outline]:
         """The threads that poll an inbox in the L2 cache share it out evenly. So many copies keep their loads wide."""
         if not self.through_l2 or not self.inbox_unscales:
             return 1
-        words = self.inbox_values * _OPERAND_BYTES // _FLOAT_BYTES
+        words = self.inbox_values * _OPERAND_BYTES // WORD_BYTES
         one_load = math.gcd(words, 4 * self.threads)  # in all threads together
         return one_load // math.gcd(one_load, self.inbox_unscales)
 
@@ -241,7 +242,7 @@ class Plan[Kind: Outline]:
 
     @property
     def inbox_words(self) -> int:
-        return self.inbox * self.inbox_dtype.itemsize // _FLOAT_BYTES
+        return self.inbox * self.inbox_dtype.itemsize // WORD_BYTES
 
     @property
     def polled_words(self) -> int:
@@ -252,7 +253,7 @@ class Plan[Kind: Outline]:
     def received_values(self) -> int:
         """Backward: how many are left for their owners to add up. Through L2, each thread adds up what it polls."""
         if self.through_l2:
-            return self.threads * self.polled_words * _FLOAT_BYTES // self.inbox_dtype.itemsize
+            return self.threads * self.polled_words * WORD_BYTES // self.inbox_dtype.itemsize
         return self.inbox_values
 
     @property
@@ -269,18 +270,18 @@ class Plan[Kind: Outline]:
     @property
     def d_gate_unscales_bytes(self) -> int:
         """Backward: of one of the two buffers."""
-        return self.team_sequences * self.unit_warps * _FLOAT_BYTES
+        return self.team_sequences * self.unit_warps * WORD_BYTES
 
     @property
     def _inbox_bytes(self) -> int:
         if self.backward and self.team == 1:
             return 0  # Each thread's products are the gradients of its own units.
         if self.backward and self.through_l2:
-            return self.received_values * _FLOAT_BYTES
+            return self.received_values * WORD_BYTES
         # A forward pass in float32 has a second launch, which needs the same room.
         words = dataclasses.replace(self, rescales=self.layer.scaled and not self.backward).inbox_words
         copies = 1 if self.through_l2 else _DOUBLE  # Through L2, the two that alternate are in global memory.
-        return copies * words * _FLOAT_BYTES
+        return copies * words * WORD_BYTES
 
     @property
     def _prefetched_bytes(self) -> int:
@@ -301,10 +302,10 @@ class Plan[Kind: Outline]:
             inbox=self._inbox_bytes,
             d_gates=_DOUBLE * self.d_gates_bytes if self.backward else 0,
             d_gate_unscales=_DOUBLE * self.d_gate_unscales_bytes if self.backward and layer.scaled else 0,
-            split_sums=self.threads * thread_sums * _FLOAT_BYTES if adds_splits else 0,
+            split_sums=self.threads * thread_sums * WORD_BYTES if adds_splits else 0,
             ring=self.stages * self.threads * self._prefetched_bytes,
             x=_DOUBLE * self.tile_sequences * self.x_pitch * _OPERAND_BYTES if projects_x else 0,
-            x_unscales=_DOUBLE * self.tile_sequences * _FLOAT_BYTES if projects_x else 0,
+            x_unscales=_DOUBLE * self.tile_sequences * WORD_BYTES if projects_x else 0,
             fragments=0,
         )
         # The fragments get what is left.

@@ -6,7 +6,7 @@ from typing import Protocol
 from pallas_ops._core.request import Request
 from pallas_ops._core.steps.moves import Unsupported
 from pallas_ops._core.trees import Arrays
-from pallas_ops._scan.apart.body import Body
+from pallas_ops._scan.apart.body import Body, width
 from pallas_ops._scan.apart.split import Judge
 from pallas_ops._scan.cells import kind as cells
 from pallas_ops._scan.cells import units
@@ -53,7 +53,7 @@ def _first[T](loop: Body, as_cell: Callable[[], T], as_lanes: Callable[[], T]) -
     products = units.products(loop)
     if not products:
         return as_lanes()
-    better, other = (as_cell, as_lanes) if max(map(units.width, products)) > _SHORT_PRODUCT else (as_lanes, as_cell)
+    better, other = (as_cell, as_lanes) if max(map(width, products)) > _SHORT_PRODUCT else (as_lanes, as_cell)
     try:
         return better()
     except Unsupported as lack:

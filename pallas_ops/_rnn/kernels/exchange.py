@@ -14,10 +14,9 @@ import jax.numpy as jnp
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Int, Pointer, Word
 from pallas_ops._rnn.kernels.tensor_cores import sum_each
-from pallas_ops._rnn.tiling import QUADS, Buffers, Plan
+from pallas_ops._rnn.tiling import QUADS, WORD_BYTES, Buffers, Plan
 
 _MAILBOX_BYTES = 8
-_WORD_BYTES = 4
 _MOST_POLLED = 32  # the words that a thread waits for at once, in a register each
 
 
@@ -119,7 +118,7 @@ class ThroughL2(Exchange):
 
     @staticmethod
     def words(plan: Plan) -> int:
-        return plan.teams * 2 * _buffer_elements(plan) * plan.inbox_dtype.itemsize // _WORD_BYTES
+        return plan.teams * 2 * _buffer_elements(plan) * plan.inbox_dtype.itemsize // WORD_BYTES
 
     def address(self, step: Int, receiver: Int | None = None) -> Pointer:
         start = (step & 1) * _buffer_elements(self._plan)

@@ -46,7 +46,7 @@ class _Inputs[Leaf](NamedTuple):
 type _Ready = Ready[Registers[Values], Registers[jax.Array]]  # the state `[sequence, unit]`, and the input gates
 
 
-def forward(plan: Plan, data: Sequences[jax.Array], weights: Weights[jax.Array], *, save: bool) -> Results[jax.Array]:
+def forward(plan: Plan, data: Sequences[jax.Array], weights: Weights[jax.Array], *, saves: bool) -> Results[jax.Array]:
     """`data.x` holds the input gates without their bias, unless the plan projects. Padding's slopes stay unwritten."""
     layer = plan.layer
     inputs = _Inputs(
@@ -67,7 +67,7 @@ def forward(plan: Plan, data: Sequences[jax.Array], weights: Weights[jax.Array],
     results = Results(
         carry=[jax.ShapeDtypeStruct(state_shape, dtype) for dtype in carry_dtypes(layer.cell, data)],
         outputs=sequences(1),
-        residuals=[sequences(per_unit) for per_unit in (1, *layer.cell.saved)] if save else [],
+        residuals=[sequences(per_unit) for per_unit in layer.cell.residual_values] if saves else [],
     )
     return launch_forward(plan, _kernel, inputs, results)
 
@@ -170,7 +170,7 @@ class _Writer:
         self._outputs = Stream.of_gates(owner, results.outputs, 1)
         self._residuals = []
         if results.residuals:
-            arrays = zip(results.residuals, (1, *self._cell.saved), strict=True)
+            arrays = zip(results.residuals, self._cell.residual_values, strict=True)
             self._residuals = [Stream.of_residual(owner, array, per_unit) for array, per_unit in arrays]
 
     def write(self, step: Int, old: Registers[Values], updated: Registers[StepResult], valid: Sequence[Bool]) -> None:

@@ -36,7 +36,7 @@ _SMALLEST = 2.0**-13
 _LARGEST = 2.0**15
 # A product, with its scales, is larger than this unless the whole `h` is about that small. One small unit does no harm.
 _SMALL_PRODUCT = 2.0**8
-_EVERY_LANE = 1, 2, 4, 8, 16
+_EVERY_LANE = 1, 2, 4, 8, 16  # the bits in which the numbers of a warp's lanes differ
 
 type Misfit = jax.Array | None  # a float32 that is 1 once the fixed scale has failed, or None if there is no such scale
 
@@ -71,9 +71,8 @@ def launch_forward[Inputs, Outputs](
         thread = context.thread
         misfit = simt.across_lanes(kernel(context, inputs, outputs), _EVERY_LANE, jnp.maximum)
         assert misfit is not None
-        simt.store(
-            misfits.at(thread.block, warps).at(thread.rank, plan.warps) + thread.warp, [misfit], thread.lane == 0
-        )
+        own = misfits.at(thread.block, warps).at(thread.rank, plan.warps) + thread.warp
+        simt.store(own, [misfit], thread.lane == 0)
 
     def second(context: Context, given: tuple[Inputs, Pointer], outputs: Outputs) -> None:
         inputs, misfits = given

@@ -15,15 +15,14 @@ import jax
 import jax.numpy as jnp
 
 from pallas_ops._core import simt
-from pallas_ops._core.card import WARP
 from pallas_ops._core.simt import Pointer, Registers, Word
 from pallas_ops._rnn.arrays import Weights
 from pallas_ops._rnn.cell import THREAD_UNITS
 from pallas_ops._rnn.kernels import scaling
 from pallas_ops._rnn.kernels.ownership import Owner
-from pallas_ops._rnn.tiling import FRAGMENT_ELEMENTS, QUAD, Plan
+from pallas_ops._rnn.tiling import FRAGMENT_ELEMENTS, QUAD, QUADS, Plan
 
-_HARMLESS = 8  # binary orders of magnitude between two rows
+_HARMLESS_SHORTFALL = 8  # binary orders of magnitude between two rows
 _MOST_SHORTFALL = 100  # Its power of two is a normal number.
 _MOST_OUTLYING = 52  # binary orders of magnitude between two columns. Each operand of a product has room for half.
 
@@ -73,7 +72,7 @@ def _shortfalls(largest: jax.Array) -> jax.Array:
     exponents = scaling.exponent(largest)
     counts = jnp.maximum((largest > 0).sum(1, keepdims=True, dtype=jnp.int32), 1)
     usual = jnp.where(largest > 0, exponents, 0).sum(1, keepdims=True, dtype=jnp.int32) // counts
-    return jnp.clip(usual - exponents - _HARMLESS, 0, _MOST_SHORTFALL)
+    return jnp.clip(usual - exponents - _HARMLESS_SHORTFALL, 0, _MOST_SHORTFALL)
 
 
 def _shared_scales(largest: jax.Array) -> jax.Array:
@@ -105,7 +104,7 @@ def _as_operands(plan: Plan, matrix: jax.Array, rows: int) -> jax.Array:
 def _in_fragments(plan: Plan, matrix: jax.Array) -> jax.Array:
     """Cuts the axes of `[groups, rows, gates, padded_hidden]` into named digits, and puts those in a thread's order."""
     # The 16 units that a fragment gives: each quad of lanes gets two neighbours.
-    given = {"quad": WARP // QUAD, "unit": THREAD_UNITS}
+    given = {"quad": QUADS, "unit": THREAD_UNITS}
     # The 16 that it sums over: of each half, each lane of a quad holds a pair in one word.
     summed = {"half": 2, "quad_lane": QUAD, "pair": 2}
     if plan.backward:

@@ -51,7 +51,7 @@ def launch[Inputs, Outputs](
     zeros = jnp.zeros(_COUNTER_WORDS + ThroughL2.words(plan), jnp.uint32) if plan.through_l2 else None
     results, _ = simt.launch(
         body,
-        name=f"{plan.layer.cell.name}_{'backward' if plan.backward else 'rescaled' if plan.rescales else 'forward'}",
+        name=_name(plan),
         blocks=plan.teams * plan.needs.together,  # A cluster counts as one.
         threads=plan.threads,
         cluster=plan.needs.cluster,
@@ -60,6 +60,14 @@ def launch[Inputs, Outputs](
         outputs=(outputs, zeros),
     )
     return results
+
+
+def _name(plan: Plan) -> str:
+    """In profiles."""
+    cell = plan.layer.cell.name
+    if plan.backward:
+        return f"{cell}_backward"
+    return f"{cell}_rescaled" if plan.rescales else f"{cell}_forward"
 
 
 def _join_team(plan: Plan, thread: simt.Thread, counter: Pointer, ticket: Pointer) -> simt.Thread:

@@ -28,35 +28,37 @@ class Pass:
     weights: Weights[jax.Array]
     precision: Precision
 
-    def forward(self, *, save: bool = False, clears_padding: bool = False) -> list[jax.Array]:
-        """Each final state, the outputs and, if `save`, the residuals."""
-        gates = self.plan.layer.cell.gates
+    def forward(self, *, saves: bool = False, clears_padding: bool = False) -> list[jax.Array]:
+        """Each final state, the outputs and, if `saves`, the residuals."""
+        layer = self.plan.layer
+        gates = layer.cell.gates
         hidden = self.weights.recurrent_kernel.shape[1]
         weights = pad_weights(self.weights, gates)
-        x = self._as_stored(self.data.x)
+        x = layer.as_stored(self.data.x)
         if weights.kernel is None:
             x = pad(x, gates)
         elif not self.plan.projects:
             x = jnp.einsum("gabi,gij->gabj", x, weights.kernel, precision=self.precision)
         data = self.data._replace(x=x, initial_carry=jax.tree.map(pad, self.data.initial_carry))
 
-        carry, outputs, residuals = forward(self.plan, data, weights, save=save)
+        carry, outputs, residuals = forward(self.plan, data, weights, saves=saves)
 
         if clears_padding:
             residuals = [self._zeros_in_padding(array) for array in residuals]
         carry = [state[..., :hidden] for state in carry]
-        return [*carry, *map(self._as_stored, [outputs[..., :hidden], *residuals])]
+        return [*carry, *map(layer.as_stored, [outputs[..., :hidden], *residuals])]
 
     def backward(
         self, weight_plan: WeightPlan | None, residuals: Sequence[jax.Array], cotangents: Sequence[jax.Array]
     ) -> tuple[Sequences[jax.Array], Weights[jax.Array]]:
         """Every gradient. XLA drops the products for those that are not wanted."""
-        gates = self.plan.layer.cell.gates
+        layer = self.plan.layer
+        gates = layer.cell.gates
         hidden = self.weights.recurrent_kernel.shape[1]
         weights = pad_weights(self.weights, gates)
-        previous_h, *slopes = map(self._as_stored, residuals)
+        previous_h, *slopes = map(layer.as_stored, residuals)
         d_carry = [pad(d_state) for d_state in cotangents[:-1]]
-        d_outputs = pad(self._as_stored(cotangents[-1]))
+        d_outputs = pad(layer.as_stored(cotangents[-1]))
 
         gradients = backward(self.plan, self.data, weights, slopes, d_carry, d_outputs)
 
@@ -64,7 +66,7 @@ class Pass:
         if weights.kernel is None:
             d_x = unpad(gradients.inputs, gates, hidden)
         else:
-            x = self._zeros_in_padding(self._as_stored(self.data.x))  # Zero gradients do not cancel a NaN there.
+            x = self._zeros_in_padding(layer.as_stored(self.data.x))  # Zero gradients do not cancel a NaN there.
             if gradients.x is not None:
                 d_x = gradients.x
             else:
@@ -76,7 +78,7 @@ class Pass:
         d_start = None
         if self.data.initial_carry is not None:
             d_start = tuple(d_state[..., :hidden] for d_state in gradients.initial_carry)
-        d_data = Sequences(self._as_stored(d_x), d_start, lengths=None, resets=None)
+        d_data = Sequences(layer.as_stored(d_x), d_start, lengths=None, resets=None)
         return d_data, jax.tree.map(lambda d: unpad(d, gates, hidden), d_weights)
 
     def _weight_gradients(self, plan: WeightPlan | None, rows: Rows[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
@@ -103,12 +105,9 @@ class Pass:
         of_others = summed_outer_products(rows.previous_h, rows.d_inputs, self.precision)[..., :other_columns]
         return jnp.concatenate([of_others, of_last_gates], -1)
 
-    def _as_stored(self, array: jax.Array) -> jax.Array:
-        """It is its own inverse."""
-        return jnp.swapaxes(array, 1, 2) if self.plan.layer.time_major else array
-
     def _zeros_in_padding(self, stored: jax.Array) -> jax.Array:
         if self.data.lengths is None:
             return stored
-        valid = jnp.arange(self.plan.layer.steps, dtype=jnp.int32)[None, None] < self.data.lengths[..., None]
-        return jnp.where(self._as_stored(valid)[..., None], stored, 0)
+        layer = self.plan.layer
+        valid = jnp.arange(layer.steps, dtype=jnp.int32)[None, None] < self.data.lengths[..., None]
+        return jnp.where(layer.as_stored(valid)[..., None], stored, 0)

@@ -16,16 +16,13 @@ from jax import lax
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Bool, Pointer, Registers
+from pallas_ops._rnn.cell import EXPONENT_BIAS, MANTISSA_BITS
 from pallas_ops._rnn.kernels.ownership import Owner
 from pallas_ops._rnn.kernels.tensor_cores import as_tree
 
 _SCALED_EXPONENT = 14  # The largest value lands in [2^14, 2^15), where rounding cannot reach float16's infinity.
-
-# A float32 of 2^e has the bits `(e + _BIAS) << _MANTISSA_BITS`.
-_MANTISSA_BITS = 23
-_BIAS = 127
-_EXPONENT_MASK = 0xFF << _MANTISSA_BITS
-_INVERTED = (2 * _BIAS) << _MANTISSA_BITS  # This less the bits of 2^e gives those of 2^-e.
+_EXPONENT_MASK = 0xFF << MANTISSA_BITS
+_INVERTED = (2 * EXPONENT_BIAS) << MANTISSA_BITS  # This less the bits of 2^e gives those of 2^-e.
 
 
 def largest_magnitude(values: Sequence[jax.Array]) -> jax.Array:
@@ -34,19 +31,19 @@ def largest_magnitude(values: Sequence[jax.Array]) -> jax.Array:
 
 def exponent(magnitude: jax.Array) -> jax.Array:
     """The logarithm of a float32 to base 2, rounded down."""
-    return (lax.bitcast_convert_type(magnitude, jnp.int32) >> _MANTISSA_BITS) - _BIAS
+    return (lax.bitcast_convert_type(magnitude, jnp.int32) >> MANTISSA_BITS) - EXPONENT_BIAS
 
 
 def power_of_two(exponent: jax.Array) -> jax.Array:
-    return lax.bitcast_convert_type((exponent + _BIAS) << _MANTISSA_BITS, jnp.float32)
+    return lax.bitcast_convert_type((exponent + EXPONENT_BIAS) << MANTISSA_BITS, jnp.float32)
 
 
 def scale_for(largest: jax.Array) -> jax.Array:
     """The scale for values up to a float32 magnitude."""
     exponent = lax.bitcast_convert_type(largest, jnp.int32) & _EXPONENT_MASK
     # Tiny values get a smaller scale than they could take, so that it and its inverse are both normal numbers.
-    exponent = jnp.maximum(exponent, (_SCALED_EXPONENT + 1) << _MANTISSA_BITS)
-    return lax.bitcast_convert_type(_INVERTED - exponent + (_SCALED_EXPONENT << _MANTISSA_BITS), jnp.float32)
+    exponent = jnp.maximum(exponent, (_SCALED_EXPONENT + 1) << MANTISSA_BITS)
+    return lax.bitcast_convert_type(_INVERTED - exponent + (_SCALED_EXPONENT << MANTISSA_BITS), jnp.float32)
 
 
 def scales_in_warp(owner: Owner, values: Registers[jax.Array]) -> Registers[jax.Array]:

@@ -15,9 +15,7 @@ from pallas_ops._core.simt import Bool, Int, Pointer, Registers
 from pallas_ops._rnn.cell import THREAD_UNITS
 from pallas_ops._rnn.kernels.ownership import Owner
 from pallas_ops._rnn.layer import residual_vector
-from pallas_ops._rnn.tiling import QUAD, QUADS
-
-_WORD_BYTES = 4
+from pallas_ops._rnn.tiling import QUAD, QUADS, WORD_BYTES
 
 
 class SequenceRows(NamedTuple):
@@ -111,7 +109,7 @@ class Prefetcher:
         self._ring = ring
         self._stages = owner.plan.stages
         self._copier: Int = owner.thread.index  # the thread that copies what this one reads
-        has_wide_accesses = any(s.vector * s.first.dtype.itemsize > _WORD_BYTES for s in streams)
+        has_wide_accesses = any(s.vector * s.first.dtype.itemsize > WORD_BYTES for s in streams)
         self._regroups = by_sequence and has_wide_accesses and owner.plan.quad_lanes == QUAD
         if self._regroups:
             self._copier, reader = _regrouped(owner)

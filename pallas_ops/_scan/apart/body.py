@@ -84,6 +84,12 @@ def size(atom: Atom) -> int:
     return math.prod(type_of(atom).shape)
 
 
+def width(product: JaxprEqn) -> int:
+    """The terms in each sum of a `dot_general`."""
+    (summed, _), _ = product.params["dimension_numbers"]
+    return math.prod(type_of(product.invars[0]).shape[axis] for axis in summed)
+
+
 def nested(equations: Iterable[JaxprEqn]) -> Iterator[JaxprEqn]:
     """These, and all that are inside them."""
     for equation in equations:

@@ -1,12 +1,11 @@
 """Says when a step should stay whole, because its loop is there to save memory or has nothing to gain."""
 
-import math
 from collections.abc import Iterable
 
 from jax.extend.core import JaxprEqn
 
 from pallas_ops._core.steps.translate import Atom, type_of
-from pallas_ops._scan.apart.body import Body, is_fused, nested, size, variables
+from pallas_ops._scan.apart.body import Body, is_fused, nested, size, variables, width
 from pallas_ops._scan.apart.split import Split
 
 _PRODUCTS = {"dot_general", "conv_general_dilated", "pallas_ops"}  # The last is any op of ours, such as a convolution.
@@ -65,8 +64,7 @@ def _only_accumulates(loop: Body) -> bool:
 def _multiply_adds(equation: JaxprEqn) -> int:
     name = equation.primitive.name
     if name == "dot_general":
-        (summed, _), _ = equation.params["dimension_numbers"]
-        return size(equation.outvars[0]) * math.prod(type_of(equation.invars[0]).shape[axis] for axis in summed)
+        return size(equation.outvars[0]) * width(equation)
     if name == "conv_general_dilated":
         kernel = equation.invars[1]
         features = type_of(kernel).shape[equation.params["dimension_numbers"].rhs_spec[0]]

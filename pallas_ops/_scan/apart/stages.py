@@ -58,7 +58,8 @@ class Run:
     def _counted(self, stage: Counter, start: jax.Array) -> tuple[jax.Array, jax.Array]:
         (increment,) = self._once([stage.increment])
         counts = jax.vmap(lambda steps: start + steps * increment)(lax.iota(start.dtype, self.length + 1))
-        return counts[-2::-1] if self.reverse else counts[:-1], counts[-1]
+        each = counts[-2::-1] if self.reverse else counts[:-1]
+        return each, counts[-1]
 
     def _compute(self, wanted: Sequence[Var]) -> None:
         """Adds some variables to `known`. Either they are all fixed, or none is."""

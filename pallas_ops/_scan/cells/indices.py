@@ -58,9 +58,8 @@ def _with(index: Index, axis: int, position: Position) -> Index:
 
 def parts(index: Index, shape: Shape, sizes: Sizes) -> np.ndarray:
     """The indices like this one that cover a whole array, as an array of the same rank."""
-    if sorted(coordinates(index)) != sorted(sizes) or any(
-        n % p.length(sizes) for p, n in zip(index, shape, strict=True)
-    ):
+    has_remainder = any(size % position.length(sizes) for position, size in zip(index, shape, strict=True))
+    if has_remainder or sorted(coordinates(index)) != sorted(sizes):
         raise Unsupported("a state or an output that does not have a value for each unit of each sequence")
     grid = np.empty([size // position.length(sizes) for position, size in zip(index, shape, strict=True)], object)
     for place in np.ndindex(grid.shape):
@@ -83,55 +82,60 @@ class Move(NamedTuple):
         return type_of(self.equation.invars[0]).shape
 
 
-def _broadcast(move: Move) -> tuple[int, Index]:
+class Source(NamedTuple):
+    operand: int  # its number
+    place: Index  # in that operand
+
+
+def _broadcast(move: Move) -> Source:
     kept = tuple(move.target[axis] for axis in move.equation.params["broadcast_dimensions"])
-    return 0, broadcast_from(kept, move.shape)
+    return Source(0, broadcast_from(kept, move.shape))
 
 
-def _transpose(move: Move) -> tuple[int, Index]:
-    return 0, tuple(move.target[axis] for axis in np.argsort(move.equation.params["permutation"]))
+def _transpose(move: Move) -> Source:
+    return Source(0, tuple(move.target[axis] for axis in np.argsort(move.equation.params["permutation"])))
 
 
-def _slice(move: Move) -> tuple[int, Index]:
+def _slice(move: Move) -> Source:
     params = move.equation.params
     if any(stride != 1 for stride in params["strides"] or ()):
         raise Unsupported("a stride")
-    return 0, tuple(map(Position.moved, move.target, map(int, params["start_indices"])))
+    return Source(0, tuple(map(Position.moved, move.target, map(int, params["start_indices"]))))
 
 
-def _split(move: Move) -> tuple[int, Index]:
+def _split(move: Move) -> Source:
     axis = move.equation.params["axis"]
     before = int(sum(move.equation.params["sizes"][: move.result]))
-    return 0, _with(move.target, axis, move.target[axis].moved(before))
+    return Source(0, _with(move.target, axis, move.target[axis].moved(before)))
 
 
-def _unstack(move: Move) -> tuple[int, Index]:
+def _unstack(move: Move) -> Source:
     axis = move.equation.params["axis"]
-    return 0, (*move.target[:axis], Position(None, move.result), *move.target[axis:])
+    return Source(0, (*move.target[:axis], Position(None, move.result), *move.target[axis:]))
 
 
-def _concatenate(move: Move) -> tuple[int, Index]:
+def _concatenate(move: Move) -> Source:
     axis = move.equation.params["dimension"]
     position = move.target[axis]
     edges = itertools.accumulate((type_of(piece).shape[axis] for piece in move.equation.invars), initial=0)
     for number, (start, stop) in enumerate(itertools.pairwise(edges)):
         if start <= position.start and position.start + position.length(move.sizes) <= stop:
-            return number, _with(move.target, axis, position.moved(-start))
+            return Source(number, _with(move.target, axis, position.moved(-start)))
     raise Unsupported("units that come from different arrays")
 
 
-def _stack(move: Move) -> tuple[int, Index]:
+def _stack(move: Move) -> Source:
     axis = move.equation.params["axis"]
     if move.target[axis].coordinate is not None:
         raise Unsupported("units that come from different arrays")
-    return move.target[axis].start, (*move.target[:axis], *move.target[axis + 1 :])
+    return Source(move.target[axis].start, (*move.target[:axis], *move.target[axis + 1 :]))
 
 
 def _strides(shape: Shape) -> list[int]:
     return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
 
 
-def _reshape(move: Move) -> tuple[int, Index]:
+def _reshape(move: Move) -> Source:
     """Each coordinate must still run along one axis."""
     if move.equation.primitive is lax.reshape_p and move.equation.params["dimensions"] is not None:
         raise Unsupported
@@ -144,10 +148,10 @@ def _reshape(move: Move) -> tuple[int, Index]:
     )
     if by_stride or any(p.start + p.length(move.sizes) > size for p, size in zip(index, move.shape, strict=True)):
         raise Unsupported("a change of shape that mixes units or sequences")
-    return 0, index
+    return Source(0, index)
 
 
-MOVES: dict[str, Callable[[Move], tuple[int, Index]]] = {
+MOVES: dict[str, Callable[[Move], Source]] = {
     "broadcast_in_dim": _broadcast,
     "transpose": _transpose,
     "slice": _slice,

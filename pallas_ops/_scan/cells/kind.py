@@ -59,9 +59,11 @@ class Judge:
 
     @staticmethod
     def _narrows(equation: JaxprEqn) -> bool:
-        (result, *_), (operand, *_) = equation.outvars, equation.invars
-        is_cast = equation.primitive is lax.convert_element_type_p and scalars.is_float(type_of(result))
-        return is_cast and type_of(result).dtype.itemsize < type_of(operand).dtype.itemsize
+        if equation.primitive is not lax.convert_element_type_p:
+            return False
+        before = type_of(equation.invars[0])
+        after = type_of(equation.outvars[0])
+        return scalars.is_float(after) and after.dtype.itemsize < before.dtype.itemsize
 
 
 class _Span(NamedTuple):
@@ -129,7 +131,8 @@ class _Sources:
     def of(cls, loop: Body) -> "_Sources":
         unit = units.find(loop)
         matrices = {n: scalar.matrix for n, scalar in enumerate(unit.scalars) if isinstance(scalar, Product)}
-        groups = sorted({c for matrix in matrices.values() for c in indices.coordinates(matrix.index) if c >= 0})
+        of_matrices = {coordinate for matrix in matrices.values() for coordinate in indices.coordinates(matrix.index)}
+        groups = sorted(of_matrices - {UNIT, SUMMED})
         states = [
             Element(old, index) for old, whole in zip(loop.carry, unit.carry, strict=True) for index in whole.parts.flat
         ]
@@ -197,14 +200,13 @@ class CellLoop:
         """Raises `Unsupported` if the kernels cannot take it."""
         sources = _Sources.of(loop)
         step = Step.trace(sources.step, sources.types, [span.is_shared for span in sources.streams])
-        # `units.py` has refused any precision that asks for more than the default.
-        return cls(Loop(step, length, reverse, time_axis == 0, lax.Precision.DEFAULT), sources)
+        return cls(Loop(step, length, reverse, time_major=time_axis == 0), sources)
 
     @property
     def _batch(self) -> list[int]:
         """The coordinates along which sequences share their weights. If there is none, a new one of size 1."""
         sizes = self.sources.unit.sizes
-        return [c for c in sizes if c >= 0 and c not in self.sources.groups] or [len(sizes)]
+        return [coordinate for coordinate in sizes if coordinate not in (UNIT, *self.sources.groups)] or [len(sizes)]
 
     @property
     def _sizes(self) -> indices.Sizes:
@@ -268,8 +270,8 @@ class CellLoop:
         ]
         streams = []
         for span, (t, *_) in zip(sources.streams, types.streams, strict=True):
-            array, index = span.first.array, span.first.index
-            index = (Position(TIME), *index) if array in sources.loop.xs else index
+            array = span.first.array
+            index = (Position(TIME), *span.first.index) if array in sources.loop.xs else span.first.index
             order = [*sequences, TIME, UNIT]
             streams.append(indices.gathered(given[array].astype(t.dtype), index, order, span.sizes(self._sizes)))
         return Sequences(init, streams)

@@ -11,7 +11,6 @@ from jax import lax
 
 from pallas_ops._core import binding
 from pallas_ops._core.card import Card, Needs
-from pallas_ops._core.precision import Precision
 from pallas_ops._core.trees import Arrays, PyTree
 from pallas_ops._rnn import plan as planning
 from pallas_ops._rnn.layer import Layer
@@ -25,10 +24,12 @@ type Data = arrays.Sequences[jax.Array]
 type Weights = arrays.Weights[jax.Array]
 type Arguments = binding.Arguments[Data, Weights]
 
+_PRECISION = lax.Precision.DEFAULT  # `units.py` refuses a product that asks for more.
+
 
 class CellPlan(NamedTuple):
     tiling: Plan[Step]
-    is_busy: list[bool]  # for each of the `ys`, whether it is read or, backward, has a cotangent
+    is_used: list[bool]  # for each of the `ys`, whether it is read or, backward, has a cotangent
 
     @property
     def needs(self) -> Needs:
@@ -45,7 +46,6 @@ class Loop(binding.SavingOp[Data, Weights, CellPlan, CellPlan]):
     length: int
     reverse: bool
     time_major: bool  # how the arrays lie in memory. Those here are batch-major either way.
-    precision: Precision
 
     # In plain JAX.
 
@@ -67,7 +67,7 @@ class Loop(binding.SavingOp[Data, Weights, CellPlan, CellPlan]):
             unknown = [jnp.zeros_like(states[0], t.dtype) for t in step.types.products]
             inputs = Inputs(states, streams, parameters, unknown)
             operand = for_each_unit(lambda unit: step.function(unit).operand)(inputs)
-            products = jnp.matmul(operand, weights.matrix, precision=self.precision, preferred_element_type=jnp.float32)
+            products = jnp.matmul(operand, weights.matrix, precision=_PRECISION, preferred_element_type=jnp.float32)
             by_gate = zip(jnp.split(products, step.gates, -1), step.types.products, strict=True)
             inputs = inputs._replace(products=[product.astype(t.dtype) for product, t in by_gate])
             outputs = for_each_unit(step.function)(inputs)
@@ -120,8 +120,8 @@ class Loop(binding.SavingOp[Data, Weights, CellPlan, CellPlan]):
 
     def _plan(self, planner: binding.Planner, data: Data, weights: Weights, *, backward: bool) -> CellPlan:
         tiling = planning.make_plan(planner.card, self._layer(data, weights), backward=backward)
-        is_busy = [self.step.states + number not in planner.idle for number in range(len(self.step.output_types.ys))]
-        return planner.take("backward" if backward else "forward", CellPlan(tiling, is_busy))
+        is_used = [self.step.states + number not in planner.idle for number in range(len(self.step.output_types.ys))]
+        return planner.take("backward" if backward else "forward", CellPlan(tiling, is_used))
 
     def plan(self, planner: binding.Planner, data: Data, weights: Weights) -> CellPlan:
         return self._plan(planner, data, weights, backward=False)
@@ -132,17 +132,17 @@ class Loop(binding.SavingOp[Data, Weights, CellPlan, CellPlan]):
     def forward(self, plan: CellPlan, data: Data, weights: Weights) -> Arrays:
         from pallas_ops._scan.cells.kernels.forward import forward
 
-        return forward(plan.tiling, data, weights, plan.is_busy, saves=False)
+        return forward(plan.tiling, data, weights, plan.is_used, saves=False)
 
     def forward_saving(self, plan: CellPlan, data: Data, weights: Weights) -> Arrays:
         from pallas_ops._scan.cells.kernels.forward import forward
 
-        return forward(plan.tiling, data, weights, plan.is_busy, saves=True)
+        return forward(plan.tiling, data, weights, plan.is_used, saves=True)
 
     def backward(
         self, plan: CellPlan, data: Data, weights: Weights, residuals: Arrays, cotangents: Arrays, wanted: Arguments
     ) -> PyTree:
         from pallas_ops._scan.cells.kernels.backward import BackwardPass
 
-        backward = BackwardPass(plan.tiling, plan.is_busy, wanted, hidden=weights.matrix.shape[1])
-        return backward.run(data, weights, residuals, cotangents, self.precision)
+        backward = BackwardPass(plan.tiling, plan.is_used, wanted, hidden=weights.matrix.shape[1])
+        return backward.run(data, weights, residuals, cotangents, _PRECISION)

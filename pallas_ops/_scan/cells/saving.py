@@ -17,7 +17,8 @@ from pallas_ops._scan.cells.scalars import is_float
 
 # From a value that was rounded to be saved, these could take another branch than they did. So their results are saved.
 _JUMPS = {"lt", "le", "gt", "ge", "eq", "ne", "sign", "floor", "ceil", "round", "rem", "atan2", "is_finite"}
-_SOURCE, _SINK = "source", "sink"
+_SOURCE = "source"
+_SINK = "sink"
 
 type _Capacities = dict[Hashable, dict[Hashable, float]]
 
@@ -49,12 +50,18 @@ def cheapest(
         capacities[start][end] = capacity
         capacities[end].setdefault(start, 0)
 
+    def cost(value: Var) -> int:
+        """A saved value is written and read. A stream is only read, but then its whole array has to stay in memory."""
+        size = stored_dtype(value).itemsize
+        if value is operand:
+            return size
+        return 2 * size + 1 if value in streams else 2 * size
+
     computed = [result for equation in equations for result in equation.outvars]
     values = [*passing, *streams, *computed]
+    # Each value is two nodes, and cutting the edge between them means reading it from memory.
     for value in values:
-        size = stored_dtype(value).itemsize
-        # A saved value is written and read. A stream is only read, but then its whole array has to stay in memory.
-        connect((value, "made"), value, size if value is operand else 2 * size + (1 if value in streams else 0))
+        connect((value, "made"), value, cost(value))
     inexact = set(passing)  # what the backward pass may have with other last digits: all but copies of what it reads
     for equation in equations:
         operands = variables(equation.invars)

@@ -23,6 +23,7 @@ from pallas_ops._scan.apart.body import Body, variables
 from pallas_ops._scan.cells import saving, scalars
 from pallas_ops._scan.cells.scalars import is_float
 
+# A thread keeps all of these in registers, for two units of up to two sequences.
 _MOST_GATES = 8
 _MOST_STATES = 8
 _MOST_PARAMETERS = 24
@@ -78,7 +79,7 @@ class Step(Outline):
     output_types: Outputs[jax.ShapeDtypeStruct] = dataclasses.field(compare=False, repr=False)
     # For each stream, whether the units of a sequence share one value.
     is_shared: Sequence[bool] = dataclasses.field(compare=False, repr=False)
-    plain: core.Jaxpr = dataclasses.field(compare=False, repr=False)
+    plain: core.Jaxpr = dataclasses.field(compare=False, repr=False)  # `function`, for a pass that saves nothing
     derivative: "_Derivative" = dataclasses.field(compare=False, repr=False)
     gates: int = dataclasses.field(kw_only=True)
     states: int = dataclasses.field(kw_only=True)
@@ -86,9 +87,11 @@ class Step(Outline):
     @classmethod
     def trace(cls, function: Function, types: Inputs[jax.ShapeDtypeStruct], is_shared: Sequence[bool]) -> "Step":
         """Raises `Unsupported` if the kernels cannot take it."""
+        gates = len(types.products)
+        states = len(types.states)
         for what, count, most in (
-            ("gates", len(types.products), _MOST_GATES),
-            ("states", len(types.states), _MOST_STATES),
+            ("gates", gates, _MOST_GATES),
+            ("states", states, _MOST_STATES),
             ("parameters for each unit", len(types.parameters), _MOST_PARAMETERS),
         ):
             if count > most:
@@ -100,8 +103,7 @@ class Step(Outline):
         derivative = _Derivative.trace(function, types, output_types, is_shared)
         # The text has all that decides the kernels, and the names of the derivative rules.
         digest = hashlib.sha256(repr((types, is_shared, str(nested), derivative.text)).encode()).hexdigest()
-        sizes = {"gates": len(types.products), "states": len(types.states)}
-        step = cls(digest, function, types, output_types, is_shared, plain, derivative, **sizes)
+        step = cls(digest, function, types, output_types, is_shared, plain, derivative, gates=gates, states=states)
         if max(step.read_bytes(output_types.operand.dtype, backward=flag) for flag in (False, True)) > _MOST_READ_BYTES:
             raise Unsupported("room for a cell that reads so many values in each step")
         # Whatever has no instruction shows now, and not at lowering.
@@ -123,10 +125,13 @@ class Step(Outline):
         return total
 
     def further_registers(self, *, backward: bool) -> int:
-        """Each parameter takes a register for each unit, and its gradient another. A GRU has six."""
+        """For each unit, a parameter takes a register and its gradient another, an input two and a gate four."""
         parameters = len(self.types.parameters) * (2 if backward else 1)
         inputs = sum(map(len, self.types.streams))
-        values = max(0, parameters - 6) + 2 * max(0, inputs - self.gates) + 4 * max(0, self.gates - 4)
+        further_parameters = max(0, parameters - 6)  # A GRU has six biases,
+        further_inputs = max(0, inputs - self.gates)  # and an input for each gate.
+        further_gates = max(0, self.gates - 4)  # The base class counts an LSTM's four.
+        values = further_parameters + 2 * further_inputs + 4 * further_gates
         return super().further_registers(backward=backward) + THREAD_UNITS * values
 
     @property
@@ -239,10 +244,9 @@ class _Derivative:
         is_shared: Sequence[bool],
     ) -> "_Derivative":
         arguments = types, _floats(output_types)
+        trace = jax.make_jaxpr(functools.partial(_with_gradients, function), return_shape=True)
         try:
-            nested, results = jax.make_jaxpr(functools.partial(_with_gradients, function), return_shape=True)(
-                *arguments
-            )
+            nested, results = trace(*arguments)
         except Unsupported:
             raise
         except Exception as error:  # A user's rule may raise anything, and lax asks for it only under `grad`.

@@ -13,16 +13,16 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Literal, Var
 
+from pallas_ops._core.checks import KERNEL_DTYPES
 from pallas_ops._core.precision import allows_tf32
 from pallas_ops._core.steps import table
 from pallas_ops._core.steps.moves import Unsupported
 from pallas_ops._core.steps.translate import Atom, type_of, where
-from pallas_ops._scan.apart.body import Body, has_own_gradient, size, variables
+from pallas_ops._scan.apart.body import Body, has_own_gradient, size, variables, width
 from pallas_ops._scan.cells import indices
 from pallas_ops._scan.cells.indices import SUMMED, UNIT, Index, Position
 
-FLOATS = "float32", "bfloat16", "float16"
-_DTYPES = *FLOATS, "int32", "bool"
+_DTYPES = *KERNEL_DTYPES, np.dtype(np.int32), np.dtype(np.bool_)
 ELEMENTWISE = {
     *table.FLOAT,
     *table.INTEGER,
@@ -48,6 +48,8 @@ class Element:
 
 @dataclasses.dataclass(frozen=True)
 class Product:
+    """Of the operand and one column of a matrix."""
+
     matrix: Element
     dtype: np.dtype
 
@@ -79,11 +81,11 @@ class Whole(NamedTuple):
 
 
 class Unit(NamedTuple):
-    """Scalars go by their numbers."""
+    """What the step does to one unit of one sequence. Scalars go by their numbers."""
 
     scalars: Sequence[Scalar]
     sizes: indices.Sizes
-    operand: int
+    operand: int  # what the matrices multiply
     dtype: np.dtype  # of the operand and the matrices
     carry: list[Whole]
     ys: list[Whole]
@@ -94,12 +96,6 @@ def products(loop: Body) -> list[JaxprEqn]:
     consts = set(loop.consts)
     found = [equation for equation in loop.equations if equation.primitive is lax.dot_general_p]
     return [equation for equation in found if any(isinstance(x, Var) and x in consts for x in equation.invars)]
-
-
-def width(product: JaxprEqn) -> int:
-    """The terms in each of its sums."""
-    (summed, _), _ = product.params["dimension_numbers"]
-    return int(np.prod([type_of(product.invars[0]).shape[axis] for axis in summed]))
 
 
 def is_elementwise(equation: JaxprEqn) -> bool:
@@ -121,16 +117,16 @@ class _Search:
         self.operand: int | None = None
         self.is_in_operand = False
 
-        self.first = products(loop)[0]
-        side, axis = self._operand_of(self.first)
-        shape = type_of(self.first.invars[side]).shape
-        self.dtype = type_of(self.first.invars[side]).dtype
+        first = products(loop)[0]
+        side, axis = self._operand_of(first)
+        shape = type_of(first.invars[side]).shape
+        self.dtype = type_of(first.invars[side]).dtype
         if shape[axis] == 1:
-            raise Unsupported(f"a product with one unit, for {where(self.first)}")
+            raise Unsupported(f"a product with one unit, for {where(first)}")
         sequences = [other for other, length in enumerate(shape) if length > 1 and other != axis]
         self.sizes = {UNIT: shape[axis]} | {number: shape[other] for number, other in enumerate(sequences)}
         by_axis = {axis: UNIT} | {other: number for number, other in enumerate(sequences)}
-        self._follow_operand(self.first, side, tuple(Position(by_axis.get(other)) for other in range(len(shape))))
+        self._follow_operand(first, side, tuple(Position(by_axis.get(other)) for other in range(len(shape))))
 
     def unit(self) -> Unit:
         carry = self._carry()
@@ -200,7 +196,7 @@ class _Search:
                 self.depth -= 1
             else:
                 scalar = self._add(Element(array, index))
-            if str(dtype) not in _DTYPES:
+            if dtype not in _DTYPES:
                 raise Unsupported(f"{dtype} values in a cell")
             self.found[array, index] = scalar
         return self.found[array, index]
@@ -212,10 +208,10 @@ class _Search:
         result = equation.outvars.index(array)
         if name in indices.MOVES:
             try:
-                number, source = indices.MOVES[name](indices.Move(equation, result, index, self.sizes))
+                source = indices.MOVES[name](indices.Move(equation, result, index, self.sizes))
             except Unsupported as lack:
                 raise Unsupported(f"{lack}, for {where(equation)}" if str(lack) else where(equation)) from None
-            return self._follow(equation.invars[number], source)
+            return self._follow(equation.invars[source.operand], source.place)
         is_same_dtype = name == "convert_element_type" and type_of(equation.invars[0]).dtype == type_of(array).dtype
         if name in ANNOTATIONS or is_same_dtype:
             return self._follow(equation.invars[result], index)
@@ -236,11 +232,11 @@ class _Search:
             raise Unsupported(f"a product with a matrix that changes from step to step, for {where(product)}")
         side = is_matrix.index(False)
         summed = product.params["dimension_numbers"][0][side]
-        dtypes = list(dict.fromkeys(str(type_of(x).dtype) for x in product.invars))
+        dtypes = list(dict.fromkeys(type_of(x).dtype for x in product.invars))
         if len(summed) != 1:
             raise Unsupported(f"a product over {len(summed)} axes, for {where(product)}")
-        if len(dtypes) > 1 or dtypes[0] not in FLOATS:
-            raise Unsupported(f"a product of {' and '.join(dtypes)}, for {where(product)}")
+        if len(dtypes) > 1 or dtypes[0] not in KERNEL_DTYPES:
+            raise Unsupported(f"a product of {' and '.join(map(str, dtypes))}, for {where(product)}")
         if not allows_tf32(product.params["precision"] or lax.Precision.DEFAULT, dtypes[0]):
             raise Unsupported(f"float32 products that are more precise than TF32, for {where(product)}")
         return side, summed[0]
@@ -260,9 +256,8 @@ class _Search:
     def _depends_on_product(self, number: int) -> bool:
         following: set[int] = set()
         for scalar, own in self.scalars.items():
-            if isinstance(scalar, Product) or (
-                isinstance(scalar, Applied) and not following.isdisjoint(scalar.operands)
-            ):
+            operands = scalar.operands if isinstance(scalar, Applied) else ()
+            if isinstance(scalar, Product) or not following.isdisjoint(operands):
                 following.add(own)
         return number in following
 

@@ -58,7 +58,7 @@ class _Results[Leaf](NamedTuple):
 class _Written(NamedTuple):
     """An array of gradients with a time axis."""
 
-    numbers: tuple[int, ...]
+    numbers: tuple[int, ...]  # of the program's operations that give a unit's values
     dtype: np.dtype
 
 
@@ -96,11 +96,10 @@ class BackwardPass:
         self._d_products = _present(cell.gradients.products)
         self._d_parameters = [] if wanted.weights.parameters is None else _present(cell.gradients.parameters)
         # A stream that the units share gets a gradient from each of them, which XLA adds up.
+        streams = zip(wanted.data.streams, cell.gradients.streams, step.types.streams, strict=True)
         self._d_streams = [
             None if asked is None else _Written(tuple(_present(numbers)), types[0].dtype)
-            for asked, numbers, types in zip(
-                wanted.data.streams, cell.gradients.streams, step.types.streams, strict=True
-            )
+            for asked, numbers, types in streams
         ]
         self._for_matrix = [] if wanted.weights.matrix is None else self._with_products()
         self._written = list(dict.fromkeys([*filter(None, self._d_streams), *self._for_matrix]))
@@ -143,8 +142,8 @@ class BackwardPass:
         def if_read(arrays: Arrays, numbers: Sequence[Sequence[int | None]]) -> list[jax.Array | None]:
             return [None if needed.isdisjoint(own) else x for x, own in zip(arrays, numbers, strict=True)]
 
-        residuals = [threads.as_stored(plan, x) for x in residuals]
-        d_ys = [pad(threads.as_stored(plan, d)) for d in cotangents[step.states :]]
+        residuals = [layer.as_stored(x) for x in residuals]
+        d_ys = [pad(layer.as_stored(d)) for d in cotangents[step.states :]]
         d_states = [pad(d) for d, number in zip(cotangents, cell.cotangents.states, strict=False) if number is not None]
         inputs = _Inputs(
             if_read(threads.stored_streams(plan, data.streams), cell.inputs.streams),
@@ -169,7 +168,7 @@ class BackwardPass:
         d_init = [None if number is None else next(of_floats)[..., :hidden] for number in cell.cotangents.states]
         d_streams: list[jax.Array | None] = []
         for array, is_shared in zip(self._d_streams, step.is_shared, strict=True):
-            d = None if array is None else unpad(threads.as_stored(plan, written[array]), len(array.numbers), hidden)
+            d = None if array is None else unpad(layer.as_stored(written[array]), len(array.numbers), hidden)
             d_streams.append(d.sum(-1, keepdims=True) if is_shared and d is not None else d)
         d_parameters = None
         if results.parameters is not None:
@@ -191,7 +190,7 @@ class BackwardPass:
         plan = context.plan
         cell = self._cell
         program = cell.program
-        owner = Owner(plan, context.thread, None, None)
+        owner = Owner(plan, context.thread, lengths=None, reverse=None)
         fragments = Fragments(owner, inputs.weights, context.shared.fragments)
         streams, streamed = self._streams(owner, inputs)
         prefetcher = Prefetcher(owner, context.shared.ring, streams, owner.lengths)
@@ -257,12 +256,12 @@ class BackwardPass:
         found: list[tuple[Stream, Sequence[int | None]]] = [
             (threads.stream_of(owner, array, numbers, is_shared), numbers)
             for array, numbers, is_shared in kinds
-            if array
+            if array is not None
         ]
         for array, numbers in zip(inputs.residuals, cell.residuals, strict=True):
-            if array:
+            if array is not None:
                 found.append((Stream.of_residual(owner, array, len(numbers)), numbers))
         for array, number in zip(inputs.d_ys, cell.cotangents.ys, strict=True):
-            if array:
+            if array is not None:
                 found.append((Stream.of_gates(owner, array, 1), [number]))
         return [stream for stream, _ in found], [numbers for _, numbers in found]

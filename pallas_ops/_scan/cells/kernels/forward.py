@@ -44,8 +44,14 @@ class _Results[Leaf](NamedTuple):
     residuals: list[Leaf]
 
 
-# The states with the early streams, and then what `_Reader.read` gives.
-type _Ready = Ready[Known, tuple[Known, Known]]
+class _Read(NamedTuple):
+    """What a thread reads for one step."""
+
+    streams: Known  # all but the early ones
+    upcoming: Known  # the early streams of the step after
+
+
+type _Ready = Ready[Known, _Read]  # Its state has the early streams too.
 
 
 def forward(
@@ -69,20 +75,21 @@ def forward(
     results = launch_forward(plan, functools.partial(_kernel, step.forward(saves=saves), hidden), inputs, types)
     outputs = [jnp.zeros(t.shape, t.dtype) if y is None else y for y, t in zip(results.ys, ys, strict=True)]
     sequences = [*(y[..., :hidden] for y in outputs), *results.residuals]
-    return [*(state[..., :hidden] for state in results.states), *(threads.as_stored(plan, x) for x in sequences)]
+    return [*(state[..., :hidden] for state in results.states), *(layer.as_stored(x) for x in sequences)]
 
 
 def _kernel(
     cell: Forward, hidden: int, context: Context, inputs: _Inputs[Pointer], results: _Results[Pointer]
 ) -> Misfit:
     plan = context.plan
-    owner = Owner(plan, context.thread, None, None)
+    owner = Owner(plan, context.thread, lengths=None, reverse=None)
     fragments = Fragments(owner, inputs.weights, context.shared.fragments)
     reader = _Reader(context, owner, cell, inputs.streams)
     own_units = Units(owner, cell.program, hidden)
     own_units.load_parameters(inputs.parameters, cell.inputs.parameters)
     product = ForwardProduct(context, owner, fragments)
-    written = [(Stream.of_gates(owner, y, 1), [n]) for y, n in zip(results.ys, cell.outputs.ys, strict=True) if y]
+    ys = zip(results.ys, cell.outputs.ys, strict=True)
+    written = [(Stream.of_gates(owner, array, 1), [number]) for array, number in ys if array is not None]
     for array, numbers in zip(results.residuals, cell.residuals, strict=True):
         written.append((Stream.of_residual(owner, array, len(numbers)), numbers))
 
@@ -96,9 +103,8 @@ def _kernel(
         return with_operand(states | reader.read_first(), write=lambda: None)
 
     def update(number: Int, ready: _Ready) -> Update[Known]:
-        streams, upcoming = ready.inputs
         products = ready.products.map(operator.mul, product.unscales) if plan.layer.scaled else ready.products
-        known = ready.state | streams | named(cell.inputs.products, products.transpose(0, 2, 1))
+        known = ready.state | ready.inputs.streams | named(cell.inputs.products, products.transpose(0, 2, 1))
         values = own_units.evaluate(known, [*cell.outputs.states, *(n for _, own in written for n in own)])
 
         if hidden < plan.layer.hidden:  # The residuals keep the unit of padding, where `jax.debug_nans` would find NaN.
@@ -108,7 +114,8 @@ def _kernel(
             for stream, numbers in written:
                 stream.write(number, stacked(values, numbers), owner.exists)
 
-        return with_operand(named(cell.inputs.states, stacked(values, cell.outputs.states)) | upcoming, write)
+        states = named(cell.inputs.states, stacked(values, cell.outputs.states))
+        return with_operand(states | ready.inputs.upcoming, write)
 
     def start(_resets: Resets) -> _Ready:
         return product.prepare(0, first_state, reader.read, product.no_misfit)
@@ -129,12 +136,10 @@ class _Reader:
         self._owner = owner
         self._numbers = cell.inputs.streams
         of_operand = set(cell.program.needed_for([cell.outputs.operand]))
-        self._streams = [
-            dataclasses.replace(
-                threads.stream_of(owner, array, own, is_shared), lead=0 if of_operand.isdisjoint(own) else 1
-            )
-            for array, own, is_shared in zip(arrays, self._numbers, owner.plan.layer.cell.is_shared, strict=True)
-        ]
+        self._streams: list[Stream] = []
+        for array, numbers, is_shared in zip(arrays, self._numbers, owner.plan.layer.cell.is_shared, strict=True):
+            stream = threads.stream_of(owner, array, numbers, is_shared)
+            self._streams.append(stream if of_operand.isdisjoint(numbers) else dataclasses.replace(stream, lead=1))
         self._prefetcher = Prefetcher(owner, context.shared.ring, self._streams, owner.lengths)
 
     def read_first(self) -> Known:
@@ -149,9 +154,9 @@ class _Reader:
                 known |= named(numbers, Registers(values, (-1, len(numbers), min(stream.vector, THREAD_UNITS))))
         return known
 
-    def read(self, step: Int) -> tuple[Known, Known]:
-        """The other streams of `step`, and the early ones of the step after."""
-        by_lead: tuple[Known, Known] = {}, {}
+    def read(self, step: Int) -> _Read:
+        read = _Read(streams={}, upcoming={})
         for stream, numbers, values in zip(self._streams, self._numbers, self._prefetcher.read(step), strict=True):
-            by_lead[stream.lead].update(named(numbers, values))
-        return by_lead
+            known = read.upcoming if stream.lead else read.streams
+            known.update(named(numbers, values))
+        return read

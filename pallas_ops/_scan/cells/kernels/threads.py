@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 import jax
-import jax.numpy as jnp
 
 from pallas_ops._core.simt import Pointer, Registers, Scalar
 from pallas_ops._core.steps import ptx
@@ -24,15 +23,10 @@ from pallas_ops._scan.cells.step import Step
 type Known = dict[int, Registers[jax.Array]]
 
 
-def as_stored(plan: Plan[Step], array: jax.Array) -> jax.Array:
-    """Between `[group, batch, time, ...]` and how the kernels have it. It is its own inverse."""
-    return jnp.swapaxes(array, 1, 2) if plan.layer.time_major else array
-
-
 def stored_streams(plan: Plan[Step], streams: Sequence[jax.Array]) -> list[jax.Array]:
     step = plan.layer.cell
     kinds = zip(streams, step.types.streams, step.is_shared, strict=True)
-    return [as_stored(plan, x if is_shared else pad(x, len(values))) for x, values, is_shared in kinds]
+    return [plan.layer.as_stored(x if is_shared else pad(x, len(values))) for x, values, is_shared in kinds]
 
 
 def stored_weights(plan: Plan[Step], weights: Weights[jax.Array]) -> tuple[Arranged[jax.Array], jax.Array | None]:
