@@ -8,9 +8,6 @@ import numpy as np
 from jax import lax
 
 import pallas_ops
-from pallas_ops._core import options
-from pallas_ops._core.card import CARDS
-from pallas_ops._rnn import plan
 from tests.cells.steps import FEATURES, Draw
 from tests.comparison.case import Arrays, Case, pick, size
 from tests.rnn import draws as engine
@@ -75,9 +72,7 @@ class Recipe:
 
 
 def draw(rng, large):
-    hidden = pick(rng, size(rng, 128, 9), int(rng.integers(65, 129)), *[int(rng.integers(129, 1025))] * (2 * large))
-    while plan.limit(CARDS[options.current.value.card or "H100"], hidden):
-        hidden //= 2
+    hidden = engine.hidden_units(rng, large, least=9)
     batch = size(rng, min(3000, 150_000 // hidden) if large else 9)
     steps = size(rng, min(60, 2e8 // (batch * hidden * (hidden + 200))) if large else 5, 2)
     dtype = pick(rng, *DTYPES)
@@ -91,12 +86,14 @@ def draw(rng, large):
         updates=tuple((pick(rng, *_SQUASHES), pick(rng, *_UPDATES)) for _ in range(states)),
         outputs=tuple(number for number in range(states) if rng.random() < 0.6),
     )
-    reverse, axis = rng.random() < 0.3, int(rng.random() < 0.3)
+    reverse = rng.random() < 0.3
+    axis = 1 if rng.random() < 0.3 else 0
 
     def arrays(seed):
         new = Draw(steps, batch, hidden, dtype, seed)
         is_joined = recipe.products == "joined to x"
-        weights = {"matrix": new.matrix(recipe.gates, hidden + FEATURES * is_joined, scale=0.5)}
+        rows = hidden + FEATURES if is_joined else hidden
+        weights = {"matrix": new.matrix(recipe.gates, rows, scale=0.5)}
         if recipe.has_bias:
             weights["bias"] = new.parameter(recipe.gates)
         x = new.features() if is_joined else new.stream(recipe.gates)

@@ -241,9 +241,8 @@ def check(ours, theirs, *arguments, dtype="float32"):
     """Values and every gradient. Their dtypes are those of the original."""
     got = jax.jit(with_gradients(ours))(*arguments)
     assert_close(got, exact(theirs, *arguments), BOUNDS[dtype])
-    assert jax.tree.map(lambda y: y.dtype, got[0]) == jax.tree.map(
-        lambda y: y.dtype, jax.eval_shape(theirs, *arguments)
-    )
+    dtypes = functools.partial(jax.tree.map, lambda y: y.dtype)
+    assert dtypes(got[0]) == dtypes(jax.eval_shape(theirs, *arguments))
     return got
 
 

@@ -11,17 +11,31 @@ from tests.support.accuracy import BOUNDS, DTYPES
 _DATA = "x", "input_gates", "initial_carry"
 
 
-def draw(rng, large, cell):
-    hidden = pick(rng, size(rng, 128, 4), int(rng.integers(65, 129)), *[int(rng.integers(129, 1025))] * (2 * large))
-    while plan.limit(card := CARDS[options.current.value.card or "H100"], hidden):
+def _card():
+    return CARDS[options.current.value.card or "H100"]
+
+
+def hidden_units(rng, large, least):
+    """Half of the large layers are too wide for one block."""
+    narrow = size(rng, 128, least), int(rng.integers(65, 129))
+    wide = int(rng.integers(129, 1025))
+    hidden = pick(rng, *narrow, wide, wide) if large else pick(rng, *narrow)
+    while plan.limit(_card(), hidden):
         hidden //= 2
+    return hidden
+
+
+def draw(rng, large, cell):
+    hidden = hidden_units(rng, large, least=4)
     batch = size(rng, min(3000, 150_000 // hidden) if large else 9)
     if large and hidden <= 128 and rng.random() < 0.3:  # one wave of blocks, which makes a projection pay
-        batch = int(8 * card.multiprocessors * rng.uniform(0.76, 1))
+        batch = int(8 * _card().multiprocessors * rng.uniform(0.76, 1))
     steps = size(rng, min(100, 4e8 // (batch * hidden * (hidden + 200))) if large else 5, 2)
     if large and hidden <= 256 and rng.random() < 0.4:  # whole vectors, for the weight gradients' kernel
-        hidden, steps = round_up(hidden, 8), max(steps, min(300, 2048 // batch + 1))
-    dtype, flags = pick(rng, *DTYPES), {name: rng.random() < 0.3 for name in ("reverse", "time_major")}
+        hidden = round_up(hidden, 8)
+        steps = max(steps, min(300, 2048 // batch + 1))
+    dtype = pick(rng, *DTYPES)
+    flags = {name: rng.random() < 0.3 for name in ("reverse", "time_major")}
     settings = {
         "cell": cell,
         "features": pick(rng, None, size(rng, 70, 3), 8 * size(rng, 16)),

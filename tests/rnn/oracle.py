@@ -17,7 +17,8 @@ def problem(
     batch, steps, hidden, dtype="float32", *, features=7, lengths=None, resets=None, without=(), seed=0, cell="gru"
 ):
     """Random batch-major arguments, masks and cotangents. `features=None` gives the arguments of `gru_scan`."""
-    rng, gates = np.random.default_rng(seed), 3 if cell == "gru" else 4
+    rng = np.random.default_rng(seed)
+    gates = 3 if cell == "gru" else 4
 
     def normal(*shape, scale=1.0):
         return (scale * rng.standard_normal(shape, np.float32)).astype(jnp.dtype(dtype))
@@ -51,8 +52,11 @@ def _sigmoid(x):
 
 def _gru(state, a, b):
     """The next state, and a function from its gradient to those of the state before, of `a` and of `b`."""
-    (h,), (a_r, a_z, a_n), (b_r, b_z, b_n) = state, np.split(a, 3, 1), np.split(b, 3, 1)
-    r, z = _sigmoid(a_r + b_r), _sigmoid(a_z + b_z)
+    (h,) = state
+    a_r, a_z, a_n = np.split(a, 3, 1)
+    b_r, b_z, b_n = np.split(b, 3, 1)
+    r = _sigmoid(a_r + b_r)
+    z = _sigmoid(a_z + b_z)
     n = np.tanh(a_n + r * b_n)
 
     def back(d):
@@ -64,9 +68,9 @@ def _gru(state, a, b):
 
 
 def _lstm(state, a, b):
-    i, f, g, o = (
-        squash(x) for squash, x in zip((_sigmoid, _sigmoid, np.tanh, _sigmoid), np.split(a + b, 4, 1), strict=True)
-    )
+    i, f, g, o = np.split(a + b, 4, 1)
+    i, f, o = map(_sigmoid, (i, f, o))
+    g = np.tanh(g)
     c = f * state[0] + i * g
 
     def back(d_c, d_h):
@@ -78,30 +82,38 @@ def _lstm(state, a, b):
     return [c, o * np.tanh(c)], back
 
 
-def _cell(args):
+def _cell_name(args):
     hidden, gates = args["recurrent_kernel"].shape[-2:]
-    return _gru if gates == 3 * hidden else _lstm
+    return "gru" if gates == 3 * hidden else "lstm"
 
 
 def expected(args, masks, cotangents, reverse=False):
     """`((carry, outputs), gradients by name)`."""
     given, (d_carry, d_y) = jax.tree.map(lambda x: np.asarray(x).astype(np.float64), (args, tuple(cotangents)))
-    (batch, steps, _), u, cell = d_y.shape, given["recurrent_kernel"], _cell(args)
+    batch, steps, _ = d_y.shape
+    u = given["recurrent_kernel"]
+    cell = {"gru": _gru, "lstm": _lstm}[_cell_name(args)]
     valid = np.arange(steps) < np.asarray(masks.get("seq_lengths", np.full(batch, steps)))[:, None]
     fresh = valid & (np.asarray(masks.get("resets", False)) != 0)
     x = np.where(valid[..., None], given["x" if "x" in given else "input_gates"], 0)
     a = (x @ given["kernel"] if "kernel" in given else x) + given.get("bias", 0)
-    d_state, carry = jax.tree.flatten(d_carry)
+    d_state, carry_tree = jax.tree.flatten(d_carry)
     state = jax.tree.leaves(given.get("initial_carry", jax.tree.map(np.zeros_like, d_carry)))
 
-    y, befores, tape = np.zeros_like(d_y), np.zeros_like(d_y), []
+    y = np.zeros_like(d_y)
+    previous_h = np.zeros_like(d_y)
+    tape = []
     for t in range(steps)[:: -1 if reverse else 1]:
-        on, before = valid[:, t, None], np.where(fresh[:, t, None], 0, state)
+        on = valid[:, t, None]
+        before = np.where(fresh[:, t, None], 0, state)
         new, back = cell(before, a[:, t], before[-1] @ u + given.get("recurrent_bias", 0))
-        state, y[:, t], befores[:, t] = np.where(on, new, state), np.where(on, new[-1], 0), before[-1]
+        state = np.where(on, new, state)
+        y[:, t] = np.where(on, new[-1], 0)
+        previous_h[:, t] = before[-1]
         tape.append((t, on, back))
 
-    d_a, d_b = np.zeros_like(a), np.zeros_like(a)
+    d_a = np.zeros_like(a)
+    d_b = np.zeros_like(a)
     for t, on, back in reversed(tape):
         direct, d_a[:, t], d_b[:, t] = back(*np.where(on, [*d_state[:-1], d_state[-1] + d_y[:, t]], 0))
         direct[-1] += d_b[:, t] @ u.T
@@ -109,13 +121,13 @@ def expected(args, masks, cotangents, reverse=False):
     grads = {
         "input_gates": d_a,
         "bias": d_a.sum((0, 1)),
-        "recurrent_kernel": np.tensordot(befores, d_b, ((0, 1), (0, 1))),
+        "recurrent_kernel": np.tensordot(previous_h, d_b, ((0, 1), (0, 1))),
         "recurrent_bias": d_b.sum((0, 1)),
-        "initial_carry": carry.unflatten(d_state),
+        "initial_carry": carry_tree.unflatten(d_state),
     }
     if "kernel" in given:
         grads |= {"x": d_a @ given["kernel"].T, "kernel": np.tensordot(x, d_a, ((0, 1), (0, 1)))}
-    return (carry.unflatten(state), y), {name: grads[name] for name in given}
+    return (carry_tree.unflatten(state), y), {name: grads[name] for name in given}
 
 
 def layer(args, masks, *, time_major=False, **options):
@@ -124,7 +136,8 @@ def layer(args, masks, *, time_major=False, **options):
     def turned(name, value):
         return jnp.swapaxes(value, 0, 1) if time_major and name in ("x", "input_gates", "resets") else value
 
-    op = getattr(pallas_ops, _cell(args).__name__[1:] + "_scan" * ("x" not in args))
+    cell = _cell_name(args)
+    op = getattr(pallas_ops, cell if "x" in args else f"{cell}_scan")
     keywords = {name: turned(name, value) for name, value in (args | masks).items()}
     carry, outputs = op(**keywords, time_major=time_major, **options)
     return carry, turned("x", outputs)

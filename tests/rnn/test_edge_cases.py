@@ -59,7 +59,8 @@ def test_no_initial_carry_is_zeros(implementation):
 @oracle.each_cell
 def test_a_reset_starts_afresh_and_stops_gradients(implementation, cell):
     args, masks, cotangents = ragged([5, 5], cell)
-    masks["resets"][:, 2], cotangents[1][:, :2] = True, 0
+    masks["resets"][:, 2] = True
+    cotangents[1][:, :2] = 0
     (_, outputs), grads = oracle.check((args, masks, cotangents), implementation)
     fresh = {name: value for name, value in args.items() if name != "initial_carry"} | {"x": args["x"][:, 2:]}
     (_, want), _ = oracle.expected(fresh, {}, (cotangents[0], cotangents[1][:, 2:]))

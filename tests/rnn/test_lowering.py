@@ -1,4 +1,4 @@
-"""What the GRU becomes on an H100, checked without one."""
+"""What a recurrent layer becomes on a GPU, checked without one."""
 
 import dataclasses
 import re

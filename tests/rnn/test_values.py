@@ -85,7 +85,7 @@ def test_blocks_with_fewer_than_four_sequences(monkeypatch, cell, dtype, lanes):
 
 
 def test_the_interpreter_sees_a_stale_message(monkeypatch):
-    """So the test above would fail if the tags did not alternate."""
+    """So the test of teams that meet in L2 would fail if the tags did not alternate."""
     shape = plan.Shape(unit_warps=2, splits=4, columns=1, through_l2=True)
     monkeypatch.setattr(plan, "make_plan", functools.partial(plan.shaped, shape=shape))
     monkeypatch.setattr(exchange, "_tag", lambda step: np.uint32(1))
@@ -123,9 +123,8 @@ def test_the_weight_gradients_kernel(monkeypatch, cell, hidden, features, dtype)
     monkeypatch.setattr(weight_plan, "_LEAST_POSITIONS", 0)
     monkeypatch.setattr(weight_plan, "_LEAST_ITERATIONS", 1)
     case = oracle.problem(9, 17, hidden, dtype, features=features, lengths=True, cell=cell)
-    assert offline.kernel_count(offline.lower(lambda *case: oracle.actual(*case, implementation="mosaic"), *case)) == (
-        4 if dtype == "float32" else 3
-    )
+    lowered = offline.lower(lambda *case: oracle.actual(*case, implementation="mosaic"), *case)
+    assert offline.kernel_count(lowered) == (4 if dtype == "float32" else 3)
     oracle.check(case)
 
 
@@ -271,10 +270,10 @@ def test_a_cell_state_of_a_thousand(dtype, implementation):
 @pytest.mark.slow
 def test_both_directions_share_their_launches(cell, implementation):
     cases = [oracle.problem(3, 5, 6, lengths=True, resets=True, seed=seed, cell=cell) for seed in range(2)]
-    every, x = [case[0] for case in cases], cases[0][0]["x"]
-    every[1]["x"] = x
+    every = [args for args, _, _ in cases]
+    x = every[1]["x"] = every[0]["x"]
 
-    def both(x, every):
+    def both(implementation, x, every):
         calls = []
         for reverse, (args, (_, masks, _)) in enumerate(zip(every, cases, strict=True)):
             weights = Weights(*(args[name] for name in Weights._fields[:4]))
@@ -284,21 +283,19 @@ def test_both_directions_share_their_launches(cell, implementation):
     def joined(results):
         return [tuple(jax.tree.leaves(carry)) for carry, _ in results], np.concatenate([y for _, y in results], -1)
 
-    def run(every):
-        results, pull_back = jax.vjp(both, x, every)
+    def run(implementation, every):
+        results, pull_back = jax.vjp(functools.partial(both, implementation), x, every)
         return results, pull_back(joined([case[2] for case in cases]))
 
     results, gradients = zip(*(oracle.expected(*case, reverse) for reverse, case in enumerate(cases)), strict=True)
     want = joined(results), (sum(own.pop("x") for own in gradients), list(gradients))
     every = [{name: value for name, value in args.items() if name != "x"} for args in every]
-    assert_close(jax.jit(run)(every), want, BOUNDS["float32"])
-    assert offline.kernel_count(offline.lower(run, every)) == 3 * (implementation == "mosaic")
-    with (
-        offline.as_on_h100(),
-        jax.default_device(jax.devices("cpu")[0]),
-    ):  # None finds only at lowering that it has no GPU.
-        implementation = None
-        assert_close(jax.jit(lambda every: run(every))(every), want, BOUNDS["float32"])
+    forced = functools.partial(run, implementation)
+    assert_close(jax.jit(forced)(every), want, BOUNDS["float32"])
+    assert offline.kernel_count(offline.lower(forced, every)) == (3 if implementation == "mosaic" else 0)
+    # None finds only at lowering that it has no GPU.
+    with offline.as_on_h100(), jax.default_device(jax.devices("cpu")[0]):
+        assert_close(jax.jit(functools.partial(run, None))(every), want, BOUNDS["float32"])
 
 
 @pytest.mark.usefixtures("projecting")

@@ -48,7 +48,8 @@ def scan_in_pieces(judge, step, init, xs, reverse, axis):
 
         return lax.scan(own_step, list(init), xs, length, reverse)
 
-    carry, ys = Run(pieces, length, reverse, False, run_loop)(consts, jax.tree.leaves(init), jax.tree.leaves(xs))
+    run = Run(pieces, length, reverse, recomputes=False, run_loop=run_loop)
+    carry, ys = run(consts, jax.tree.leaves(init), jax.tree.leaves(xs))
     return tree.unflatten([*carry, *ys])
 
 
