@@ -45,6 +45,7 @@ def test_a_mismatch_fails(interpreted, wrong, monkeypatch, capsys):
 
 
 def test_with_no_gpu_it_says_why():
-    command, env = [sys.executable, "-m", "pallas_ops.check"], os.environ | {"JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-m", "pallas_ops.check"]
+    env = os.environ | {"JAX_PLATFORMS": "cpu"}
     done = subprocess.run(command, capture_output=True, text=True, env=env)
     assert done.returncode == 2 and "device cpu" in done.stdout and "need an NVIDIA GPU" in done.stderr

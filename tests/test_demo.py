@@ -96,7 +96,8 @@ def test_a_name_that_the_terminal_cannot_show(name, encoding, tmp_path, monkeypa
         raise MemoryError
 
     monkeypatch.setattr(model, "init", no_memory)  # Only the first line matters.
-    terminal, path = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True), tmp_path / f"a{name}.txt"
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)
+    path = tmp_path / f"a{name}.txt"
     with contextlib.redirect_stdout(terminal), contextlib.redirect_stderr(terminal):
         cli.main([str(path)])
         path.write_bytes(bytes(corpus.MIN_BYTES))

@@ -46,7 +46,8 @@ def _wide(tree):
 
 def oracle(grads, adam, params, learning_rate, b1=0.9, b2=0.999, eps=1e-8, eps_root=0.0, weight_decay=1e-4, **extra):
     """The updates and the new `ScaleByAdamState`."""
-    grads, mu, nu, params, t = *_wide((grads, adam.mu, adam.nu, params)), int(adam.count) + 1
+    grads, mu, nu, params = _wide((grads, adam.mu, adam.nu, params))
+    t = int(adam.count) + 1
     if (limit := extra.get("max_grad_norm")) is not None:
         norm = np.sqrt(sum(np.sum(g**2) for g in jax.tree.leaves(grads)))
         grads = jax.tree.map(lambda g: g * limit / max(norm, limit), grads)

@@ -21,7 +21,8 @@ def draw(rng, large):
     shapes = {f"w{i}": pick(rng, (n,), (size(rng, 7), n // 4 + 8), (n // 64 + 1, 64)) for i, n in enumerate(sides)}
     mixed = [pick(rng, *DTYPES) for _ in range(pick(rng, 1, 1, 2))]
     dtypes = {name: pick(rng, *mixed) for name in shapes}
-    moments, method = [pick(rng, None, None, *DTYPES) for _ in range(2)], pick(rng, *["step"] * 3, "update")
+    moments = [pick(rng, None, None, *DTYPES) for _ in range(2)]
+    method = pick(rng, *["step"] * 3, "update")
     options = {
         "learning_rate": 0.1,
         "weight_decay": pick(rng, 0.0, 0.3),

@@ -121,7 +121,8 @@ def test_numpy_arrays_and_python_numbers(implementation):
 
 
 def test_arguments_are_not_modified_and_may_be_one_array(implementation):
-    x, tx = jnp.ones(4), pallas_ops.adamw(0.1, implementation=implementation)
+    x = jnp.ones(4)
+    tx = pallas_ops.adamw(0.1, implementation=implementation)
     state = jax.tree.map(lambda leaf: x if leaf.ndim else leaf, tx.init(x))
     result = jax.jit(lambda x: tx.step(x, jax.tree.map(lambda leaf: x if leaf.ndim else leaf, state), x))(x)
     assert_matches_oracle(result, "step", np.ones(4), state, np.ones(4), learning_rate=0.1)

@@ -48,7 +48,8 @@ def test_bad_arguments(options, error, message):
 @both_methods
 def test_bad_trees(implementation, method):
     tx = pallas_ops.adamw(0.1, implementation=implementation)
-    run, state = getattr(tx, method), tx.init(PARAMS)
+    run = getattr(tx, method)
+    state = tx.init(PARAMS)
     integers = jax.tree.map(lambda x: x.astype(np.int32), PARAMS)
     with pytest.raises(TypeError, match=r"params\['layer'\]\['w'\] must have a floating-point dtype, but got int32"):
         tx.init(integers)
@@ -106,7 +107,8 @@ def test_bad_masks_and_schedules(options, message):
 @pytest.mark.parametrize("dtype", ["complex64", "float64"])
 def test_mosaic_refuses_other_dtypes(method, dtype):
     with jax.enable_x64(), pytest.raises(NotImplementedError, match=dtype):
-        tx, params = pallas_ops.adamw(0.1, implementation="mosaic"), [jnp.ones(3, "float32"), jnp.ones(3, dtype)]
+        tx = pallas_ops.adamw(0.1, implementation="mosaic")
+        params = [jnp.ones(3, "float32"), jnp.ones(3, dtype)]
         getattr(tx, method)(params, tx.init(params), params)
 
 
@@ -129,7 +131,8 @@ def test_mosaic_without_a_gpu_names_the_cause():
     ],
 )
 def test_the_default_path(method, options, extra, kernels, rows):
-    tx, params = pallas_ops.adamw(0.1, **options), random_tree(0) | extra
+    tx = pallas_ops.adamw(0.1, **options)
+    params = random_tree(0) | extra
     args = params, tx.init(params), params
     with offline.as_on_h100():
         assert offline.kernel_count(offline.lower(getattr(tx, method), *args)) == kernels

@@ -90,7 +90,8 @@ def test_an_embedding_table_matches_the_xla_path():
 @pytest.mark.usefixtures("most_of_the_memory")
 def test_more_than_2_to_the_31_elements():
     """Only the last gradients are large, so the norm too is wrong unless it reaches them."""
-    size, last = 2**31 + 4099, 8200
+    size = 2**31 + 4099
+    last = 8200
     tail_grads, tail_params = (random_tree(seed, {"w": (last,)}, "bfloat16")["w"] for seed in (0, 1))
     options = {"learning_rate": 0.25, "weight_decay": 1.0, "max_grad_norm": 1.0}
     tx = pallas_ops.adamw(**options, stochastic_rounding=False, implementation="mosaic")
@@ -111,9 +112,12 @@ def test_more_than_2_to_the_31_elements():
 
 def test_a_donated_step_keeps_its_buffers_and_follows_its_schedule():
     schedule = optax.linear_schedule(0.1, 0.01, 5)
-    tx, grads, params = pallas_ops.adamw(schedule), random_tree(0), random_tree(1)
+    tx = pallas_ops.adamw(schedule)
+    grads = random_tree(0)
+    params = random_tree(1)
     step = jax.jit(lambda params, state: tx.step(grads, state, params), donate_argnums=(0, 1))
-    state, address = tx.init(params), params["kernel"].unsafe_buffer_pointer()
+    state = tx.init(params)
+    address = params["kernel"].unsafe_buffer_pointer()
     for count in range(5):
         before = jax.tree.map(np.array, (state, params))
         params, state = step(params, state)
@@ -123,7 +127,8 @@ def test_a_donated_step_keeps_its_buffers_and_follows_its_schedule():
 
 
 def test_many_seeds_with_odd_sizes():
-    seeds, shapes = 4500, {"a": (), "b": (7,), "c": (1031,)}
+    seeds = 4500
+    shapes = {"a": (), "b": (7,), "c": (1031,)}
     grads, params = (random_tree(seed, shapes, lead=(seeds,)) for seed in (0, 1))
 
     def run(implementation):

@@ -15,7 +15,9 @@ from tests.adamw.common import advance, both_methods, both_paths, random_tree, t
 from tests.support.accuracy import assert_close, assert_same_bits, relative_error
 from tests.support.data import normal
 
-STEPS, SIZE, RATE = 4000, 512, 2e-5
+STEPS = 4000
+SIZE = 512
+RATE = 2e-5
 both_halves = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 long_paths = pytest.mark.parametrize("implementation", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
 
@@ -75,7 +77,8 @@ def test_bfloat16_nu_follows_gradients_that_shrink(implementation):
 @both_paths
 @pytest.mark.parametrize("scale", [1e3, 1e-7])
 def test_float16_gradients_at_the_ends_of_its_range(scale, implementation):
-    start, grads = jnp.zeros(256, jnp.float16), (scale * (2 + normal((20, 256)))).astype(np.float16)
+    start = jnp.zeros(256, jnp.float16)
+    grads = (scale * (2 + normal((20, 256)))).astype(np.float16)
     got, (adam, *_) = train(pallas_ops.adamw(1e-3, implementation=implementation), start, grads)
     want, (peer, *_) = train(optax.adamw(1e-3), np.float32(start), np.float32(grads), method="update")
     assert_close(got, want, 4e-3)
@@ -98,7 +101,8 @@ def test_moments_that_were_asked_to_be_float16_neither_freeze_nor_hurl(scale, im
 def test_update_leads_to_the_parameters_of_step(dtype, implementation):
     """Its dtype is the parameters', so a plain sum, as in `equinox.apply_updates`, leads there too."""
     tx = pallas_ops.adamw(2.0**-10, weight_decay=0.0, implementation=implementation)
-    grads, params = random_tree(0, {"w": (999,)}, dtype), {"w": (1 + abs(normal(999))).astype(jnp.dtype(dtype))}
+    grads = random_tree(0, {"w": (999,)}, dtype)
+    params = {"w": (1 + abs(normal(999))).astype(jnp.dtype(dtype))}
     stepped, state = tx.step(grads, tx.init(params), params)
     updates, same_state = tx.update(grads, tx.init(params), params)
     assert_same_bits((params["w"] + updates["w"], same_state), (stepped, state))
@@ -129,7 +133,8 @@ def test_update_without_params_says_that_it_cannot_round(dtype, recwarn):
 def test_a_float16_state_is_optaxs_tree_with_wider_moments():
     params = {"half": jnp.ones(2, jnp.float16), "brain": jnp.ones(2, jnp.bfloat16), "full": jnp.ones(2)}
     tx = pallas_ops.adamw(0.1)
-    state, theirs = tx.init(params), optax.adamw(0.1).init(params)
+    state = tx.init(params)
+    theirs = optax.adamw(0.1).init(params)
     for moment in (state[0].mu, state[0].nu):
         assert [x.dtype.name for x in jax.tree.leaves(moment)] == ["bfloat16", "float32", "float32"]
     assert jax.tree.structure(state) == jax.tree.structure(theirs)

@@ -64,7 +64,8 @@ def test_no_slice_is_fused_into_an_update_in_place(use, method):
 
 def test_the_most_demanding_kernel_does_not_spill():
     options = {"nesterov": True, "stochastic_rounding": True, "max_grad_norm": 1.0, "skip_nonfinite": True}
-    tx, params = pallas_ops.adamw(0.1, **options, implementation="mosaic"), types((2**24 + 1,), dtype=jnp.bfloat16)
+    tx = pallas_ops.adamw(0.1, **options, implementation="mosaic")
+    params = types((2**24 + 1,), dtype=jnp.bfloat16)
     found = resources.kernel_resources(*in_donation_order(tx, params))
     assert len(found) == 2 and all(registers <= 128 and not spilled for registers, spilled in found)
 
@@ -72,7 +73,8 @@ def test_the_most_demanding_kernel_does_not_spill():
 @pytest.mark.parametrize(("dtype", "loaded_bytes"), [("bfloat16", 8 * 8), ("float16", 8 * 12)])
 def test_rounding_leaves_room_for_enough_loads_in_flight(dtype, loaded_bytes):
     """With a register for each byte that a thread loads, a multiprocessor's threads have about 64 KiB in flight."""
-    tx, params = pallas_ops.adamw(0.1, implementation="mosaic"), types((2**24,), dtype=dtype)
+    tx = pallas_ops.adamw(0.1, implementation="mosaic")
+    params = types((2**24,), dtype=dtype)
     ((registers, spilled),) = resources.kernel_resources(*in_donation_order(tx, params))
     assert registers <= loaded_bytes and not spilled
 

@@ -13,7 +13,8 @@ from tests.adamw.common import advance, both_paths, random_tree, train
 from tests.support.accuracy import assert_close, assert_same_bits
 
 SHAPES = {"bias": (8,), "kernel": (5, 8)}
-RATE, DECAY = optax.linear_schedule(0.1, 0.01, 5), optax.linear_schedule(0.0, 0.9, 5)
+RATE = optax.linear_schedule(0.1, 0.01, 5)
+DECAY = optax.linear_schedule(0.0, 0.9, 5)
 
 
 def matrices(tree):
@@ -36,7 +37,8 @@ RECIPES = {
 @both_paths
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_same_values_and_state_tree(implementation, recipe):
-    params, grads = random_tree(0, SHAPES), random_tree(1, SHAPES, lead=(6,))
+    params = random_tree(0, SHAPES)
+    grads = random_tree(1, SHAPES, lead=(6,))
     if recipe == "apply_if_finite":
         grads["bias"] = grads["bias"].at[2, 0].set(jnp.nan)
     tx = RECIPES[recipe](functools.partial(pallas_ops.adamw, implementation=implementation))
@@ -49,16 +51,19 @@ def test_same_values_and_state_tree(implementation, recipe):
 
 
 def test_extra_arguments_add_nothing_to_the_state():
-    params, shared = random_tree(0, SHAPES), {"mu_dtype": jnp.bfloat16, "weight_decay": DECAY, "mask": matrices}
+    params = random_tree(0, SHAPES)
+    shared = {"mu_dtype": jnp.bfloat16, "weight_decay": DECAY, "mask": matrices}
     tx = pallas_ops.adamw(RATE, **shared, stochastic_rounding=True, max_grad_norm=1.0, skip_nonfinite=True)
-    state, want = tx.init(params), optax.adamw(RATE, **shared).init(params)
+    state = tx.init(params)
+    want = optax.adamw(RATE, **shared).init(params)
     assert jax.tree.structure(state) == jax.tree.structure(want)
     assert_same_bits(state, want)
     assert optax.tree_map_params(tx, lambda x: "param", state)[0].nu == dict.fromkeys(SHAPES, "param")
 
 
 def test_it_is_an_optax_transformation_with_one_more_method():
-    tx, params = pallas_ops.adamw(0.1), random_tree(0, SHAPES)
+    tx = pallas_ops.adamw(0.1)
+    params = random_tree(0, SHAPES)
     assert isinstance(tx, optax.GradientTransformationExtraArgs)
     init, update = tx
     assert_same_bits(update(params, init(params), params, value=1.0), update(params, init(params), params))

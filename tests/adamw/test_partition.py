@@ -31,7 +31,8 @@ def groups(library, adamw):
 
 @both_methods
 def test_same_values_and_state_tree(method):
-    params, grads = random_tree(0, SHAPES), random_tree(1, SHAPES, lead=(3,))
+    params = random_tree(0, SHAPES)
+    grads = random_tree(1, SHAPES, lead=(3,))
     with jax.default_matmul_precision("highest"):
         ours = groups(pallas_ops, functools.partial(pallas_ops.adamw, implementation="mosaic"))
         got = train(ours, params, grads, method=method)
@@ -41,7 +42,8 @@ def test_same_values_and_state_tree(method):
 
 
 def test_each_member_keeps_its_fused_step():
-    tx, params = groups(pallas_ops, pallas_ops.adamw), random_tree(0, SHAPES)
+    tx = groups(pallas_ops, pallas_ops.adamw)
+    params = random_tree(0, SHAPES)
     with offline.as_on_h100():
         rows = pallas_ops.explain(tx.step)(params, tx.init(params), params)
     assert [(row.op, row.path) for row in rows] == [("adamw.step", "mosaic")] * 2

@@ -53,7 +53,8 @@ def test_shards_share_one_norm_and_skip_together(implementation, method, style):
     poisoned = grads | {"both": grads["both"].at[5, 9].set(jnp.inf)}
     with mesh():
         run = spread(getattr(tx, method), style, (SPECS, specs_of(state), SPECS), (SPECS, specs_of(state)))
-        result, skipped = run(grads, state, params), run(poisoned, state, params)
+        result = run(grads, state, params)
+        skipped = run(poisoned, state, params)
     assert_matches_oracle(result, method, grads, state, params, **OPTIONS)
     assert result[0]["both"].sharding.spec == result[1][0].nu["both"].sharding.spec == SPECS["both"]
     assert_same_bits(skipped[1], state)
@@ -61,7 +62,8 @@ def test_shards_share_one_norm_and_skip_together(implementation, method, style):
 
 @both_paths
 def test_moments_may_be_sharded_where_parameters_are_not(implementation):
-    tx, whole = pallas_ops.adamw(**OPTIONS, implementation=implementation), dict.fromkeys(SHAPES, P())
+    tx = pallas_ops.adamw(**OPTIONS, implementation=implementation)
+    whole = dict.fromkeys(SHAPES, P())
     args = arguments(tx)
     with mesh():
         params, state = spread(tx.step, "explicit", (whole, specs_of(args[1]), whole), None)(*args)
@@ -153,7 +155,8 @@ def test_norm_axes_with_gathered_parameters(implementation, norm_axes, norm):
 @both_paths
 @pytest.mark.parametrize("case", ["step", "update with no params", "invarying"])
 def test_a_gathered_gradient_counts_once_by_default(implementation, case):
-    tx, axes = pallas_ops.adam(0.1, b1=0, max_grad_norm=1, implementation=implementation), ("x", "y")
+    tx = pallas_ops.adam(0.1, b1=0, max_grad_norm=1, implementation=implementation)
+    axes = ("x", "y")
 
     @jax.shard_map(in_specs=(P(axes), P()), out_specs=P(axes))
     def clipped(part, params):
@@ -177,6 +180,7 @@ def test_norm_axes_under_pmap(implementation, norm_axes, skipped):
 
 
 def test_norm_axes_must_exist():
-    tx, x = pallas_ops.adamw(0.1, max_grad_norm=1, norm_axes="data"), jnp.ones(3)
+    tx = pallas_ops.adamw(0.1, max_grad_norm=1, norm_axes="data")
+    x = jnp.ones(3)
     with pytest.raises(ValueError, match=r"norm_axes=\('data',\) must name axes"):
         tx.step(x, tx.init(x), x)

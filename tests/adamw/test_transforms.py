@@ -41,7 +41,9 @@ def test_many_seeds_at_once(implementation, method, dtype):
 @both_paths
 def test_nested_vmaps_over_only_some_arguments(implementation):
     shapes = {"w": (3, 2)}
-    grads, params, rates = random_tree(0, {"w": (3, 2, 2)}), random_tree(1, shapes), jnp.array([0.125, 0.25, 0.5])
+    grads = random_tree(0, {"w": (3, 2, 2)})
+    params = random_tree(1, shapes)
+    rates = jnp.array([0.125, 0.25, 0.5])
     state = warm_state(pallas_ops.adamw(0.1), params)
 
     def run(rate, grads):
@@ -68,7 +70,8 @@ def meta_loss(make, method, steps):
 
 
 def ours_and_float64(transform, implementation, method, steps):
-    options, params = {"eps_root": 1e-2, "weight_decay": 0.1}, random_tree(0, {"w": (8,)})
+    options = {"eps_root": 1e-2, "weight_decay": 0.1}
+    params = random_tree(0, {"w": (8,)})
     ours = functools.partial(pallas_ops.adamw, **options, max_grad_norm=1, implementation=implementation)
     ours = meta_loss(ours, method, steps)
     peer = meta_loss(lambda r: optax.chain(optax.clip_by_global_norm(1), optax.adamw(r, **options)), "update", steps)

@@ -59,7 +59,8 @@ def test_bias_correction_at_any_count(implementation, count):
 
 @both_paths
 def test_count_saturates(implementation):
-    tx, params = pallas_ops.adamw(0.1, implementation=implementation), random_tree(1)
+    tx = pallas_ops.adamw(0.1, implementation=implementation)
+    params = random_tree(1)
     assert tx.step(random_tree(0), warm_state(tx, params, 2**31 - 1), params)[1][0].count == 2**31 - 1
 
 
@@ -114,12 +115,15 @@ def test_several_launches_shared_table_rows_and_several_passes(monkeypatch):
     ("implementation", "steps"), [("xla", 1000), ("mosaic", 40), pytest.param("mosaic", 1000, marks=pytest.mark.gpu)]
 )
 def test_a_long_run_tracks_optax_and_float64(implementation, steps):
-    shapes, schedule = {"w": (10, 20)}, optax.warmup_cosine_decay_schedule(0, 1e-2, 20, steps)
-    start, grads = random_tree(0, shapes, scale=0.1), random_tree(1, shapes, lead=(steps,))
+    shapes = {"w": (10, 20)}
+    schedule = optax.warmup_cosine_decay_schedule(0, 1e-2, 20, steps)
+    start = random_tree(0, shapes, scale=0.1)
+    grads = random_tree(1, shapes, lead=(steps,))
     params, state = train(pallas_ops.adamw(schedule, weight_decay=0.1, implementation=implementation), start, grads)
     assert_close((params, state), train(optax.adamw(schedule, weight_decay=0.1), start, grads, method="update"), 2e-5)
 
-    want, adam = {"w": np.asarray(start["w"], np.float64)}, optax.scale_by_adam().init(start)
+    want = {"w": np.asarray(start["w"], np.float64)}
+    adam = optax.scale_by_adam().init(start)
     for grad, rate in zip(np.asarray(grads["w"]), np.asarray(schedule(jnp.arange(steps))), strict=True):
         updates, adam = oracle({"w": grad}, adam, want, float(rate), weight_decay=0.1)
         want = {"w": want["w"] + updates["w"]}
@@ -130,7 +134,9 @@ def test_a_long_run_tracks_optax_and_float64(implementation, steps):
 @both_methods
 def test_nonfinite_gradients_are_skipped(implementation, method):
     options = {"weight_decay": lambda count: 0.1, "skip_nonfinite": True, "implementation": implementation}
-    tx, params, grads = pallas_ops.adamw(lambda count: 0.1, **options), random_tree(1), random_tree(0)
+    tx = pallas_ops.adamw(lambda count: 0.1, **options)
+    params = random_tree(1)
+    grads = random_tree(0)
     run = getattr(tx, method)
     for state in (tx.init(params), warm_state(tx, params)):
         for name, position, bad in [("kernel", (32, 60), np.nan), ("kernel", (0, 0), np.inf), ("bias", 6, -np.inf)]:
@@ -146,14 +152,17 @@ def test_nonfinite_gradients_are_skipped(implementation, method):
 
 @both_paths
 def test_without_clipping_a_nan_stays_in_its_element(implementation):
-    tx, params, grads = pallas_ops.adamw(0.1, implementation=implementation), random_tree(1), random_tree(0)
+    tx = pallas_ops.adamw(0.1, implementation=implementation)
+    params = random_tree(1)
+    grads = random_tree(0)
     new, _ = tx.step(grads | {"kernel": grads["kernel"].at[3, 4].set(np.nan)}, tx.init(params), params)
     assert [int(np.isnan(x).sum()) for x in jax.tree.leaves(new)] == [0, 1, 0]
 
 
 def test_float64_is_computed_in_float64():
     with jax.enable_x64():
-        tx, params, grads = pallas_ops.adamw(0.1, **EVERYTHING), *(random_tree(i, dtype="float64") for i in (0, 1))
+        tx = pallas_ops.adamw(0.1, **EVERYTHING)
+        params, grads = (random_tree(seed, dtype="float64") for seed in (0, 1))
         state = warm_state(tx, params)
         updates, (adam, *_) = tx.update(grads, state, params)
     assert_close((updates, adam), oracle(grads, state[0], params, 0.1, **EVERYTHING), 1e-13)

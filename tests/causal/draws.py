@@ -1,7 +1,6 @@
 """Random causal convolutions, for `tests.comparison`."""
 
 import functools
-import math
 
 from tests.causal import oracle
 from tests.comparison.case import Case, pick, size
@@ -10,15 +9,13 @@ from tests.support.accuracy import DTYPES
 
 def draw(rng, large):
     while True:
-        batch, steps = size(rng, 3000 if large else 3), size(rng, 5000 if large else 70)
+        batch = size(rng, 3000 if large else 3)
+        steps = size(rng, 5000 if large else 70)
         channels = pick(rng, 1, 2, 4, 32) * size(rng, 150 if large else 3)
-        if (
-            channels >= 3
-            and batch * steps <= 12_000
-            and math.prod((batch, steps, channels)) <= (4e6 if large else 3000)
-        ):
+        if channels >= 3 and batch * steps <= 12_000 and batch * steps * channels <= (4e6 if large else 3000):
             break
-    dtype, taps = pick(rng, *DTYPES), pick(rng, 3, 4, 4, int(rng.integers(1, 9)), int(rng.integers(1, 9)))
+    dtype = pick(rng, *DTYPES)
+    taps = pick(rng, 3, 4, 4, int(rng.integers(1, 9)), int(rng.integers(1, 9)))
     flags = {name: bool(rng.random() < 0.5) for name in ("silu", "bias", "carry", "lengths", "resets")}
     x_dtype = pick(rng, None, None, None, None, "bfloat16", "float16") if dtype == "float32" else None
     layer = oracle.Layer(

@@ -2,21 +2,22 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 import pallas_ops
+from pallas_ops._core.trees import PyTree
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
 from tests.support.data import normal
 
 
 class Arrays(NamedTuple):
-    data: Any  # x and the initial carry
-    weights: Any  # the kernel and the bias
-    constants: Any  # the segment ids (integers) or the resets (bools), and the lengths
-    cotangents: Any  # of the carry and the outputs
+    data: PyTree  # x and the initial carry
+    weights: PyTree  # the kernel and the bias
+    constants: PyTree  # the segment ids (integers) or the resets (bools), and the lengths
+    cotangents: PyTree  # of the carry and the outputs
 
 
 def bound(dtype):
@@ -32,12 +33,15 @@ def _starts_a_segment(marks, row, t):
 def expected(data, weights, masks, cotangents, *, silu):
     """Returns `(carry, outputs)`, and the gradients of `data` and of `weights`."""
     (x, initial), (kernel, bias), (d_carry, d_outputs) = jax.tree.map(np.float64, (data, weights, cotangents))
-    (marks, lengths), (batch, steps, channels), history = masks, x.shape, len(kernel) - 1
+    marks, lengths = masks
+    batch, steps, channels = x.shape
+    history = len(kernel) - 1
     inputs = np.concatenate([np.zeros((batch, history, channels)) if initial is None else initial, x], 1)
     carry, outputs, d_inputs, d_kernel = map(np.zeros_like, (d_carry, x, inputs, kernel))
     d_bias = np.zeros(channels)
     for row in range(batch):
-        length, oldest = steps if lengths is None else min(max(lengths[row], 0), steps), 0  # of `inputs` in the segment
+        length = steps if lengths is None else min(max(lengths[row], 0), steps)
+        oldest = 0  # of `inputs` in the segment
         for t in range(length):
             if _starts_a_segment(marks, row, t):
                 oldest = t + history
@@ -45,7 +49,8 @@ def expected(data, weights, masks, cotangents, *, silu):
             taps = slice(seen.start - t, None)
             z = (kernel[taps] * inputs[row, seen]).sum(0) + (0 if bias is None else bias)
             gate = np.exp(-np.logaddexp(0, -z)) if silu else 1
-            outputs[row, t], d_z = z * gate, d_outputs[row, t] * (gate + z * gate * (1 - gate) if silu else 1)
+            outputs[row, t] = z * gate
+            d_z = d_outputs[row, t] * (gate + z * gate * (1 - gate) if silu else 1)
             d_inputs[row, seen] += d_z * kernel[taps]
             d_kernel[taps] += d_z * inputs[row, seen]
             d_bias += d_z
@@ -70,7 +75,9 @@ class Layer:
     resets: bool = False  # whether they mark the segments, and not ids
 
     def arrays(self, seed=0):
-        (batch, steps, channels), rng, narrow = self.shape, np.random.default_rng(seed), self.x_dtype or self.dtype
+        batch, steps, channels = self.shape
+        rng = np.random.default_rng(seed)
+        narrow = self.x_dtype or self.dtype
         carry_shape = batch, self.taps - 1, channels
 
         def draw(shape, dtype=self.dtype, scale=1.0):
@@ -88,7 +95,8 @@ class Layer:
 
     def types(self):
         """Of `arrays`, which may be too large to draw."""
-        (batch, steps, channels), small = self.shape, dataclasses.replace(self, shape=(11, 12, 13)).arrays()
+        batch, steps, channels = self.shape
+        small = dataclasses.replace(self, shape=(11, 12, 13)).arrays()
         sizes = {11: batch, 12: steps, 13: channels}
         return jax.tree.map(lambda a: jax.ShapeDtypeStruct([sizes.get(n, n) for n in a.shape], a.dtype), small)
 

@@ -13,7 +13,8 @@ from tests.support import offline
 from tests.support.accuracy import assert_close, assert_same_bits
 from tests.support.data import normal
 
-X, KERNEL = normal((2, 5, 6)), normal((4, 6), seed=1)
+X = normal((2, 5, 6))
+KERNEL = normal((4, 6), seed=1)
 
 
 @pytest.mark.parametrize("implementation", [None, "mosaic", "xla"])
@@ -48,7 +49,10 @@ def test_flaxs_kernel_and_no_batch_axis():
 
 @pytest.mark.parametrize("kind", [np.array, list])
 def test_ids_that_differ_beyond_32_bits(kind):
-    ids, run = [0, 0, 1, 1, 0], lambda ids: causal_conv1d(X[0], KERNEL, segment_ids=ids)
+    def run(ids):
+        return causal_conv1d(X[0], KERNEL, segment_ids=ids)
+
+    ids = [0, 0, 1, 1, 0]
     assert_same_bits(run(kind([n << 32 for n in ids])), run(np.int8(ids)))
 
 

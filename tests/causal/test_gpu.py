@@ -16,7 +16,8 @@ WORKLOADS = workloads("causal")
 
 def check_on_device(layer):
     """Checks channels at both ends against float64, and that a second run gives the same bits."""
-    types, narrow = layer.types(), Layer(**vars(layer) | {"shape": (*layer.shape[:2], 1)})
+    types = layer.types()
+    narrow = Layer(**vars(layer) | {"shape": (*layer.shape[:2], 1)})
     floats, tree = jax.tree.flatten(types._replace(constants=None))
 
     def draw(seed, t):
@@ -66,7 +67,8 @@ def test_a_long_float32_sum_of_equal_terms():
 
     @jax.jit
     def gradients():
-        x, weights = jnp.full(layer.shape, 1.1), (jnp.ones((2, 2048)), jnp.ones(2048))
+        x = jnp.full(layer.shape, 1.1)
+        weights = (jnp.ones((2, 2048)), jnp.ones(2048))
         return layer.passes(Arrays((x, None), weights, (None, None), (x[:, :1], x)))[1][1]
 
     tap = np.full(2048, np.float64(np.float32(1.1)))

@@ -47,7 +47,12 @@ def test_a_thread_with_several_rows(monkeypatch):
 @both_paths
 def test_boundaries_at_the_ends(implementation):
     ids = np.ones((6, 37), np.int32)
-    ids[0], ids[1, 35:], ids[2, 36:], ids[3, 35], ids[4, 1:], ids[5, 1] = np.arange(37), 2, 2, 2, 2, 2
+    ids[0] = np.arange(37)
+    ids[1, 35:] = 2
+    ids[2, 36:] = 2
+    ids[3, 35] = 2
+    ids[4, 1:] = 2
+    ids[5, 1] = 2
     for lengths in ([37] * 6, [0, 36, 99, -1, 2, 3]):
         PACKED.check(PACKED.arrays()._replace(constants=(ids, np.int32(lengths))), implementation)
 
@@ -64,7 +69,8 @@ def test_resets_at_the_ends_and_in_the_padding(implementation):
 @both_paths
 def test_a_reset_at_step_0_drops_even_a_carry_of_nan(implementation):
     arrays = RESET.arrays()
-    (x, carry), (resets, _) = arrays.data, arrays.constants
+    x, carry = arrays.data
+    resets, _ = arrays.constants
     resets[:, 0] = True
     arrays = arrays._replace(constants=(resets, np.int32([37, 1, 2, 3, 4, 20])))
     got = RESET.passes(arrays._replace(data=(x, carry * np.nan)), implementation)
@@ -73,7 +79,8 @@ def test_a_reset_at_step_0_drops_even_a_carry_of_nan(implementation):
 
 @both_paths
 def test_nan_stays_in_its_segment_and_in_the_padding(implementation):
-    ids, lengths = np.tile(np.int32(np.arange(37) // 8 == 1), (6, 1)), np.int32([37, 30, 17, 18, 16, 0])
+    ids = np.tile(np.int32(np.arange(37) // 8 == 1), (6, 1))
+    lengths = np.int32([37, 30, 17, 18, 16, 0])
     clean = PACKED.arrays()._replace(constants=(ids, lengths))
     padding = np.arange(37) >= lengths[:, None]
 
@@ -101,7 +108,9 @@ def test_scaled_cotangents_and_a_saturated_activation(scale, implementation):
 
 @both_paths
 def test_a_piece_may_start_a_segment(implementation):
-    x, kernel, resets = np.float32([[1], [2], [3], [4]]), np.ones((2, 1), "f"), np.array([1, 0, 1, 0])
+    x = np.float32([[1], [2], [3], [4]])
+    kernel = np.ones((2, 1), "f")
+    resets = np.array([1, 0, 1, 0])
     carry, first = causal_conv1d(x[:2], kernel, resets=resets[:2], implementation=implementation)
     _, second = causal_conv1d(x[2:], kernel, initial_carry=carry, resets=resets[2:], implementation=implementation)
     assert np.concatenate([first, second]).ravel().tolist() == [1, 3, 3, 7]
@@ -115,7 +124,8 @@ def test_pieces_give_the_whole(implementation):
     arrays = layer.arrays()._replace(constants=(resets, None))
 
     def in_pieces(data, weights):
-        (x, carry), pieces = data, []
+        x, carry = data
+        pieces = []
         for start, stop in itertools.pairwise([0, 1, 3, 8]):
             masks = resets[:, start:stop], None
             carry, outputs = layer.function((x[:, start:stop], carry), weights, masks, implementation)

@@ -20,7 +20,8 @@ from pallas_ops import convert
 from tests.layers.libraries import FEATURES, HIDDEN, make, normal, randomised
 from tests.support.accuracy import EXACT_FLOAT32, assert_close, assert_same_bits
 
-X, START = normal(1, 3, 6, FEATURES), normal(2, 3, HIDDEN)
+X = normal(1, 3, 6, FEATURES)
+START = normal(2, 3, HIDDEN)
 PAIR = (normal(6, 3, HIDDEN), START)
 WEIGHTS = {"kernel": normal(3, FEATURES, 12), "recurrent_kernel": normal(4, HIDDEN, 12), "bias": normal(5, 12)}
 
@@ -139,8 +140,16 @@ def test_keras_lstm(keras, use_bias):
 def test_stacked_bidirectional_torch_layer_on_packed_sequences(torch, cell, bias):
     read, write = (getattr(convert, f"{cell.lower()}_{way}_torch") for way in ("from", "to"))
     theirs = getattr(torch.nn, cell)(FEATURES, HIDDEN, 2, bias, batch_first=True, bidirectional=True)
-    state, lengths, start = torch.nn.ModuleDict({"rnn": theirs}).state_dict(), [4, 6, 1], normal(3, 4, 3, HIDDEN)
-    start, swapped = (start, lambda h: h) if cell == "GRU" else ((normal(4, *start.shape), start), lambda x: x[::-1])
+    state = torch.nn.ModuleDict({"rnn": theirs}).state_dict()
+    lengths = [4, 6, 1]
+    start = normal(3, 4, 3, HIDDEN)
+    if cell == "LSTM":
+        start = normal(4, *start.shape), start
+
+    def swapped(carry):
+        """PyTorch's pair is `(h, c)`."""
+        return carry[::-1] if cell == "LSTM" else carry
+
     packed = torch.nn.utils.rnn.pack_padded_sequence(torch.tensor(X), lengths, batch_first=True, enforce_sorted=False)
     with torch.no_grad():
         outputs, carry = theirs(packed, jax.tree.map(torch.tensor, swapped(start)))
@@ -160,13 +169,15 @@ def test_stacked_bidirectional_torch_layer_on_packed_sequences(torch, cell, bias
 
 
 def test_torch_loads_weights_with_a_lone_bias(torch):
-    theirs, weights = torch.nn.GRU(FEATURES, HIDDEN, batch_first=True), {**WEIGHTS, "recurrent_bias": None}
+    theirs = torch.nn.GRU(FEATURES, HIDDEN, batch_first=True)
+    weights = {**WEIGHTS, "recurrent_bias": None}
     theirs.load_state_dict({key: torch.from_numpy(x) for key, x in convert.gru_to_torch(weights).items()})
     assert_runs_like(weights, theirs(torch.tensor(X), torch.tensor(START)[None])[0].detach().numpy())
 
 
 def test_torch_cell_is_copied(torch):
-    cell, states = torch.nn.GRUCell(FEATURES, HIDDEN), [torch.tensor(START)]
+    cell = torch.nn.GRUCell(FEATURES, HIDDEN)
+    states = [torch.tensor(START)]
     weights = convert.gru_from_torch(dict(cell.named_parameters()))
     with torch.no_grad():
         for x in torch.tensor(X).unbind(1):
@@ -249,7 +260,8 @@ def test_keras_variables_with_a_seed_are_refused(keras):
 
 
 def test_keras_file(keras, tmp_path):
-    h5py, layer = pytest.importorskip("h5py"), keras_layer(keras)
+    h5py = pytest.importorskip("h5py")
+    layer = keras_layer(keras)
     keras.Sequential([keras.Input(X.shape[1:]), layer]).save_weights(path := tmp_path / "model.weights.h5")
     with h5py.File(path) as file:
         group = file["layers/gru/cell/vars"]
@@ -269,7 +281,8 @@ def cudnn_layer(gates, kernel, recurrent_kernel, bias):
         found = {}
         for number, gate in enumerate(gates):
             block = slice(number * HIDDEN, (number + 1) * HIDDEN)
-            buffer, size = np.float64(matrix[:, block]).ravel(), vectors.shape[1]
+            buffer = np.float64(matrix[:, block]).ravel()
+            size = vectors.shape[1]
             units = [vectors @ buffer[unit * size : (unit + 1) * size] for unit in range(HIDDEN)]
             found[gate] = np.stack(units, 1) + biases[block]
         return found
@@ -277,9 +290,11 @@ def cudnn_layer(gates, kernel, recurrent_kernel, bias):
     def sigmoid(x):
         return 1 / (1 + np.exp(-x))
 
-    (c, h), outputs = np.float64(PAIR), []
+    c, h = np.float64(PAIR)
+    outputs = []
     for x in np.float64(X).swapaxes(0, 1):
-        a, b = products(kernel, bias[: len(bias) // 2], x), products(recurrent_kernel, bias[len(bias) // 2 :], h)
+        a = products(kernel, bias[: len(bias) // 2], x)
+        b = products(recurrent_kernel, bias[len(bias) // 2 :], h)
         gate = {name: sigmoid(a[name] + b[name]) for name in gates}
         if gates == "zrh":
             h = gate["z"] * h + (1 - gate["z"]) * np.tanh(a["h"] + gate["r"] * b["h"])
@@ -300,10 +315,13 @@ def test_keras_cudnn_layers(cell, gates, start):
 
 def test_the_onnx_recipe():
     """Against the operator's equations with linear_before_reset=1."""
-    w, r, b = normal(0, 12, FEATURES), normal(1, 12, HIDDEN), normal(2, 24)
+    w = normal(0, 12, FEATURES)
+    r = normal(1, 12, HIDDEN)
+    b = normal(2, 24)
 
     def step(h, x):
-        (xz, xr, xh), (hz, hr, hh) = jnp.split(x @ w.T + b[None, :12], 3, 1), jnp.split(h @ r.T + b[None, 12:], 3, 1)
+        xz, xr, xh = jnp.split(x @ w.T + b[None, :12], 3, 1)
+        hz, hr, hh = jnp.split(h @ r.T + b[None, 12:], 3, 1)
         z = jax.nn.sigmoid(xz + hz)
         return ((1 - z) * jnp.tanh(xh + jax.nn.sigmoid(xr + hr) * hh) + z * h,) * 2
 
@@ -320,7 +338,8 @@ def test_the_onnx_recipe():
 def test_the_recipe_for_a_transposed_convolution(torch, settings):
     page = (Path(__file__).parents[2] / "docs" / "migrating.md").read_text()
     exec(re.search(r"def conv_transpose2d.*?\n\n\n", page, re.DOTALL)[0], scope := {"pallas_ops": pallas_ops})
-    x, weight = normal(0, 2, 4, 5, 6), normal(1, 4, 3, 2, 3)
+    x = normal(0, 2, 4, 5, 6)
+    weight = normal(1, 4, 3, 2, 3)
     want = torch.nn.functional.conv_transpose2d(torch.tensor(x).double(), torch.tensor(weight).double(), **settings)
     assert_close(scope["conv_transpose2d"](x, weight, **settings), want.numpy(), EXACT_FLOAT32)
 
@@ -421,7 +440,8 @@ def test_nnx_subclass_is_refused_only_if_its_call_can_use_more_weights():
     class Learned(nnx.GRUCell):
         def __init__(self):
             super().__init__(FEATURES, HIDDEN, rngs=nnx.Rngs(0))
-            self.start, self.dropout = nnx.Param(START), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+            self.start = nnx.Param(START)
+            self.dropout = nnx.Dropout(0.5, rngs=nnx.Rngs(0))
 
     class Shifted(Learned):
         def __call__(self, h, x):

@@ -50,7 +50,8 @@ def test_pruning_and_weight_norm_are_applied(kind, suffix, names):
         for parameter in module.parameters():
             parameter.uniform_(-1, 1)
         module(torch.zeros(1, FEATURES))  # Hooks recompute the weights.
-    state, later = nn.ModuleDict({"rnn": module}).state_dict(), suffix == "_l1_reverse"
+    state = nn.ModuleDict({"rnn": module}).state_dict()
+    later = suffix == "_l1_reverse"
     weights = convert.gru_from_torch(state, layer=int(later), reverse=later, prefix="rnn.")
     assert_has_the_weights(weights, module, suffix)
 
@@ -232,7 +233,8 @@ def test_hdf5_file(gru, tmp_path):
 
 def test_arrays_that_share_a_tensor_s_memory_are_copied(gru):
     state = {key: x.numpy() for key, x in gru.state_dict().items()}
-    weights, want = convert.gru_from_torch(state), [np.array(x.T) for x in state.values()]
+    weights = convert.gru_from_torch(state)
+    want = [np.array(x.T) for x in state.values()]
     for x in state.values():
         x[...] = 0
     assert_same_bits(list(weights.values()), want)

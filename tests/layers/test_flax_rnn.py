@@ -15,7 +15,9 @@ import pallas_ops
 from tests.layers.libraries import FEATURES, HIDDEN, normal, randomised
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close, assert_same_bits
 
-X, LENGTHS, KEY = normal(1, 3, 6, FEATURES), np.array([6, 4, 1]), jax.random.key(0, impl="rbg")
+X = normal(1, 3, 6, FEATURES)
+LENGTHS = np.array([6, 4, 1])
+KEY = jax.random.key(0, impl="rbg")
 CHEAP = {"kernel_init": nn.initializers.uniform(), "recurrent_kernel_init": nn.initializers.uniform()}
 every_api = pytest.mark.parametrize("api", [nnx, nn], ids=["nnx", "linen"])
 
@@ -118,7 +120,9 @@ def test_resets_are_the_scanned_cell_of_rl_code(api, cell):
 def test_lengths_resets_and_two_batch_axes_as_gru_has_them(api, time_major):
     """A length of 0 keeps the carry. Only the padding's outputs differ."""
     params, apply = make(api, functools.partial(ours(api), reverse=True, keep_order=True, return_carry=True))
-    x, start, done = normal(1, 2, 2, 6, FEATURES), normal(2, 2, 2, HIDDEN), normal(4, 2, 2, 6) > 0.5
+    x = normal(1, 2, 2, 6, FEATURES)
+    start = normal(2, 2, 2, HIDDEN)
+    done = normal(4, 2, 2, 6) > 0.5
     lengths = np.array([[6, 0], [2, 5]])
     valid = (np.arange(6) < lengths[..., None])[..., None]
     if time_major:

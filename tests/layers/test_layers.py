@@ -22,7 +22,8 @@ every_library = pytest.mark.parametrize("library", LIBRARIES)
 every_cell = pytest.mark.parametrize("cell", ["GRU", "LSTM"])
 DEEP = {"num_layers": 2, "bidirectional": True}
 BOUND = BOUNDS["float32"]
-X, START = normal(1, 4, 6, FEATURES), normal(2, 4, 4, HIDDEN)
+X = normal(1, 4, 6, FEATURES)
+START = normal(2, 4, 4, HIDDEN)
 STARTS = {"GRU": START, "LSTM": (3 * normal(4, *START.shape), START)}
 LENGTHS = np.array([6, 4, 0, 3])
 # Row 1 has a reset at the first step of its padding, and row 3 one at step 0.
@@ -58,10 +59,8 @@ def expected(weights, x, start, lengths, resets):
         for row, length in enumerate(lengths):
             cuts = sorted({0, *np.flatnonzero(resets[row, :length]), length})
             for low, high in itertools.pairwise(cuts):
-                first, last = (
-                    start[2 * layer, row] * (not resets[row, low]),
-                    start[2 * layer + 1, row] * (high == length),
-                )
+                first = start[2 * layer, row] * (not resets[row, low])
+                last = start[2 * layer + 1, row] * (high == length)
                 y[row, low:high, 0] = segment(x[row, low:high], first, **weights("forward", layer))
                 y[row, low:high, 1] = segment(x[row, low:high][::-1], last, **weights("backward", layer))[::-1]
             if length:
@@ -75,7 +74,8 @@ def expected(weights, x, start, lengths, resets):
 def test_stack_keeps_segments_apart_in_both_directions(library, cell, use_bias):
     params, apply, weights = make(library, cell, **DEEP, use_bias=use_bias)
     assert len(jax.tree.leaves(params)) == (16 if use_bias else 8)
-    x, start = np.where((np.arange(6) < LENGTHS[:, None])[..., None], X, np.nan), STARTS[cell]
+    x = np.where((np.arange(6) < LENGTHS[:, None])[..., None], X, np.nan)
+    start = STARTS[cell]
     got = apply(params, x, initial_carry=start, seq_lengths=LENGTHS, resets=RESETS)
     assert jax.tree.structure(got) == jax.tree.structure((start, x))
     assert_close(got, expected(functools.partial(weights, params), x, start, LENGTHS, RESETS), BOUND)
@@ -172,7 +172,8 @@ def test_parameter_paths_never_change(library, pattern, cell, width):
 @every_library
 def test_save_and_restore(library, tmp_path):
     params, apply, _ = make(library, **DEEP)
-    other, path = randomised(params, seed=1), tmp_path / "checkpoint"
+    other = randomised(params, seed=1)
+    path = tmp_path / "checkpoint"
     if library == "equinox":
         eqx.tree_serialise_leaves(path, params)
         restored = eqx.tree_deserialise_leaves(path, other)
@@ -237,7 +238,8 @@ def test_linen_dropout():
 
 def test_equinox_dropout_and_initial_weights():
     new = functools.partial(pallas_ops.equinox.GRU, FEATURES, HIDDEN, num_layers=2, key=jax.random.key(0))
-    layer, without = new(dropout_rate=0.5), new()(X)
+    layer = new(dropout_rate=0.5)
+    without = new()(X)
     check_dropout(*(layer(X, key=jax.random.key(i)) for i in range(2)), layer(X, inference=True), without)
     for off in (eqx.nn.inference_mode(layer), eqx.nn.inference_mode(new()), new(dropout_rate=0.5, inference=True)):
         assert not differ(off(X), without)
@@ -250,7 +252,8 @@ def test_equinox_dropout_and_initial_weights():
 
 def with_dropout(library, rate, x):
     """The outputs of a new layer, in training."""
-    options, key = {"num_layers": 2, "dropout_rate": rate, "param_dtype": x.dtype}, jax.random.key(0)
+    options = {"num_layers": 2, "dropout_rate": rate, "param_dtype": x.dtype}
+    key = jax.random.key(0)
     if library == "nnx":
         return pallas_ops.nnx.GRU(FEATURES, HIDDEN, **options, rngs=nnx.Rngs(0))(x)[1]
     if library == "linen":

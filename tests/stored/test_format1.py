@@ -20,7 +20,8 @@ OPTIMIZERS = {
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_adamw(kind):
-    tx, params = pallas_ops.adamw(**OPTIMIZERS[kind]), {"w": np.zeros((3, 4), "f"), "b": np.zeros(4, "f")}
+    tx = pallas_ops.adamw(**OPTIMIZERS[kind])
+    params = {"w": np.zeros((3, 4), "f"), "b": np.zeros(4, "f")}
     params, state = STORED.from_msgpack(f"adamw_{kind}", (params, tx.init(params)))
     STORED.assert_as_recorded(f"adamw_{kind}", jax.jit(tx.step)(gradients(params), state, params))
 
