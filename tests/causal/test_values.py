@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pallas_ops import causal_conv1d
-from pallas_ops._causal import plan
+from pallas_ops._causal import op, plan
 from pallas_ops._core.card import CARDS
 from tests.causal.oracle import Layer, expected
 from tests.support.accuracy import assert_same_bits
@@ -35,13 +35,16 @@ def test_layer(name, implementation):
 
 
 def test_a_thread_with_several_rows(monkeypatch):
-    choose = plan.choose
+    planned_rows = set()
 
     def few_threads(*args, backward):
-        return dataclasses.replace(choose(*args, backward=backward), strip=2, chunk=2, rows=1 + backward)
+        rows = 2 if backward else 1
+        planned_rows.add(rows)
+        return dataclasses.replace(plan.choose(*args, backward=backward), strip=2, chunk=2, rows=rows)
 
-    monkeypatch.setattr(plan, "choose", few_threads)
+    monkeypatch.setattr(op, "choose", few_threads)
     Layer((5, 7, 2), silu=False).check()
+    assert planned_rows == {1, 2}
 
 
 @both_paths
