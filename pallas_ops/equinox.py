@@ -89,7 +89,7 @@ class _Layer[Carry, CarryLike](eqx.Module):
             is_off = self.dropout.inference if inference is None else inference
             if is_off or key is None:
                 return self.dropout(x, inference=inference)  # which asks for a key if it needs one
-            return stack.dropped(x, self._stack.dropout_rate, jax.random.fold_in(key, layer))
+            return stack.dropped(x, self.dropout.p, jax.random.fold_in(key, layer))
 
         return self._stack(self.forward, self.backward, dropout, x, initial_carry, seq_lengths, resets)
 

@@ -147,14 +147,13 @@ class Stack:
         return list(zip(*map(jnp.unstack, states), strict=True))
 
 
-def dropped(x: jax.Array, rate: float, key: jax.Array) -> jax.Array:
+def dropped(x: jax.Array, rate: float | jax.Array, key: jax.Array) -> jax.Array:
     """Dropout. linen's own fails under Explicit mesh axes, and Equinox's has NaN gradients at a rate of 1."""
-    keep = 1 - float(rate)
-    if keep == 0:
-        return jnp.zeros_like(x)
+    keep = 1 - (jax.lax.stop_gradient(rate) if isinstance(rate, jax.Array) else float(rate))
     sharding = jax.typeof(x).sharding
     kept = jax.random.bernoulli(key, keep, x.shape, out_sharding=sharding if sharding.mesh.explicit_axes else None)
-    return jnp.where(kept, x / keep, 0)
+    divisor = jnp.where(keep == 0, 1, keep).astype(x.dtype)
+    return jnp.where(kept, x / divisor, 0)
 
 
 def features(x: ArrayLike) -> int:

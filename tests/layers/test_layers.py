@@ -250,6 +250,19 @@ def test_equinox_dropout_and_initial_weights():
     assert 0.9 < np.abs(values).max() * HIDDEN**0.5 <= 1 and len(np.unique(values)) == len(values)
 
 
+def test_equinox_drops_at_the_rate_that_the_layer_holds():
+    """The rate is a leaf, which `tree_at` or a checkpoint may change, and which `jax.jit` traces."""
+    new = functools.partial(pallas_ops.equinox.GRU, FEATURES, HIDDEN, num_layers=2, key=jax.random.key(0))
+    changed = eqx.tree_at(lambda layer: layer.dropout.p, new(dropout_rate=0.5), 0.25)
+
+    def run(layer):
+        return layer(X, key=jax.random.key(1), inference=False)
+
+    want = run(new(dropout_rate=0.25))
+    assert_same_bits(run(changed), want)
+    assert_close(jax.jit(run)(changed), want, BOUND)
+
+
 def with_dropout(library, rate, x):
     """The outputs of a new layer, in training."""
     options = {"num_layers": 2, "dropout_rate": rate, "param_dtype": x.dtype}
