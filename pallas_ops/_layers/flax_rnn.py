@@ -94,6 +94,8 @@ class Call:
         if flags is not None:
             shape = self.inputs.shape
             checks.require_shape("resets", flags, shape[: len(shape) - self.feature_axes], f"inputs of shape {shape}")
+        if self.inputs.shape[self.time_axis] == 0:  # There is no step to reset, and no last one for Flax to pick.
+            lengths = flags = None
         chosen = options(implementation=implementation) if implementation else contextlib.nullcontext()
         with chosen, loop.insists(True):
             if lengths is None or not self.settings.return_carry:

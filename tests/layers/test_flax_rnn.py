@@ -138,6 +138,17 @@ def test_lengths_resets_and_two_batch_axes_as_gru_has_them(api, time_major):
     assert_same_bits(carry[0, 1], start[0, 1])
 
 
+@every_api
+@pytest.mark.parametrize(
+    "mask", [{"resets": np.zeros((3, 0))}, {"seq_lengths": np.zeros(3, int)}], ids=["resets", "lengths"]
+)
+def test_no_steps_keep_the_initial_carry(api, mask):
+    params, apply = make(api, functools.partial(ours(api), return_carry=True))
+    start = normal(2, 3, HIDDEN)
+    got = once(lambda: apply(params, X[:, :0], initial_carry=start, **mask))
+    assert_same_bits(got, (start, normal(0, 3, 0, HIDDEN)))
+
+
 def test_linen_has_flax_s_initial_weights_paths_and_random_carry():
     class Model(nn.Module):
         rnn: type
