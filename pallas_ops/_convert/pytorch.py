@@ -37,6 +37,7 @@ class _Key(NamedTuple):
 def read(cell: arrays.Cell, state_dict: StateDict, layer: int, reverse: bool, prefix: str) -> arrays.Weights:
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must be a dict, as from module.state_dict(), but got {type(state_dict).__name__}.")
+    _check_place(layer, reverse, prefix)
     keys = _keys(state_dict)
     suffix = _suffix(layer, reverse)
     suffixes = {key.suffix for key in keys if key.prefix == prefix}
@@ -68,6 +69,7 @@ def read(cell: arrays.Cell, state_dict: StateDict, layer: int, reverse: bool, pr
 def write(
     cell: arrays.Cell, weights: Mapping[str, object], layer: int, reverse: bool, prefix: str
 ) -> dict[str, np.ndarray]:
+    _check_place(layer, reverse, prefix)
     suffix = _suffix(layer, reverse)
     if not isinstance(weights, Mapping):
         raise TypeError(
@@ -90,9 +92,15 @@ def write(
     return {f"{prefix}{_NAMES[name]}{suffix}": for_torch(x) for name, x in present.items()}
 
 
-def _suffix(layer: int, reverse: bool) -> str:
+def _check_place(layer: int, reverse: bool, prefix: str) -> None:
     if not checks.is_integer(layer) or layer < 0:
         raise ValueError(f"layer must be a non-negative int, but got {layer!r}.")
+    checks.flag("reverse", reverse)
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, but got {prefix!r}.")
+
+
+def _suffix(layer: int, reverse: bool) -> str:
     return f"_l{layer}_reverse" if reverse else f"_l{layer}"
 
 
