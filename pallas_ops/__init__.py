@@ -1,7 +1,7 @@
 """Pallas GPU kernels for the training ops that JAX does badly or lacks."""
 
 import importlib as _importlib
-import typing as _typing
+import types as _types
 
 from pallas_ops import convert
 from pallas_ops._accelerate.api import accelerate
@@ -58,7 +58,7 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> _typing.Any:
+def __getattr__(name: str) -> _types.ModuleType:
     """Imports the modules that need Flax or Equinox when they are first used."""
     if name not in ("equinox", "linen", "nnx"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

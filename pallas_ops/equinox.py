@@ -9,6 +9,7 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops._core.options import Implementation
+from pallas_ops._core.trees import Shape
 from pallas_ops._layers import initializers, stack
 from pallas_ops._rnn.cell import Cell
 from pallas_ops._rnn.gru import Gru
@@ -59,7 +60,7 @@ class _Layer[Carry, CarryLike](eqx.Module):
         )
         keys = iter(jax.random.split(key, len(self._stack.shapes(0)) * num_layers * self._stack.directions))
 
-        def draw(shape: tuple[int, ...]) -> jax.Array:
+        def draw(shape: Shape) -> jax.Array:
             return initializers.equinox(next(keys), shape, param_dtype, hidden_features)
 
         def weights(layer: int) -> dict[str, jax.Array | None]:

@@ -1,6 +1,5 @@
 """Recurrent layers and a train state for Flax linen."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
@@ -154,7 +153,9 @@ class RNN(nn.RNN, kw_only=True):
         own_call: Callable[..., PyTree] = functools.partial(super().__call__, **settings._asdict())
 
         def flax_call(x: jax.Array, carry: PyTree, lengths: jax.Array | None, resets: flax_rnn.Resets | None) -> PyTree:
-            with nn.intercept_methods(functools.partial(_resetting, resets)) if resets else contextlib.nullcontext():
+            if resets is None:
+                return own_call(x, initial_carry=carry, seq_lengths=lengths)
+            with nn.intercept_methods(functools.partial(_resetting, resets)):
                 return own_call(x, initial_carry=carry, seq_lengths=lengths)
 
         return call.run(flax_call, initial_carry, seq_lengths, resets, self.implementation)

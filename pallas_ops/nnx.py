@@ -192,7 +192,7 @@ class RNN(nnx.RNN):
 
         def flax_call(x: jax.Array, carry: PyTree, lengths: jax.Array | None, resets: flax_rnn.Resets | None) -> PyTree:
             rnn: nnx.RNN = self
-            if resets:
+            if resets is not None:
                 cell = cast(nnx.RNNCellBase, _Resetting(self.cell, resets))
                 rnn = nnx.RNN(
                     cell, unroll=self.unroll, state_axes=self.state_axes, broadcast_rngs=self.broadcast_rngs, rngs=False

@@ -96,7 +96,7 @@ class Operands(NamedTuple):
     params: list[jax.Array]
     grads: list[jax.Array]
     hyper: Hyper[jax.Array]
-    steps: jax.Array  # the count, with this step
+    step_count: jax.Array  # with this step
     key: jax.Array | None
 
     @property
@@ -112,8 +112,10 @@ class Update(binding.Op[None, Operands, Shards]):
     variant: Variant
 
     def reference(self, data: None, weights: Operands) -> Arrays:
-        shared = weights.hyper, weights.steps, weights.key
-        return jax.tree.leaves(reference.update_leaves(weights.leaves, self.infos, *shared, self.variant))
+        results = reference.update_leaves(
+            weights.leaves, self.infos, weights.hyper, weights.step_count, weights.key, self.variant
+        )
+        return jax.tree.leaves(results)
 
     def output_types(self, data: None, weights: Operands) -> Sequence[jax.ShapeDtypeStruct]:
         return [
@@ -125,7 +127,7 @@ class Update(binding.Op[None, Operands, Shards]):
     def axes(self, data: None, weights: Operands) -> PyTree:
         each = _each_leaf_axes(weights.params)
         whole = binding.WHOLE
-        of_operands = Operands(each, each, each, each, hyper=whole, steps=whole, key=whole)  # type: ignore[arg-type]
+        of_operands = Operands(each, each, each, each, hyper=whole, step_count=whole, key=whole)  # type: ignore[arg-type]
         return None, of_operands, [axes for axes in each for _ in Results._fields]
 
     def plan(self, planner: binding.Planner, data: None, weights: Operands) -> Shards:
@@ -142,7 +144,7 @@ class Update(binding.Op[None, Operands, Shards]):
         ]
         sizes = _sizes(weights.params)
         hyper = jnp.stack(weights.hyper, axis=1)  # often folded to a constant
-        count = weights.steps.astype(jnp.int32)
+        count = weights.step_count.astype(jnp.int32)
         results: dict[int, Arrays] = {}
         for members in planning.launches(kinds, sizes):
             own_sizes = [sizes[i] for i in members]

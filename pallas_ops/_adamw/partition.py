@@ -12,8 +12,8 @@ from pallas_ops._core import checks
 from pallas_ops._core.trees import PyTree
 
 
-def partition[Group: Hashable](
-    transforms: Mapping[Group, optax.GradientTransformation],
+def partition[Label: Hashable](
+    transforms: Mapping[Label, optax.GradientTransformation],
     param_labels: PyTree | Callable[[PyTree], PyTree],
     *,
     mask_compatible_extra_args: bool = False,

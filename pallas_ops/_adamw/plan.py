@@ -30,6 +30,10 @@ NORM_VECTORS = 8  # The norm reads one array, not four, so it needs more of it i
 NORM_MIN_BLOCKS = 32  # for each multiprocessor: at least two waves, so that the last one is a small part
 NORM_MAX_CHUNK = 2**15  # The last chunk's length shares a word with the slot.
 
+# The mean elements of a leaf above which the kernels win only narrowly. With the norm they save more launches.
+_LARGE_LEAF = 2**19
+_LARGE_LEAF_WITH_NORM = 2**20
+
 
 class Row[T](NamedTuple):
     """What the table tells a block about its leaf: four words, which is one load."""
@@ -93,14 +97,14 @@ def plan_norm(card: Card, sizes: Sequence[int], groups: int, dtype: DTypeLike) -
     vector = _vector([dtype])
     one_pass = THREADS * vector * NORM_VECTORS
     affordable = groups * sum(sizes) // (one_pass * NORM_MIN_BLOCKS * card.multiprocessors)
-    power_of_two = 1 << max(affordable.bit_length() - 1, 0)
-    passes = min(power_of_two, NORM_MAX_CHUNK // one_pass)
+    rounded_down = 1 << max(affordable.bit_length() - 1, 0)  # to a power of two
+    passes = min(rounded_down, NORM_MAX_CHUNK // one_pass)
     return _plan(sizes, groups, vector, NORM_VECTORS, passes)
 
 
 def slower(card: Card, sizes: Sequence[int], *, with_norm: bool) -> str | None:
     """The kernels save launches. Once those are long, XLA's run at the copy rate too."""
-    is_large = sum(sizes) > len(sizes) * (2**20 if with_norm else 2**19)
+    is_large = sum(sizes) > len(sizes) * (_LARGE_LEAF_WITH_NORM if with_norm else _LARGE_LEAF)
     return card.too_close("a step over leaves this large") if is_large else None
 
 

@@ -115,7 +115,7 @@ def _update_leaves(
         params=[leaf.param for leaf in leaves],
         grads=[leaf.grad for leaf in leaves],
         hyper=Hyper(*(x.astype(real) for x in hyper)),
-        steps=count,
+        step_count=count,
         key=key,
     )
     arrays = binding.run(request, op.Update(tuple(infos), variant), None, operands, part="update")

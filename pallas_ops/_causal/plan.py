@@ -86,7 +86,7 @@ def slower(problem: Problem) -> str | None:
         return "a single step has no window to share, and XLA can fuse it with its neighbours"
     is_narrow = problem.channels * problem.x_dtype.itemsize < _SECTOR_BYTES
     if is_narrow and problem.groups * problem.batch * problem.steps > _FEW_STEPS:
-        return f"{problem.channels} channels waste our loads"
+        return f"the channels of a step fill less than the {_SECTOR_BYTES} bytes that each load fetches"
     return None
 
 

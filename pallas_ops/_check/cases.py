@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_ops
-from pallas_ops._core.trees import PyTree
+from pallas_ops._core.trees import PyTree, Shape
 
 _BOUNDS = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 2e-2}
 _PRODUCT_BOUNDS = _BOUNDS | {"float32": 2e-3}  # of ops whose float32 matrix products are TF32-grade
@@ -18,7 +18,7 @@ _PRODUCT_BOUNDS = _BOUNDS | {"float32": 2e-3}  # of ops whose float32 matrix pro
 class Case(NamedTuple):
     name: str
     function: Callable[..., PyTree]  # It takes its implementation from `options`.
-    shapes: list[tuple[int, ...]]
+    shapes: list[Shape]
     dtype: str
     bound: float  # of either path's relative error
 
@@ -46,8 +46,8 @@ def recurrent(cell: Literal["gru", "lstm"], batch: int, steps: int, hidden: int,
         _, outputs = op(x, kernel * scale, recurrent_kernel * scale, bias)
         return outputs
 
-    gates = (3 if cell == "gru" else 4) * hidden
-    shapes = [(batch, steps, hidden), (hidden, gates), (hidden, gates), (gates,)]
+    gate_columns = (3 if cell == "gru" else 4) * hidden
+    shapes = [(batch, steps, hidden), (hidden, gate_columns), (hidden, gate_columns), (gate_columns,)]
     return Case(f"{cell}, {hidden} units", _with_gradients(layer), shapes, dtype, _PRODUCT_BOUNDS[dtype])
 
 
@@ -62,16 +62,16 @@ def cell(batch: int, steps: int, hidden: int, dtype: str) -> Case:
 
         return pallas_ops.scan(step, jnp.zeros((batch, hidden), dtype), xs)[1]
 
-    shapes: list[tuple[int, ...]] = [(steps, batch, 2 * hidden), (hidden, 2 * hidden)]
+    shapes: list[Shape] = [(steps, batch, 2 * hidden), (hidden, 2 * hidden)]
     return Case(f"scan, a cell of {hidden} units", _with_gradients(layer), shapes, dtype, _PRODUCT_BOUNDS[dtype])
 
 
-def conv(name: str, x: tuple[int, ...], kernel: tuple[int, ...], dtype: str, strides: int = 1) -> Case:
+def conv(name: str, x: Shape, kernel: Shape, dtype: str, strides: int = 1) -> Case:
     layer = functools.partial(pallas_ops.conv2d, strides=strides, feature_group_count=x[-1] // kernel[2])
     return Case(f"conv2d, {name}", _with_gradients(layer), [x, kernel, kernel[-1:]], dtype, _PRODUCT_BOUNDS[dtype])
 
 
-def causal(x: tuple[int, ...], taps: int, dtype: str) -> Case:
+def causal(x: Shape, taps: int, dtype: str) -> Case:
     def layer(x: jax.Array, kernel: jax.Array, bias: jax.Array) -> jax.Array:
         ids = (x[..., 0] > 2).astype(jnp.int32)
         return pallas_ops.causal_conv1d(x, kernel, bias, activation="silu", segment_ids=ids)[1]
@@ -108,7 +108,7 @@ def row_scan(x: tuple[int, int, int]) -> Case:
     return Case(f"scan, rows of {x[2]}", _with_gradients(layer), [x], "float32", _BOUNDS["float32"])
 
 
-def associative_scan(x: tuple[int, ...]) -> Case:
+def associative_scan(x: Shape) -> Case:
     def combine(earlier: PyTree, later: PyTree) -> PyTree:
         return later[0] * earlier[0], later[0] * earlier[1] + later[1]
 
@@ -118,12 +118,12 @@ def associative_scan(x: tuple[int, ...]) -> Case:
     return Case(f"associative_scan, {x[0]:,} steps", _with_gradients(layer), [x, x], "float32", _BOUNDS["float32"])
 
 
-def pool(x: tuple[int, ...], size: int, dtype: str) -> Case:
+def pool(x: Shape, size: int, dtype: str) -> Case:
     layer = functools.partial(pallas_ops.adaptive_avg_pool2d, output_size=size)
     return Case(f"adaptive_avg_pool2d, {x[-1]} channels", _with_gradients(layer), [x], dtype, _BOUNDS[dtype])
 
 
-def max_pool(x: tuple[int, ...], window: int, dtype: str) -> Case:
+def max_pool(x: Shape, window: int, dtype: str) -> Case:
     layer = functools.partial(pallas_ops.max_pool, window_shape=(window, window), strides=(2, 2), padding="SAME")
     return Case(f"max_pool, {x[-1]} channels", _with_gradients(layer), [x], dtype, _BOUNDS[dtype])
 
@@ -135,7 +135,7 @@ def adamw(leaves: int, size: int) -> Case:
         tx = pallas_ops.adamw(0.1, max_grad_norm=1.0)
         return tx.step(grads, tx.init(params), params)
 
-    shapes: list[tuple[int, ...]] = [(size + 8 * leaf,) for leaf in range(leaves)]
+    shapes: list[Shape] = [(size + 8 * leaf,) for leaf in range(leaves)]
     return Case(f"adamw, {leaves} leaves", step, shapes * 2, "float32", _BOUNDS["float32"])
 
 

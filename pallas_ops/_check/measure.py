@@ -1,5 +1,6 @@
 """Runs one case on both paths."""
 
+import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -48,7 +49,8 @@ def _error(got: jax.Array, want: jax.Array) -> float:
     difference = np.abs(np.asarray(got, np.float64) - wanted)
     overall = np.linalg.norm(difference) / np.linalg.norm(wanted)
     worst = difference.max() / np.abs(wanted).max()
-    return float(np.nan_to_num(max(overall, worst / _ELEMENT_BOUNDS), nan=np.inf))
+    error = float(max(overall, worst / _ELEMENT_BOUNDS))
+    return math.inf if math.isnan(error) else error
 
 
 def _microseconds(program: Compiled, args: Sequence[jax.Array]) -> float:

@@ -8,7 +8,6 @@ import numpy as np
 
 from pallas_ops._core import checks
 
-NAMES = ("kernel", "recurrent_kernel", "bias", "recurrent_bias")
 _SEARCH_DEPTH = 8  # A checkpoint can hold itself.
 
 

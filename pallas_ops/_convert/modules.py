@@ -97,7 +97,7 @@ def _weight_paths(module: object) -> list[str]:
     ]
 
 
-def nnx_layers(module: object) -> tuple[Sequence[str], Sequence[str]]:
+def _nnx_layers(module: object) -> tuple[Sequence[str], Sequence[str]]:
     """The names of a cell's dense layers for the input, and for the state. `LSTMCell` has one for each gate."""
     if hasattr(module, "if_"):
         return ("ii", "if_", "ig", "io"), ("hi", "hf", "hg", "ho")
@@ -105,7 +105,7 @@ def nnx_layers(module: object) -> tuple[Sequence[str], Sequence[str]]:
 
 
 def nnx_weights(cell: arrays.Cell, module: object) -> arrays.Weights:
-    inputs, recurrent = nnx_layers(module)
+    inputs, recurrent = _nnx_layers(module)
     groups = Group("kernel", inputs), Group("kernel", recurrent), Group("bias", inputs), Group("bias", recurrent)
 
     def paths(group: Group) -> list[str]:

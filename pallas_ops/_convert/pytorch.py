@@ -14,12 +14,14 @@ from pallas_ops._core.precision import widened
 
 type StateDict = Mapping[str, object]
 
-_NAMES = dict(zip(arrays.NAMES, ("weight_ih", "weight_hh", "bias_ih", "bias_hh"), strict=True))
+_NAMES = {"kernel": "weight_ih", "recurrent_kernel": "weight_hh", "bias": "bias_ih", "recurrent_bias": "bias_hh"}
 _KEY = re.compile(
     r"(?P<prefix>.*?)(?:parametrizations\.)?(?<!_packed_)(?P<name>(?:weight|bias)_(?:ih|hh|hr))"
     r"(?P<suffix>_l\d+(?:_reverse)?|)(?P<part>[_.].*|)"
 )
+# What pruning, the old weight and spectral norms, and parametrizations add to a weight's name.
 _PYTORCH_PART = re.compile(r"(_orig|_mask|_[guv])*|\.original\d*|\.\d+\..+")
+# Where dynamic quantization keeps the weights of a layer, or of a cell.
 _PACKED = re.compile(r"(?P<prefix>.*?)(?:_all_weight_values\.\d+\.param|_packed_weight_[ih]h)")
 _UNDROPPED = "undropped"  # what `_part_within` calls the trained matrix that fastai keeps
 

@@ -1,1 +1,1 @@
-"""What the Flax and Equinox modules share. Nothing here imports those libraries."""
+"""What the Flax and Equinox modules share. Only `flax_rnn.py` imports one of those libraries."""

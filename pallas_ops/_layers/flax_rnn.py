@@ -61,6 +61,8 @@ type FlaxCall = Callable[[jax.Array, PyTree, jax.Array | None, Resets | None], P
 
 @dataclasses.dataclass(frozen=True)
 class Call:
+    """One call of an `RNN`."""
+
     inputs: jax.Array
     feature_axes: int
     settings: Settings
@@ -99,9 +101,11 @@ class Call:
         chosen = options(implementation=implementation) if implementation else contextlib.nullcontext()
         with chosen, loop.insists(True):
             if lengths is None or not self.settings.return_carry:
-                return self._with_resets(flax_call, carry, lengths, flags)
-            picks = self._with_one_batch_axis if lengths.ndim > 1 else self._with_resets
-            final, outputs = picks(flax_call, carry, lengths, flags)
+                return self._accelerated(flax_call, carry, lengths, flags)
+            if lengths.ndim > 1:
+                final, outputs = self._with_one_batch_axis(flax_call, carry, lengths, flags)
+            else:
+                final, outputs = self._accelerated(flax_call, carry, lengths, flags)
 
         def unless_empty(new: jax.Array, old: jax.Array) -> jax.Array:
             """Flax would take the carry after step -1, which is the last."""
@@ -124,12 +128,13 @@ class Call:
 
         call = dataclasses.replace(self, inputs=merged(self.inputs, first))
         flags = None if flags is None else merged(flags, first)
-        final, outputs = call._with_resets(flax_call, jax.tree.map(merged, carry), merged(lengths), flags)
+        final, outputs = call._accelerated(flax_call, jax.tree.map(merged, carry), merged(lengths), flags)
         return jax.tree.map(restored, final), jax.tree.map(lambda y: restored(y, first), outputs)
 
-    def _with_resets(
+    def _accelerated(
         self, flax_call: FlaxCall, carry: PyTree, lengths: jax.Array | None, flags: jax.Array | None
     ) -> PyTree:
+        """Flax's call with its loop rewritten. If there are resets, the carry counts the steps while it runs."""
         if flags is None:
             return rewriting(flax_call, self.inputs, carry, lengths, None)
         for state in jax.tree.leaves(carry):
@@ -142,4 +147,7 @@ class Call:
             flags = flip_sequences(flags, lengths, len(self.batch_shape), self.settings.time_major)
         counted = Counted(jnp.zeros(1, jnp.int32), carry)
         results = rewriting(flax_call, self.inputs, counted, lengths, Resets(jnp.moveaxis(flags, self.time_axis, 0)))
-        return (results[0].carry, results[1]) if self.settings.return_carry else results
+        if not self.settings.return_carry:
+            return results
+        final, outputs = results
+        return final.carry, outputs

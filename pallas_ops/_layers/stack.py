@@ -10,14 +10,14 @@ from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from pallas_ops._core import checks, masks, options
-from pallas_ops._core.trees import PyTree
+from pallas_ops._core.trees import PyTree, Shape
 from pallas_ops._rnn import arguments, arrays
 from pallas_ops._rnn.cell import Cell
 from pallas_ops._rnn.directions import Direction, run_directions
 from pallas_ops._rnn.gru import Gru
 
 type Weights = Mapping[str, jax.Array | None]  # the four weight arguments of `gru` and `lstm`
-type Shapes = dict[str, tuple[int, ...] | None]  # theirs, with None for absent biases
+type Shapes = dict[str, Shape | None]  # theirs, with None for absent biases
 Pair = tuple[jax.Array, jax.Array]
 
 
@@ -47,7 +47,7 @@ class Stack:
         if not (isinstance(self.dropout_rate, numbers.Real) and 0 <= self.dropout_rate <= 1):
             raise ValueError(f"dropout_rate must be a number from 0 to 1, but got {self.dropout_rate!r}.")
         for name in ("dtype", "param_dtype"):
-            if not jnp.issubdtype(dtype := jnp.dtype(getattr(self, name)), jnp.floating):
+            if not jnp.issubdtype(dtype := jnp.dtype(getattr(self, name)), jnp.floating):  # None reads as a float.
                 raise TypeError(f"{name} must be a real floating-point dtype, but got {dtype}.")
         options.check_implementation(self.implementation)
 

@@ -99,9 +99,8 @@ def _work(plan: Plan, index: ThreadIndex, inputs: _Inputs[Pointer], gradients: _
     if plan.rows == 1:
         d_weights = one_row(first_row, d_weights)
     else:
-        d_weights = simt.fori_loop(
-            first_row, jnp.minimum(first_row + plan.rows, plan.problem.batch), one_row, d_weights
-        )
+        end_row = jnp.minimum(first_row + plan.rows, plan.problem.batch)
+        d_weights = simt.fori_loop(first_row, end_row, one_row, d_weights)
 
     if gradients.kernel is not None:
         _store_part(plan, index, gradients.kernel, kernel_lags, d_weights)
