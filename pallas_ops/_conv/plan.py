@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -172,8 +171,7 @@ def _fused(card: Card, conv: Pass) -> Plan | None:
     transposed = conv.transposed()
     fused = _fastest(card, transposed, BOTH)
     if fused is not None:
-        apart = (transposed, TARGET), (gradient_pass(conv), GRADIENT)
-        return None if _are_faster(card, apart, fused.cycles) else fused.plan
+        return None if _is_faster_apart(card, conv, fused.cycles) else fused.plan
 
     # If both gradients would be transposed to channels last anyway, the fused launch of that layout serves.
     if conv.channels_first:
@@ -184,12 +182,14 @@ def _fused(card: Card, conv: Pass) -> Plan | None:
     return None
 
 
-def _are_faster(card: Card, launches: Sequence[tuple[Pass, Goal]], to_beat: float) -> bool:
-    """Whether two launches take fewer cycles together. One must take under half, which a short search can rule out."""
-    if not any(cheapest(card, counters(card, *launch), ceiling=to_beat / 2) for launch in launches):
+def _is_faster_apart(card: Card, conv: Pass, to_beat: float) -> bool:
+    """Whether a launch for each gradient of a forward pass takes fewer cycles in all."""
+    # The order of the taps costs nothing. So in a layer that keeps its shape, this is the output's search, and is done.
+    input_gradient = _fastest(card, dataclasses.replace(conv.transposed(), is_transposed=False), TARGET)
+    if input_gradient is None:
         return False
-    estimates = (_fastest(card, *launch) for launch in launches)
-    return sum(math.inf if estimate is None else estimate.cycles for estimate in estimates) < to_beat
+    time_left = to_beat - input_gradient.cycles
+    return cheapest(card, counters(card, gradient_pass(conv), GRADIENT), ceiling=time_left) is not None
 
 
 def _channels_last(conv: Pass) -> Pass:

@@ -5,19 +5,20 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.typing import DTypeLike
 
+from pallas_ops._core.simt.code import FLOAT, WORD
 from pallas_ops._core.simt.ptx import emit
 from pallas_ops._core.simt.scalars import Float, Scalar, Word
+from pallas_ops._core.simt.trace import apply
 
 
 def as_word(x: jax.Array) -> Word:
-    return lax.bitcast_convert_type(x, jnp.uint32) if x.dtype == jnp.float32 else x.astype(jnp.uint32)
+    return apply("bitcast_convert_type", x, dtype=WORD) if x.dtype == FLOAT else x.astype(WORD)
 
 
 def as_float(word: Word) -> jax.Array:
-    return lax.bitcast_convert_type(word, jnp.float32)
+    return apply("bitcast_convert_type", word, dtype=FLOAT)
 
 
 def is_finite(x: Float) -> jax.Array:

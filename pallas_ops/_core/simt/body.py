@@ -48,8 +48,9 @@ class Body:
         for argument, operand in zip(block.arguments, operands, strict=True):
             argument.replace_all_uses_with(operand)
         *statements, _return = block.operations
+        kernel = ir.InsertionPoint.current
         for statement in statements:
-            ir.InsertionPoint.current.insert(statement.detach_from_parent())
+            kernel.insert(statement.detach_from_parent())
 
 
 def _address(ref: ir.Value, space: Space) -> list[ir.Value]:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pallas_ops._core.simt.ptx import emit
 from pallas_ops._core.simt.scalars import Bool, Int
+from pallas_ops._core.simt.trace import apply
 
 
 def _unsigned(x: Int) -> jax.Array | np.uint32:
@@ -41,7 +41,7 @@ def divide(x: Int, divisor: int) -> tuple[Int, Int]:
         return x, 0
     if isinstance(x, int):
         return divmod(x, divisor)
-    quotient = lax.div(_unsigned(x), _unsigned(divisor)).astype(np.int32)
+    quotient = apply("div", _unsigned(x), _unsigned(divisor)).astype(np.int32)
     return quotient, x - quotient * divisor
 
 
@@ -85,4 +85,4 @@ def unknown(index: Int) -> jax.Array:
 
 def within(index: Int, size: Int) -> jax.Array:
     """`0 <= index < size` in one comparison."""
-    return lax.lt(_unsigned(index), _unsigned(size))
+    return apply("lt", _unsigned(index), _unsigned(size))

@@ -9,6 +9,7 @@ No value is weakly typed. A Python number takes on the dtype of the other operan
 
 import contextvars
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -118,6 +119,8 @@ def operand_of(x: Scalar) -> Operand:
         return x.operand
     if type(x) in _PYTHON_TYPES:
         return _PYTHON_TYPES[type(x)](x)
+    if isinstance(x, np.generic) and x.dtype in _TYPES:
+        return x
     assert np.shape(x) == (), f"a kernel's values are scalars, and not {jax.typeof(x)}"
     return jax.typeof(x).dtype.type(x)
 
@@ -125,6 +128,12 @@ def operand_of(x: Scalar) -> Operand:
 def check_condition(condition: Operand) -> None:
     if condition.dtype != BOOL:
         raise TypeError(f"A condition must be a bool, and not {condition.dtype}.")
+
+
+@functools.cache
+def _register(number: int, dtype: np.dtype) -> Register:
+    """Kernels share these, which spares the garbage collector half of their objects."""
+    return Register(f"%{number}", dtype)
 
 
 class Recorder(jax.core.Trace):
@@ -137,7 +146,7 @@ class Recorder(jax.core.Trace):
         self.scope.statements.append(statement)
 
     def register(self, dtype: np.dtype) -> Register:
-        return Register(f"%{next(self._numbers)}", dtype)
+        return _register(next(self._numbers), dtype)
 
     def values(self, operands: Sequence[Operand]) -> list[jax.Array]:
         return [Value(self, operand) for operand in operands]
@@ -194,6 +203,11 @@ _current = contextvars.ContextVar[Recorder]("recorder")
 def recorder() -> Recorder:
     """That of the kernel which is being traced."""
     return _current.get()
+
+
+def apply(primitive: str, *operands: Scalar, dtype: np.dtype | None = None) -> jax.Array:
+    """As lax's function, without its checks, which take most of its time. It is for what kernels do very often."""
+    return recorder().operation(primitive, [operand_of(x) for x in operands], dtype)
 
 
 def record(function: Callable[..., None], dtypes: Sequence[np.dtype]) -> Region:
