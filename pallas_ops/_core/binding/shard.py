@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_ops._core import meshes, scopes
@@ -96,24 +96,24 @@ class Shard:
         return jax.ShapeDtypeStruct((*leading, *shape[len(is_group) :]), slot.dtype)
 
     def _groups_first(self, slot: Slot) -> list[int]:
-        """An array's loop axes, in the order in which they are merged."""
+        """An array's axes, with its loop axes in the order in which they are merged."""
         axes = self.call.loop_axes(slot)
-        return sorted(range(len(axes)), key=lambda position: not self.call.is_group[axes[position]])
+        order = sorted(range(len(axes)), key=lambda position: not self.call.is_group[axes[position]])
+        return [*order, *range(len(axes), len(axes) + len(slot.shape))]
 
     def _merge(self, slot: Slot, x: jax.Array) -> jax.Array:
         """From a device's array to the kernels'. The padding of an uneven shard becomes zeros."""
         x = meshes.without_padding(x, self.whole_shape(slot), self.call.labels(slot), self.mesh, self.split)
-        order = self._groups_first(slot)
-        return jnp.moveaxis(x, order, range(len(order))).reshape(self.merged(slot).shape)
+        return x.transpose(self._groups_first(slot)).reshape(self.merged(slot).shape)
 
     def _unmerge(self, slot: Slot, y: jax.Array) -> jax.Array:
         """The way back. A gradient is also summed over the devices that each computed a part of it."""
         order = self._groups_first(slot)
         shape = self.local_shape(slot)
-        y = y.reshape((*(shape[position] for position in order), *shape[len(order) :])).astype(slot.dtype)
+        y = y.reshape([shape[position] for position in order]).astype(slot.dtype)
         if self.call.job.sums_shards and (names := meshes.summed_over(self.call.labels(slot), self.split)):
             y = lax.psum(y, names)
-        return jnp.moveaxis(y, range(len(order)), order)
+        return y.transpose(np.argsort(order).tolist())
 
     def run(self, launch: Launch, *operands: jax.Array) -> Arrays:
         """Runs the job on this device's arrays."""

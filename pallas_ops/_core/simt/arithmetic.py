@@ -29,7 +29,7 @@ def pack(values: Sequence[Scalar], dtype: DTypeLike) -> list[Word]:
     """The words that hold `values` as `dtype`, rounded to nearest. An odd 16-bit value leaves a zero high half."""
     dtype = jnp.dtype(dtype)
     if dtype.itemsize == 4:
-        return [as_word(jnp.asarray(value, dtype)) for value in values]
+        return [as_word(value.astype(dtype) if isinstance(value, jax.Array) else dtype.type(value)) for value in values]
     values = [*values, 0.0][: len(values) + len(values) % 2]
     count = len(values) // 2
     kind = "bf16x2" if dtype == jnp.bfloat16 else "f16x2"

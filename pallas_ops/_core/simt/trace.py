@@ -24,6 +24,7 @@ from pallas_ops._core.simt.scalars import Scalar
 
 _TYPES = {dtype: jax.core.ShapedArray((), dtype) for dtype in (FLOAT, INT, WORD, BOOL)}
 _PYTHON_TYPES: dict[type, type[np.generic]] = {bool: np.bool_, int: np.int32, float: np.float32}
+_TAKE_ON = {FLOAT: (int, float), INT: (int,), WORD: (int,), BOOL: (bool,)}  # the Python types that take on each dtype
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 # The primitives that are written in others
@@ -53,8 +54,7 @@ def _operand_like(x: object, dtype: np.dtype) -> Operand | None:
     """`x` as an operand, if it has `dtype` or is a Python number that takes it on."""
     if type(x) is Value:
         return x.operand if x.operand.dtype == dtype else None
-    takes_it_on = (type(x) is int and dtype != BOOL) or (type(x) is float and dtype == FLOAT)
-    return dtype.type(x) if takes_it_on or type(x) is dtype.type else None
+    return dtype.type(x) if type(x) in _TAKE_ON[dtype] or type(x) is dtype.type else None
 
 
 _NUMBERS = FLOAT, INT, WORD
@@ -95,6 +95,7 @@ class Value(jax.core.Tracer):
     __mul__ = _operator("mul", "__mul__", _NUMBERS)
     __rmul__ = _operator("mul", "__rmul__", _NUMBERS, is_reflected=True)
     __and__ = _operator("and", "__and__", _BITS)
+    __rand__ = _operator("and", "__rand__", _BITS, is_reflected=True)
     __or__ = _operator("or", "__or__", _BITS)
     __xor__ = _operator("xor", "__xor__", _BITS)
     __lshift__ = _operator("shift_left", "__lshift__", [INT, WORD])
