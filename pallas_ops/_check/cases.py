@@ -147,7 +147,7 @@ CASES = [
     conv("depthwise 7x7", (64, 56, 56, 96), (7, 7, 1, 96), "bfloat16"),
     conv("depthwise 3x3, stride 2", (64, 56, 56, 144), (3, 3, 1, 144), "float32", strides=2),
     conv("groups of 8", (128, 28, 28, 256), (3, 3, 8, 256), "bfloat16"),
-    conv("channel multiplier", (32, 56, 56, 32), (3, 3, 1, 64), "float32"),
+    conv("channel multiplier", (32, 56, 56, 30), (3, 3, 1, 60), "float32"),
     causal((8, 2048, 1024), 4, "bfloat16"),
     selective_scan((256, 4, 512), 16, "bfloat16"),
     row_scan((256, 32, 200)),

@@ -80,7 +80,8 @@ def _code(block: Block, input_kinds: tuple[Kind, ...]) -> str:
 
 
 def _line(number: int, operation: Operation, kinds: Mapping[int, Kind]) -> str:
-    name, kind = operation.name, operation.kind
+    name = operation.name
+    kind = operation.kind
     result = f"v{number}"
     operands = [f"v{operand}" for operand in operation.operands]
     if name in ("constant", "zero"):

@@ -28,17 +28,10 @@ KINDS: dict[str, Kind] = {
     "int32": "s32",
     "bool": "pred",
 }
-# These only tell JAX something: about derivatives, which have been taken by now, or about devices or checkpoints.
-_IDENTITIES = {
-    "stop_gradient",
-    "copy",
-    "name",
-    "reshard",
-    "sharding_constraint",
-    "pvary",
-    "optimization_barrier",
-    "pallas_ops_saved_like",
-}
+# These say where arrays lie, or what a checkpoint keeps.
+ANNOTATIONS = "copy", "name", "reshard", "pvary", "sharding_constraint", "optimization_barrier"
+# Derivatives have been taken by now, so the two that change only those do nothing either.
+_IDENTITIES = *ANNOTATIONS, "stop_gradient", "pallas_ops_saved_like"
 # A primitive that runs a jaxpr once, and its parameter that holds it.
 BODIES = {
     "jit": "jaxpr",

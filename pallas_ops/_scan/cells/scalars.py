@@ -12,7 +12,7 @@ from jax.extend.core import JaxprEqn, Literal, Var
 
 from pallas_ops._core import meshes
 from pallas_ops._core.steps.moves import Unsupported
-from pallas_ops._core.steps.translate import BODIES, Atom, type_of, where
+from pallas_ops._core.steps.translate import ANNOTATIONS, BODIES, Atom, type_of, where
 from pallas_ops._core.trees import Arrays
 from pallas_ops._scan.apart.body import function_of, size
 from pallas_ops._scan.cells import units
@@ -62,7 +62,7 @@ def _apply(equation: JaxprEqn, operands: Arrays, *, keeps_rules: bool) -> Arrays
         return _with_rule(equation, operands)
     if name in BODIES:
         return evaluate(equation.params[BODIES[name]], operands, keeps_rules=keeps_rules)
-    if name in units.ANNOTATIONS or _keeps_last_axes(equation):
+    if name in ANNOTATIONS or _keeps_last_axes(equation):
         return operands
     if name == "convert_element_type":
         (x,) = operands

@@ -17,7 +17,7 @@ from pallas_ops._core.checks import KERNEL_DTYPES
 from pallas_ops._core.precision import allows_tf32
 from pallas_ops._core.steps import table
 from pallas_ops._core.steps.moves import Unsupported
-from pallas_ops._core.steps.translate import Atom, type_of, where
+from pallas_ops._core.steps.translate import ANNOTATIONS, Atom, type_of, where
 from pallas_ops._scan.apart.body import Body, has_own_gradient, size, variables, width
 from pallas_ops._scan.cells import indices
 from pallas_ops._scan.cells.indices import SUMMED, UNIT, Index, Position
@@ -32,8 +32,6 @@ ELEMENTWISE = {
     "stop_gradient",
 }
 CUSTOM = "custom_jvp_call", "custom_vjp_call"
-# They say where arrays lie, or what a checkpoint keeps.
-ANNOTATIONS = "copy", "name", "reshard", "pvary", "sharding_constraint", "optimization_barrier"
 _MOST_DEPTH = 120  # operations in a row. The search is recursive.
 _MOST_SCALARS = 1_000
 
@@ -229,7 +227,7 @@ class _Search:
         """Which side of a product is not the matrix, and its axis of units."""
         is_matrix = [isinstance(x, Var) and x in self.loop.consts for x in product.invars]
         if not any(is_matrix):
-            raise Unsupported(f"a product with a matrix that changes from step to step, for {where(product)}")
+            raise Unsupported(f"a product with a matrix that the step makes or that changes, for {where(product)}")
         side = is_matrix.index(False)
         summed = product.params["dimension_numbers"][0][side]
         dtypes = list(dict.fromkeys(type_of(x).dtype for x in product.invars))
