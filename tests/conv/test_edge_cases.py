@@ -66,6 +66,11 @@ def test_same_padding_goes_after_when_it_is_odd(implementation):
     assert not np.allclose(same, symmetric)
 
 
+@pytest.mark.parametrize("padding", [((-1, 1), (0, 0)), ((3, 1), (2, 2))], ids=["output", "input gradient"])
+def test_a_pass_that_crops_before_an_axis_and_pads_after_it(padding, implementation):
+    Layer((2, 5, 4, 4), groups=2, padding=padding).check(implementation)
+
+
 def test_empty_batch(implementation):
     y, (dx, dkernel, dbias) = Layer((0, 5, 5, 4)).check(implementation)
     assert y.shape == dx.shape == (0, 5, 5, 4) and not dkernel.any() and not dbias.any()

@@ -1,9 +1,12 @@
 """A twin of lax's convolution primitive. Each rule is lax's own, with the twin in the place of what that emits."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import numpy as np
+from jax import lax
 from jax.experimental import jet
 from jax.extend import core
 from jax.extend.core.primitives import conv_general_dilated_p
@@ -12,7 +15,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from pallas_ops._conv.xla import partitioned, shifted
 from pallas_ops._conv.xla.equation import Equation
-from pallas_ops._core import meshes, partitioner
+from pallas_ops._core import checks, meshes, partitioner
 from pallas_ops._core.trees import Arrays, PyTree
 
 _twin_p = core.Primitive("conv_general_dilated")  # It has the parameters of an `Equation`, and `may_shift`.
@@ -64,14 +67,39 @@ def _jet(operands: Arrays, series: Sequence[Arrays], *, may_shift: bool, **param
     return convolving_with(rule, operands, series, may_shift=may_shift)
 
 
+def _cropped(equation: Equation, lhs: jax.Array) -> tuple[Equation, jax.Array]:
+    """Applies the padding of each undilated axis that is cropped at its start and padded at its end.
+
+    On a CPU, JAX 0.11.2 may read past the end of such an axis, in place of the zeros.
+    """
+    padding = list(equation.padding)
+    edges = [(0, 0, 0)] * lhs.ndim
+    for number, axis in enumerate(equation.dimension_numbers.lhs_spec[2:]):
+        low, high = padding[number]
+        if not checks.shape_limit((low, high)) and low < 0 < high and equation.lhs_dilation[number] == 1:
+            edges[axis] = low, high, 0
+            padding[number] = 0, 0
+    if tuple(padding) == equation.padding or 0 in lhs.shape:
+        return equation, lhs
+    return dataclasses.replace(equation, padding=tuple(padding)), lax.pad(lhs, np.zeros((), lhs.dtype), edges)
+
+
+def _on_one_device(equation: Equation, lhs: jax.Array, rhs: jax.Array, *, is_cpu: bool, may_shift: bool) -> jax.Array:
+    if is_cpu:
+        equation, lhs = _cropped(equation, lhs)
+    if may_shift:
+        return shifted.convolve(equation, lhs, rhs, most_taps=shifted.MOST_TAPS_ON_CPU if is_cpu else 1)
+    return equation.with_lax(lhs, rhs)
+
+
 def _lower(
-    ctx: mlir.LoweringRuleContext, *operands: ir.Value, most_taps: int, may_shift: bool, **params: PyTree
+    ctx: mlir.LoweringRuleContext, *operands: ir.Value, is_cpu: bool, may_shift: bool, **params: PyTree
 ) -> Sequence[ir.Value]:
     equation = Equation(**params)
     lhs, rhs = partitioner.types_of(ctx.avals_in)
     (result,) = partitioner.types_of(ctx.avals_out)
     mesh = meshes.mesh_of([lhs, rhs])
-    convolve = functools.partial(shifted.convolve, most_taps=most_taps) if may_shift else Equation.with_lax
+    convolve = functools.partial(_on_one_device, is_cpu=is_cpu, may_shift=may_shift)
     is_spread = partitioner.undecided_devices(ctx) * meshes.size_of(mesh, mesh.explicit_axes) > 1
     if is_spread and 0 not in (*lhs.shape, *rhs.shape, *result.shape):
         return partitioned.lower(ctx, operands, equation, convolve, facts=(equation, may_shift))
@@ -90,5 +118,5 @@ ad.defjvp(
 ad.primitive_transposes[_twin_p] = _transpose
 batching.primitive_batchers[_twin_p] = _batch
 jet.jet_rules[_twin_p] = _jet  # type: ignore[assignment]
-mlir.register_lowering(_twin_p, functools.partial(_lower, most_taps=1))
-mlir.register_lowering(_twin_p, functools.partial(_lower, most_taps=shifted.MOST_TAPS_ON_CPU), platform="cpu")
+mlir.register_lowering(_twin_p, functools.partial(_lower, is_cpu=False))
+mlir.register_lowering(_twin_p, functools.partial(_lower, is_cpu=True), platform="cpu")
