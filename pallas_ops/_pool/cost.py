@@ -76,7 +76,8 @@ def _bank_passes(gather: Gather, plan: StagedPlan) -> tuple[float, float]:
     group, strip, place, part = np.unravel_index(items.reshape(-1, WARP), radices)
     pixel, channel = np.divmod(place, gather.channels)
     threads = (strip, *np.divmod(pixel, thread_counts(gather, own).columns))
-    source, target = plan.source_stage(gather), plan.target_stage(gather)
+    source = plan.source_stage(gather)
+    target = plan.target_stage(gather)
     loads = group * source.plane_pitch + channel
     stores = group * target.plane_pitch + channel
     for number, axis in enumerate(gather.axes):

@@ -5,7 +5,6 @@ import math
 from collections.abc import Sequence
 
 import jax
-import jax.numpy as jnp
 
 from pallas_ops._core import binding, checks
 from pallas_ops._core.card import Card
@@ -60,7 +59,8 @@ class Pool(binding.DifferentiableOp[jax.Array, None, Plan, Plan]):
         end = data.ndim - len(self.channels)
         start = end - len(self.windows)
         axes = list(map(axis_of, self.windows, data.shape[start:end]))
-        planes, channels = math.prod(data.shape[:start]), math.prod(data.shape[end:])
+        planes = math.prod(data.shape[:start])
+        channels = math.prod(data.shape[end:])
         return Gather.of(planes, axes, channels, data.dtype.itemsize, self.reduction)
 
     def limit(self, card: Card, data: jax.Array, weights: None) -> str | None:
@@ -114,7 +114,7 @@ class MaxPool(Pool, binding.SavingOp[jax.Array, None, Plan, Plan]):
 
     def residual_types(self, data: jax.Array, weights: None) -> Sequence[jax.ShapeDtypeStruct]:
         (output,) = self.output_types(data, weights)
-        return [jax.ShapeDtypeStruct(output.shape, jnp.dtype(self.gather(data).code_dtype))]
+        return [jax.ShapeDtypeStruct(output.shape, self.gather(data).code_dtype)]
 
     def residual_axes(self, number: int, ndim: int) -> binding.Axes:
         return self._channel_axes

@@ -7,17 +7,17 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES, WARP, Card, Needs
+from pallas_ops._core.card import LINE_BYTES, VECTOR_BYTES, WARP, WARPGROUP, Card, Needs
 from pallas_ops._core.integers import ceil_div, even_share, round_up
 from pallas_ops._pool.cost import staged_cycles, unrolled_steps
-from pallas_ops._pool.tiling import DirectPlan, Looped, StagedPlan, Unrolled
+from pallas_ops._pool.tiling import DirectPlan, Looped, StagedPlan, ThreadPlan, Unrolled
 from pallas_ops._pool.windows import UNIT, Adaptive, Axis, ByAxis, Gather, Reduction, is_identity
 
-_MAX_AXIS = 2_000_000_000  # Positions are int32, with room for a loop to step past the end.
-_MAX_CODE_BITS = 16  # A code travels in the half of a word beside its 16-bit value.
-_MAX_TAPS = 16  # loads that a loop unrolls across a row, which bounds the size of the code
-_MAX_STEPS = 400  # loads, joins and stores of an unrolled thread, which bounds it too
-_MAX_SCALAR_STEPS = 600  # A step on one element is fewer instructions.
+_MOST_POSITIONS = 2_000_000_000  # along an axis. They are int32, with room for a loop to step past the end.
+_MOST_CODE_BITS = 16  # A code travels in the half of a word beside its 16-bit value.
+_MOST_TAPS = 16  # loads that a loop unrolls across a row, which bounds the size of the code
+_MOST_STEPS = 400  # loads, joins and stores of an unrolled thread, which bounds it too
+_MOST_SCALAR_STEPS = 600  # A step on one element is fewer instructions.
 
 _FUSED_TAPS = 64  # With windows up to this size, XLA's loop keeps near the speed of memory.
 _FUSED_READS = 4  # of each input cost XLA about what writing it out for a kernel does
@@ -31,9 +31,11 @@ _GROWING_STRIP = 8  # stores over which a thread's index arithmetic is spread
 _LANES = 16  # two cache lines of a pixel, so that a block spans several columns and L1 serves what they share
 _PART_TAPS = range(32, 4096)  # Shorter parts are outweighed by their partial results. Longer ones round too often.
 
+# What the staged kernel's search tries
 _TILE_KIB = (2, 8, 12, 16, 20, 24, 32, 48, 64)
 _SIBLINGS = (1, 2, 3, 4, 6, 8)
-_MAX_SIBLING_COLUMNS = 4  # Unlike sibling planes, each needs its own predicates, and a thread has only seven.
+_ROW_SLACKS = (0, 1, 2)
+_MOST_SIBLING_COLUMNS = 4  # Unlike sibling planes, each needs its own predicates, and a thread has only seven.
 _SCALAR_LOADS = 32  # in flight from shared memory, one register each
 _PERIODS = (1, 2, 3, 4, 5, 7, 8)  # that an unrolled thread may take along an axis
 
@@ -53,7 +55,7 @@ def _enough_threads(card: Card) -> int:
     return card.multiprocessors * card.resident_threads // 8
 
 
-def _max_tile_bytes(card: Card) -> int:
+def _most_tile_bytes(card: Card) -> int:
     """One block's copies overlap only with other blocks' arithmetic."""
     return card.shared_bytes // 3
 
@@ -68,14 +70,14 @@ def _extent(axis: Axis) -> int:
 def limit(gather: Gather) -> str | None:
     """Why the kernels cannot take a forward pass and its gradient, if they cannot."""
     longest = max(*map(_extent, gather.axes), gather.channels)
-    if longest > _MAX_AXIS:
-        return f"an axis may have at most {_MAX_AXIS:,} positions, not {longest:,}"
-    if gather.planes > _MAX_AXIS and not _is_narrow(gather):
-        return f"a batch with pixels this wide may be at most {_MAX_AXIS:,}, not {gather.planes:,}"
-    if gather.compares and sum(gather.code_bits) > _MAX_CODE_BITS:
+    if longest > _MOST_POSITIONS:
+        return f"an axis may have at most {_MOST_POSITIONS:,} positions, not {longest:,}"
+    if gather.planes > _MOST_POSITIONS and not _is_narrow(gather):
+        return f"a batch with pixels this wide may be at most {_MOST_POSITIONS:,}, not {gather.planes:,}"
+    if gather.compares and sum(gather.code_bits) > _MOST_CODE_BITS:
         return (
-            f"a maximum's window may have at most {2**_MAX_CODE_BITS:,} elements, with each side rounded up to a power "
-            f"of two, not {2 ** sum(gather.code_bits):,}"
+            f"a maximum's window may have at most {2**_MOST_CODE_BITS:,} elements, with each side rounded up to a "
+            f"power of two, not {2 ** sum(gather.code_bits):,}"
         )
     return None
 
@@ -84,12 +86,12 @@ def slower(card: Card, gather: Gather) -> str | None:
     """Why XLA is at least as fast at a forward pass and its gradient, whatever the batch, if it is."""
     if all(map(is_identity, gather.axes)):
         return "the output size is the input's, so there is nothing to compute"
-    rows, lines, columns = gather.axes
     if gather.compares or any(axis.period > 1 for axis in gather.axes):
         return None
     if not _is_adaptive(gather):
         return "it fuses both passes of one window over everything" if _is_plain_sum(gather) else None
-    unstageable = rows.longest * lines.longest * columns.source * gather.pixel_bytes > _max_tile_bytes(card)
+    rows, lines, columns = gather.axes
+    unstageable = rows.longest * lines.longest * columns.source * gather.pixel_bytes > _most_tile_bytes(card)
     if _is_narrow(gather) and (unstageable or columns == UNIT):
         return "long, disjoint windows over narrow pixels are a plain reduction, which it reads in wider vectors"
     return card.too_close("a plain float32 reduction") if gather.itemsize == 4 else None
@@ -126,14 +128,13 @@ def _is_narrow(gather: Gather) -> bool:
     return gather.pixel_bytes % (VECTOR_BYTES if gather.pixel_bytes < LINE_BYTES else 4) != 0
 
 
-def unrolled(gather: Gather, periods: ByAxis[int], vector: int = 1, most_steps: int = _MAX_STEPS) -> Unrolled | None:
+def _unrolled(gather: Gather, periods: ByAxis[int], vector: int = 1, most_steps: int = _MOST_STEPS) -> Unrolled | None:
     """A thread that takes up to this many periods along each axis, unless its code would be too long."""
-    targets = ByAxis(
-        *(
-            axis.period * even_share(ceil_div(axis.target, axis.period), most)
-            for axis, most in zip(gather.axes, periods, strict=True)
-        )
-    )
+
+    def whole_periods(axis: Axis, most: int) -> int:
+        return axis.period * even_share(ceil_div(axis.target, axis.period), most)
+
+    targets = ByAxis(*map(whole_periods, gather.axes, periods))
     if max(math.prod(targets), math.prod(axis.longest for axis in gather.axes)) > most_steps:
         return None
     own = Unrolled(targets, vector)
@@ -143,16 +144,16 @@ def unrolled(gather: Gather, periods: ByAxis[int], vector: int = 1, most_steps: 
 def _unrolls(gather: Gather) -> bool:
     """Adaptive means reach the speed of a copy in loops, which compile sooner."""
     is_adaptive_mean = gather.reduction is Reduction.MEAN and _is_adaptive(gather)
-    return not is_adaptive_mean and unrolled(gather, ByAxis(1, 1, 1)) is not None
+    return not is_adaptive_mean and _unrolled(gather, ByAxis(1, 1, 1)) is not None
 
 
-def looped(
+def _looped(
     gather: Gather, strip: int, loads: int, vector: int = 1, row_parts: int = 1, column_parts: int = 1
 ) -> Looped:
     """A thread that issues about `loads` loads together."""
     axes = gather.axes
-    columns = even_share(ceil_div(axes.columns.longest, column_parts), _MAX_TAPS)
-    lines = even_share(axes.lines.longest, _MAX_TAPS // columns)
+    columns = even_share(ceil_div(axes.columns.longest, column_parts), _MOST_TAPS)
+    lines = even_share(axes.lines.longest, _MOST_TAPS // columns)
     # Within a strip, a window's first row has often been read for the one before.
     rows = ceil_div(axes.rows.longest if strip == 1 else max(1, axes.rows.shortest), row_parts)
     rows = even_share(rows, loads // (lines * columns))
@@ -181,12 +182,12 @@ def _direct_looped(card: Card, gather: Gather, vector: int) -> Looped:
     loads = _LOADS * VECTOR_BYTES // max(8, vector * gather.itemsize)
     if outputs * parts < _enough_threads(card):
         loads = _LONELY_LOADS
-    return looped(gather, strip if parts == 1 else 1, loads, vector, row_parts, column_parts)
+    return _looped(gather, strip if parts == 1 else 1, loads, vector, row_parts, column_parts)
 
 
 def _overlapping_vector(gather: Gather, widest: int) -> int:
     """Where windows share rows, a thread holds a partial for each row of one, and must not run out of registers."""
-    if gather.routes and math.prod(axis.longest for axis in gather.axes) > _MAX_TAPS:
+    if gather.routes and math.prod(axis.longest for axis in gather.axes) > _MOST_TAPS:
         widest = min(widest, 4)  # It holds unpacked cotangents and their codes too.
     vector = widest
     while vector * gather.axes.rows.longest > _HELD_ELEMENTS and vector * gather.itemsize > 4:
@@ -196,7 +197,7 @@ def _overlapping_vector(gather: Gather, widest: int) -> int:
 
 def _direct_unrolled(card: Card, gather: Gather, vector: int) -> Unrolled:
     rows = gather.axes.rows
-    least = unrolled(gather, ByAxis(1, 1, 1), vector)
+    least = _unrolled(gather, ByAxis(1, 1, 1), vector)
     assert least is not None
     steps = unrolled_steps(gather, least)
     if rows.period > 1:  # It stores several rows already, and more only made the last wave ragged.
@@ -208,15 +209,15 @@ def _direct_unrolled(card: Card, gather: Gather, vector: int) -> Unrolled:
         periods = _LOADS // max(steps.loads, steps.stores)
     threads = gather.planes * gather.target_plane // (vector * steps.stores)
     periods = min(periods, threads // _enough_threads(card))
-    longer = (unrolled(gather, ByAxis(count, 1, 1), vector) for count in range(periods, 1, -1))
+    longer = (_unrolled(gather, ByAxis(count, 1, 1), vector) for count in range(periods, 1, -1))
     return next(filter(None, longer), Unrolled(least.targets, vector))
 
 
-def direct_plan(card: Card, gather: Gather) -> DirectPlan:
+def _direct_plan(card: Card, gather: Gather) -> DirectPlan:
     widest = math.gcd(gather.channels, VECTOR_BYTES // gather.itemsize)
     thread = (_direct_unrolled if _unrolls(gather) else _direct_looped)(card, gather, widest)
     vectors = gather.channels // thread.vector
-    return DirectPlan(thread, threads=128, lanes=vectors if vectors % _LANES else _LANES)
+    return DirectPlan(thread, threads=WARPGROUP, lanes=vectors if vectors % _LANES else _LANES)
 
 
 def _padding(plane: int, pitch: int, itemsize: int) -> int:
@@ -229,11 +230,18 @@ def _padding(plane: int, pitch: int, itemsize: int) -> int:
     return (gap if 2 * gap <= plane_bytes else VECTOR_BYTES) // itemsize
 
 
-def _tile_shapes(gather: Gather, plan: StagedPlan) -> Iterator[tuple[int, int, int]]:
-    """Tiles of many sizes for the threads of `plan`, as `(planes, band, lines)`."""
-    plane_bytes = gather.source_plane * sum(gather.source_itemsizes) + gather.target_plane * sum(
-        gather.target_itemsizes
-    )
+class _TileShape(NamedTuple):
+    """As in a `StagedPlan`."""
+
+    planes: int
+    band: int
+    lines: int
+
+
+def _tile_shapes(gather: Gather, plan: StagedPlan) -> Iterator[_TileShape]:
+    """Tiles of many sizes for the threads of `plan`."""
+    source_bytes = gather.source_plane * sum(gather.source_itemsizes)
+    plane_bytes = source_bytes + gather.target_plane * sum(gather.target_itemsizes)
     rows, lines, _ = (axis.target for axis in gather.axes)
     unit = plan.thread.targets
     places = plan.places(gather) * (plan.strips if isinstance(plan.thread, Unrolled) else 1)
@@ -242,42 +250,44 @@ def _tile_shapes(gather: Gather, plan: StagedPlan) -> Iterator[tuple[int, int, i
         return min(total, multiple * even_share(ceil_div(total, multiple), most // multiple))
 
     for budget in (1024 * kib for kib in _TILE_KIB):
-        yield 1, share(rows, budget * rows // plane_bytes, unit.rows), lines
+        yield _TileShape(1, share(rows, budget * rows // plane_bytes, unit.rows), lines)
         if groups := min(budget // plane_bytes, gather.planes) // plan.siblings:
-            yield groups * plan.siblings, rows, lines
-            if fitting := groups * places // plan.threads * plan.threads // places:
-                yield fitting * plan.siblings, rows, lines  # fewer planes, which fill whole rounds of the threads
+            yield _TileShape(groups * plan.siblings, rows, lines)
+            whole_rounds = groups * places // plan.threads
+            if fitting := whole_rounds * plan.threads // places:  # fewer planes, which leave no round part empty
+                yield _TileShape(fitting * plan.siblings, rows, lines)
         elif lines > 1:
             for band in (share(rows, count * unit.rows, unit.rows) for count in (1, 2, 4, 8, 16)):
-                yield 1, band, share(lines, budget * rows * lines // (plane_bytes * band), unit.lines)
+                yield _TileShape(1, band, share(lines, budget * rows * lines // (plane_bytes * band), unit.lines))
 
 
-def _tiles(card: Card, gather: Gather, plan: StagedPlan) -> Iterator[StagedPlan]:
-    """`plan`, which has one whole plane, with each tile that fits."""
+def _tiled(card: Card, gather: Gather, own: ThreadPlan, *, threads: int, siblings: int) -> Iterator[StagedPlan]:
+    """A plan for such a block with each tile that fits."""
+    plan = StagedPlan(own, threads, siblings, planes=1, band=gather.axes.rows.target, lines=gather.axes.lines.target)
     source_padding = _padding(gather.source_plane, gather.source_pitches.rows, gather.itemsize)
     target_padding = _padding(gather.target_plane, gather.target_pitches.rows, gather.itemsize)
-    for planes, band, lines in dict.fromkeys(_tile_shapes(gather, plan)):
-        tiled = dataclasses.replace(plan, planes=planes, band=band, lines=lines)
+    for shape in dict.fromkeys(_tile_shapes(gather, plan)):
+        tiled = dataclasses.replace(plan, **shape._asdict())
         if tiled.whole_planes:
             tiled = dataclasses.replace(tiled, source_padding=source_padding, target_padding=target_padding)
-        elif plan.siblings > _MAX_SIBLING_COLUMNS:
+        elif plan.siblings > _MOST_SIBLING_COLUMNS:
             continue
-        if sum(tiled.stage_bytes(gather)) <= _max_tile_bytes(card):
+        if sum(tiled.stage_bytes(gather)) <= _most_tile_bytes(card):
             yield tiled
 
 
 def _staged_looped(card: Card, gather: Gather) -> Iterator[StagedPlan]:
-    rows, lines, columns = gather.axes
+    rows, _, columns = gather.axes
     splits_rows = gather.compares or columns == UNIT
     longest = rows.longest if splits_rows else columns.longest
     splits = [parts for parts in (1, 2, 4, 8, 16, WARP) if 2 * parts <= longest + 1]
-    for siblings, threads, parts in itertools.product(_SIBLINGS, (128, 256), splits):
+    for siblings, threads, parts in itertools.product(_SIBLINGS, (WARPGROUP, 2 * WARPGROUP), splits):
         row_parts, column_parts = (parts, 1) if splits_rows else (1, parts)
         loads = _SCALAR_LOADS // siblings
-        for_strip = functools.partial(looped, gather, loads=loads, row_parts=row_parts, column_parts=column_parts)
-        for plan in _tiles(card, gather, StagedPlan(for_strip(1), threads, siblings, 1, rows.target, lines.target)):
+        for_strip = functools.partial(_looped, gather, loads=loads, row_parts=row_parts, column_parts=column_parts)
+        for plan in _tiled(card, gather, for_strip(1), threads=threads, siblings=siblings):
             if row_parts > 1:
-                for slack in range(3):
+                for slack in _ROW_SLACKS:
                     yield dataclasses.replace(plan, thread=dataclasses.replace(for_strip(1), row_slack=slack))
                 continue
             filling = ceil_div(plan.band, max(1, threads * plan.strips // plan.items(gather)))  # one item a thread
@@ -289,19 +299,18 @@ def _staged_looped(card: Card, gather: Gather) -> Iterator[StagedPlan]:
 
 def _staged_unrolled(card: Card, gather: Gather) -> Iterator[StagedPlan]:
     periods = (ByAxis(rows, 1, columns) for rows in _PERIODS for columns in _PERIODS)
-    shapes = dict.fromkeys(unrolled(gather, own, most_steps=_MAX_SCALAR_STEPS) for own in periods)
-    rows, lines, _ = gather.axes
+    shapes = dict.fromkeys(_unrolled(gather, own, most_steps=_MOST_SCALAR_STEPS) for own in periods)
     # These threads need many registers, so larger blocks would leave too few blocks to overlap.
     for own in filter(None, shapes):
-        yield from _tiles(card, gather, StagedPlan(own, 128, 1, 1, rows.target, lines.target))
+        yield from _tiled(card, gather, own, threads=WARPGROUP, siblings=1)
 
 
-def staged_candidates(card: Card, gather: Gather) -> Iterator[StagedPlan]:
+def _staged_candidates(card: Card, gather: Gather) -> Iterator[StagedPlan]:
     return (_staged_unrolled if _unrolls(gather) else _staged_looped)(card, gather)
 
 
 @functools.lru_cache(maxsize=256)
 def plan_for(card: Card, gather: Gather) -> Plan:
-    candidates = staged_candidates(card, gather) if _is_narrow(gather) else ()
+    candidates = _staged_candidates(card, gather) if _is_narrow(gather) else ()
     staged = min(candidates, key=functools.partial(staged_cycles, card, gather), default=None)
-    return Plan(gather, staged or direct_plan(card, gather), compares_bfloat16=card.capability >= (9, 0))
+    return Plan(gather, staged or _direct_plan(card, gather), compares_bfloat16=card.capability >= (9, 0))

@@ -15,6 +15,8 @@ import numpy as np
 
 from pallas_ops._core.integers import ceil_div
 
+_MOST_MERGED_CHANNELS = 2**30  # that axes which pool nothing may make, since a channel's number is an int32
+
 
 @dataclasses.dataclass(frozen=True)
 class Adaptive:
@@ -170,7 +172,10 @@ ROWS, LINES, COLUMNS = range(3)
 
 @dataclasses.dataclass(frozen=True)
 class Gather:
-    """One pass, from `[planes, rows, lines, columns, channels]` of the source sizes to the same of the target sizes."""
+    """One pass, from `[planes, rows, lines, columns, channels]` of the source sizes to the same of the target sizes.
+
+    A *plane* is all that is pooled together: one example or, with channels first, one channel of it.
+    """
 
     planes: int
     axes: ByAxis[Axis]
@@ -183,7 +188,7 @@ class Gather:
     def of(cls, planes: int, axes: list[Axis], channels: int, itemsize: int, reduction: Reduction) -> "Gather":
         """A forward pass over up to three axes. Those at the end that pool nothing become channels."""
         axes = list(axes)
-        while len(axes) > 1 and is_identity(axes[-1]) and axes[-1].source * channels < 2**30:
+        while len(axes) > 1 and is_identity(axes[-1]) and axes[-1].source * channels < _MOST_MERGED_CHANNELS:
             channels *= axes.pop().source
         # Threads walk along rows, and tiles split them, so that is the place for a lone axis.
         rows, *inner = [axis for axis in axes if not (is_identity(axis) and axis.source == 1)] or [UNIT]
@@ -226,6 +231,10 @@ class Gather:
     def routes(self) -> bool:
         """Whether the pass is the gradient of a maximum, in which what a source gives depends on the target."""
         return self.reduction is Reduction.ARGMAX and self.backward
+
+    @property
+    def saves_codes(self) -> bool:
+        return self.reduction is Reduction.ARGMAX and not self.backward
 
     @property
     def code_bits(self) -> ByAxis[int]:

@@ -11,7 +11,7 @@ XLA joins those.
 import math
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
 from pallas_ops._core import simt
 from pallas_ops._core.integers import ceil_div
@@ -22,7 +22,7 @@ from pallas_ops._pool.kernels.indexing import Pointers
 from pallas_ops._pool.kernels.reducers import Reducer
 from pallas_ops._pool.kernels.walk import Column, Strip
 from pallas_ops._pool.tiling import DirectPlan, thread_counts
-from pallas_ops._pool.windows import UNIT, ByAxis, Gather, Reduction
+from pallas_ops._pool.windows import UNIT, ByAxis, Gather
 
 
 def gather_direct(arrays: Arrays, reducer: Reducer, plan: DirectPlan) -> Arrays:
@@ -62,16 +62,9 @@ def gather_direct(arrays: Arrays, reducer: Reducer, plan: DirectPlan) -> Arrays:
                 column_part=column_part,
             ).walk(own)
 
-    dtypes = [reducer.dtype if parts == 1 or gather.compares else jnp.dtype(jnp.float32)]
-    if gather.compares and gather.reduction is Reduction.ARGMAX:
-        dtypes += [gather.code_dtype] if parts == 1 else [gather.code_dtype, reducer.dtype]
-    shape = (
-        gather.planes,
-        gather.axes.rows.target,
-        gather.target_pitches.rows // gather.channels,
-        parts,
-        gather.channels,
-    )
+    row_pixels = gather.axes.lines.target * gather.axes.columns.target
+    shape = gather.planes, gather.axes.rows.target, row_pixels, parts, gather.channels
+    dtypes = reducer.target_dtypes if parts == 1 else _part_dtypes(reducer)
     results = simt.launch(
         body,
         name=f"{gather.name}_direct",
@@ -83,10 +76,19 @@ def gather_direct(arrays: Arrays, reducer: Reducer, plan: DirectPlan) -> Arrays:
     return results if parts == 1 else _join_parts(gather, results, reducer.dtype)
 
 
-def _join_parts(gather: Gather, partials: Arrays, dtype: jnp.dtype) -> Arrays:
+def _part_dtypes(reducer: Reducer) -> list[np.dtype]:
+    """Of the arrays in which threads store their parts of a window."""
+    if not reducer.gather.compares:
+        return [np.dtype(np.float32)]
+    if reducer.gather.saves_codes:
+        return [*reducer.target_dtypes, reducer.dtype]  # The last is for `Choice.held`.
+    return reducer.target_dtypes
+
+
+def _join_parts(gather: Gather, partials: Arrays, dtype: np.dtype) -> Arrays:
     if not gather.compares:
         return [partials[0].sum(3).astype(dtype)]
-    if gather.reduction is Reduction.MAXIMUM:
+    if not gather.saves_codes:
         return [partials[0].max(3)]
     maxima, codes, held = partials
     window = (1, 1, 1, maxima.shape[3], 1)

@@ -34,9 +34,9 @@ def edge(axis: Axis, position: Int) -> tuple[Int, Int]:
     """Where the window of a target `position` starts, and where the one before it stops."""
     if isinstance(axis, Adaptive):
         return _adaptive_edge(axis, position)
-    return _fixed_bound(axis, position, axis.offset), _fixed_bound(
-        axis, position, axis.offset + axis.size - axis.advance
-    )
+    start = _fixed_bound(axis, position, axis.offset)
+    previous_stop = _fixed_bound(axis, position, axis.offset + axis.size - axis.advance)
+    return start, previous_stop
 
 
 def _fixed_bound(axis: Fixed, position: Int, offset: int) -> Int:
@@ -46,6 +46,7 @@ def _fixed_bound(axis: Fixed, position: Int, offset: int) -> Int:
 
 
 def _adaptive_edge(axis: Adaptive, position: Int) -> tuple[Int, Int]:
+    """Those are `position * n / m`, rounded down and up."""
     n, m = axis.advance, axis.period
     if m == 1:
         return position * n, position * n

@@ -32,6 +32,11 @@ class Reducer[Partial](abc.ABC):
     vector: int
     compares_bfloat16: bool  # whether the card has an instruction for that
 
+    @property
+    def target_dtypes(self) -> list[np.dtype]:
+        """Of the values, and then of the codes if it saves any."""
+        return [self.dtype, self.gather.code_dtype] if self.gather.saves_codes else [self.dtype]
+
     @abc.abstractmethod
     def empty(self) -> Partial:
         """The partial of no elements, to start from."""

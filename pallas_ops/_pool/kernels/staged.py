@@ -22,7 +22,7 @@ import jax.numpy as jnp
 
 from pallas_ops._core import simt
 from pallas_ops._core.card import VECTOR_BYTES, WARP
-from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.integers import ceil_div, power_of_two
 from pallas_ops._core.simt import Bool, Int, Pointer
 from pallas_ops._core.trees import Arrays
 from pallas_ops._pool.kernels.indexing import Pointers, edge
@@ -31,7 +31,7 @@ from pallas_ops._pool.kernels.walk import Column, Strip
 from pallas_ops._pool.tiling import Stage, StagedPlan, thread_counts
 from pallas_ops._pool.windows import UNIT, Adaptive, Axis, ByAxis
 
-type _Move = Callable[[Pointer, Pointer, int, Bool], None]  # of (home, stage, count, where)
+type _Move = Callable[[Pointer, Pointer, int, Bool], None]  # of (global address, shared address, count, where)
 
 
 def _fetch(home: Pointer, stage: Pointer, count: int, where: Bool) -> None:
@@ -126,20 +126,20 @@ class _Copy:
         rows = self.rows.stop - self.rows.start
         plane = self.shape.rows * self.shape.pitches.rows
         if self.lines is None:
-            span = _Span(
-                self.home, self.stage, planes * rows * self.pitches.rows, plane, self.shape.plane_pitch - plane
-            )
+            length = planes * rows * self.pitches.rows
+            span = _Span(self.home, self.stage, length, plane, padding=self.shape.plane_pitch - plane)
             span.visit(thread.index, threads, move)
             return
 
         # Teams of threads take a row each. Half a warp is enough for the single elements at both ends.
-        team_size = max(WARP // 2, threads >> (self.shape.rows - 1).bit_length())
+        team_size = max(WARP // 2, threads // power_of_two(self.shape.rows))
         team, member = simt.divide(thread.index, team_size)
         length = (self.lines.stop - self.lines.start) * self.pitches.lines
 
         def move_row(row: Int) -> Int:
             home = self.home.at(row, self.pitches.rows)
-            _Span(home, self.stage.at(row, self.shape.pitches.rows), length, plane, 0).visit(member, team_size, move)
+            stage = self.stage.at(row, self.shape.pitches.rows)
+            _Span(home, stage, length, plane, padding=0).visit(member, team_size, move)
             return row + threads // team_size
 
         simt.while_loop(lambda row: row < rows, move_row, team)
@@ -152,7 +152,8 @@ def _walk_item(reducer: Reducer, plan: StagedPlan, item: Int, read: _Copy, writt
     width = plan.lanes(gather)
     places = plan.places(gather)
     counts = thread_counts(gather, own)
-    source, target = read.origin, written.origin
+    source = read.origin
+    target = written.origin
     top, bottom = written.rows
     part, place, strip, group = simt.digits(item, (plan.parts, width, plan.strips, plan.groups))
     first_row = top + strip * own.targets.rows
@@ -237,17 +238,17 @@ def gather_staged(arrays: Arrays, reducer: Reducer, plan: StagedPlan) -> Arrays:
         read.visit(thread, plan.threads, planes, _fetch)
         simt.commit_copies()
         simt.wait_copies(0)
-        simt.sync_block()
+        simt.sync_block()  # publishes the source
 
         def take_item(warp_item: Int) -> Int:
             _walk_item(reducer, plan, warp_item + thread.lane, read, written)
             return warp_item + plan.threads
 
         simt.while_loop(lambda warp_item: warp_item < plan.items(gather), take_item, thread.warp * WARP)
-        simt.sync_block()
+        simt.sync_block()  # publishes the finished tile
         written.visit(thread, plan.threads, planes, _write_back)
 
-    dtypes = [reducer.dtype, gather.code_dtype][: len(gather.target_itemsizes)]
+    shape = gather.planes, gather.target_plane
     return simt.launch(
         body,
         name=f"{gather.name}_staged",
@@ -255,5 +256,5 @@ def gather_staged(arrays: Arrays, reducer: Reducer, plan: StagedPlan) -> Arrays:
         threads=plan.threads,
         shared_bytes=sum(stage_bytes),
         inputs=list(arrays),
-        outputs=[jax.ShapeDtypeStruct((gather.planes, gather.target_plane), dtype) for dtype in dtypes],
+        outputs=[jax.ShapeDtypeStruct(shape, dtype) for dtype in reducer.target_dtypes],
     )

@@ -6,12 +6,14 @@ keeps a NaN there from reaching it.
 
 The walk is either in loops, whose code does not grow with the windows, or unrolled. Small windows that repeat can be
 unrolled, and then cost no index arithmetic and share their columns too.
+
+An axis's `number` is `ROWS`, `LINES` or `COLUMNS`.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -187,9 +189,10 @@ class _InLoops[Partial]:
             return _Rounds(top + count, totals, last if self.keeps_rows else [])
 
         # A partial round comes first, so that the last row of every round exists.
-        top = (
-            rows.start if count == 1 else rows.stop - simt.divide(rows.stop - rows.start + count - 1, count)[0] * count
-        )
+        top = rows.start
+        if count > 1:
+            rounds, _ = simt.divide(rows.stop - rows.start + count - 1, count)
+            top = rows.stop - rounds * count
         first = _Rounds(jnp.int32(top), self._start(totals, self.own.row_share(self.gather)), last)
         return simt.while_loop(lambda state: state.top < rows.stop, add_round, first)
 
@@ -245,11 +248,15 @@ class _Unrolled[Partial]:
         self.gather = strip.reducer.gather
         (self.column,) = strip.columns
         firsts = (strip.first_row, self.column.line, self.column.column)
-        self.shifts = [
-            simt.divide(first, a.period)[0] * a.advance for a, first in zip(self.gather.axes, firsts, strict=True)
-        ]
+        self.shifts = [self._shift(number, first) for number, first in enumerate(firsts)]
         self.windows = [self._windows(number, first) for number, first in enumerate(firsts)]
         self.taps = [dict(self._taps(number)) for number in (ROWS, LINES, COLUMNS)]
+
+    def _shift(self, number: int, first: Int) -> Int:
+        """How far this thread's sources are from the first thread's, given its first target."""
+        axis = self.gather.axes[number]
+        periods, _ = simt.divide(first, axis.period)
+        return periods * axis.advance
 
     def _windows(self, number: int, first: Int) -> list[Bounds]:
         axis = self.gather.axes[number]
@@ -271,9 +278,11 @@ class _Unrolled[Partial]:
         position, is_input = self.taps[number][tap]
         source += tap * self.strip.source_pitches[number]
         where = simt.both(where, is_input)
-        inner = (
-            [((), self.reducer.read(source, where))] if number == COLUMNS else self._along(number + 1, source, where)
-        )
+        inner: Iterable[tuple[_Index, Partial]]
+        if number == COLUMNS:
+            inner = [((), self.reducer.read(source, where))]
+        else:
+            inner = self._along(number + 1, source, where)
         if self.gather.axes[number] == UNIT:
             return dict(inner)
         return {index: self.reducer.placed(partial, number, position) for index, partial in inner}
