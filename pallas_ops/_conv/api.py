@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from pallas_ops._conv import reference
 from pallas_ops._conv.op import Conv
-from pallas_ops._conv.reference import Pair, Settings, Weights, named_padding
+from pallas_ops._conv.reference import Pair, Settings, Weights
 from pallas_ops._core import binding, checkpoint, checks
 from pallas_ops._core.options import Implementation
 from pallas_ops._core.precision import resolve_precision
@@ -122,11 +122,21 @@ def _positive_pair(name: str, value: object) -> Pair:
     return pair
 
 
+def _named_padding(
+    name: str, size: Sequence[int], window: Sequence[int], strides: Pair, dilation: Pair
+) -> tuple[Pair, ...]:
+    """The `(low, high)` pairs that "SAME" or "VALID" stands for."""
+    if checks.shape_limit((*size, *window)):
+        return name  # type: ignore[return-value]  # lax takes no symbolic pairs, and only lax will read it.
+    extent = [(taps - 1) * spacing + 1 for taps, spacing in zip(window, dilation, strict=True)]
+    return tuple((int(low), int(high)) for low, high in jax.lax.padtype_to_pads(size, extent, strides, name))
+
+
 def _padding(
     padding: object, size: Sequence[int], window: Sequence[int], strides: Pair, dilation: Pair
 ) -> tuple[Pair, ...]:
     if isinstance(padding, str) and padding.upper() in ("SAME", "VALID"):
-        return named_padding(padding.upper(), size, window, strides, dilation)
+        return _named_padding(padding.upper(), size, window, strides, dilation)
     rows, columns = map(_int_pair, _two(padding) or (None, None))
     if rows is None or columns is None:
         raise ValueError(

@@ -261,6 +261,7 @@ class Pass:
 
     @property
     def width(self) -> int:
+        """Of a group, on its narrower side."""
         return min(self.source_width, self.target_width)
 
     @property

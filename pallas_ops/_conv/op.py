@@ -56,15 +56,17 @@ class Conv(binding.LinearOp[jax.Array, Weights, Plan, BackwardPlans]):
         return launch(plan, Operands(data, weights.kernel, weights.bias))
 
     def tangent(self, plan: Plan, data: jax.Array, weights: Weights, moved: Arguments) -> Arrays:
-        pairs = []
+        terms = []
         if moved.data is not None:
-            pairs.append((moved.data, weights.kernel))
+            terms.append(Operands(moved.data, weights.kernel))
         if moved.weights.kernel is not None:
-            pairs.append((data, moved.weights.kernel))
-        first, *rest = pairs or [(jnp.zeros_like(data), jnp.zeros_like(weights.kernel))]  # The bias alone has moved.
-        (total,) = launch(plan, Operands(first[0], first[1], moved.weights.bias))
-        for source, kernel in rest:
-            total += launch(plan, Operands(source, kernel))[0]
+            terms.append(Operands(data, moved.weights.kernel))
+        if not terms:  # The bias alone has moved.
+            terms.append(Operands(jnp.zeros_like(data), jnp.zeros_like(weights.kernel)))
+        first, *rest = terms
+        (total,) = launch(plan, first._replace(bias=moved.weights.bias))
+        for term in rest:
+            total += launch(plan, term)[0]
         return [total]
 
     def plan_backward(

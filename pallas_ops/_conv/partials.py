@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from pallas_ops._core import simt
 from pallas_ops._core.card import VECTOR_BYTES
-from pallas_ops._core.integers import ceil_div
+from pallas_ops._core.integers import ceil_div, power_of_two
 from pallas_ops._core.simt import Float, Int, Pointer
 
 _THREADS = 256
@@ -24,7 +24,7 @@ def total(partials: jax.Array, dtype: DTypeLike) -> jax.Array:
     """From `[copies, partials, weights]` to `[copies, weights]`."""
     copies, count, weights = partials.shape
     vector = math.gcd(weights, VECTOR_BYTES // 4)
-    rows = min(2 ** (ceil_div(count, _IN_FLIGHT) - 1).bit_length(), _MOST_ROWS)
+    rows = min(power_of_two(ceil_div(count, _IN_FLIGHT)), _MOST_ROWS)
     lanes = _THREADS // rows
     weight_tiles = ceil_div(weights, lanes * vector)
 

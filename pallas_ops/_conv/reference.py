@@ -3,16 +3,15 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.lax import conv_general_dilated as lax_conv  # by now, since users may put ours in its place
 
 from pallas_ops._conv import xla
-from pallas_ops._core import checkpoint, checks, meshes
+from pallas_ops._core import checkpoint, meshes
 from pallas_ops._core.precision import Precision, widened
 from pallas_ops._core.trees import ArrayType
 
@@ -40,16 +39,6 @@ class Settings:
     @property
     def channel_axis(self) -> int:
         return -1 - len(self.strides) if self.channels_first else -1
-
-
-def named_padding(
-    name: str, size: Sequence[int], window: Sequence[int], strides: Sequence[int], dilation: Sequence[int]
-) -> tuple[Pair, ...]:
-    """The `(low, high)` pairs that "SAME" or another of lax's names stands for."""
-    if checks.shape_limit((*size, *window)):
-        return name  # type: ignore[return-value]  # lax takes no symbolic pairs, and only lax will read it.
-    extent = [(taps - 1) * spacing + 1 for taps, spacing in zip(window, dilation, strict=True)]
-    return tuple((int(low), int(high)) for low, high in lax.padtype_to_pads(size, extent, strides, name))
 
 
 def groups_of(x: jax.Array | ArrayType, kernel: jax.Array, channel_axis: int = -1) -> int:

@@ -61,7 +61,7 @@ class Block:
         )
 
     def target_index(self, iteration: Int, channel: Int, line: Int, column: Int) -> Dims[Int]:
-        """Where a column of one of a tile's lines is in the array of targets."""
+        """Where a column of the first row of one of a tile's lines is in the array of targets."""
         first = self.first_target(iteration)
         line_in_row, row, plane, image = simt.digits(line, self.tile.line_grid)
         in_tile = Dims(channel, column + line_in_row * self.tile.line.targets, row * self.tile.stack, plane, image)
@@ -114,7 +114,7 @@ class SourceLines:
     @functools.cached_property
     def _start(self) -> _LineStart:
         tile = self._block.tile
-        buffer = self._block.tile.sources
+        buffer = tile.sources
         line_in_row, row, plane, image = simt.digits(self._line, tile.line_grid)
         start = self._block.shared.sources + _channel_offset(buffer, self._channel)
         start += image * buffer.atom_pitches.image + line_in_row * buffer.line_pitch
@@ -123,8 +123,8 @@ class SourceLines:
     def through(self, tap_row: Int) -> Pointer:
         """The line that a row of taps reads. It is zeros where that row lands in the padding, or between sources."""
         tile = self._block.tile
-        view = self._block.tile.view
-        buffer = self._block.tile.sources
+        view = tile.view
+        buffer = tile.sources
         start, row, plane, exists = self._start
         if not view.planes.is_trivial:
             tap_plane, tap_row = simt.divide(tap_row, view.rows.taps)

@@ -83,7 +83,7 @@ class Convolver:
         """A word holds the taps that neighbouring sources meet, with zeros where they meet none."""
         tile = self.tile
         axis = self.view.columns
-        positions = self.tile.table_positions
+        positions = tile.table_positions
         # Neighbouring threads take neighbouring channels, which are adjacent in the weights.
         channel, entry, tap_row = simt.digits(number, (tile.channels, len(positions), self.view.tap_rows))
         exists = number < entries
@@ -198,9 +198,8 @@ class Convolver:
             line = upper_line + half * (MMA_M // 2)
             start, exists = self.block.target_line(channel, line)
             # This is rare, so none of its arithmetic may be hoisted to take registers from the products.
-            index = self._moved(
-                self.block.target_index(simt.unknown(iteration), channel, line, column + right), fragment
-            )
+            in_first_fragment = self.block.target_index(simt.unknown(iteration), channel, line, column + right)
+            index = self._moved(in_first_fragment, fragment)
             result = start + (column + fragment * self.tile.fragment_pitch + right)
             redo_if_not_finite(self.view, self.source, self.weights, self._bias(channel), index, result, exists)
 

@@ -7,7 +7,7 @@ room.
 
 For the target (`convolve.py`), the block keeps a table of its bands, and any warp takes any run of lines. For the
 kernel gradient (`correlate.py`), a warp keeps the sums of the same channels and rows of taps in registers throughout,
-and stores them as one partial gradient.
+and stores them as one partial gradient. `stacked.py` has a variant of both, for narrow 16-bit windows.
 """
 
 import functools
@@ -67,7 +67,7 @@ def _kernel(
     plan: BandedPlan, thread: simt.Thread, inputs: _Inputs[Pointer], results: Results[Pointer], shared: Pointer
 ) -> None:
     work = plan.work
-    conv = plan.work.conv
+    conv = work.conv
     block = Block(plan, thread, shared)
 
     def own_copy(array: Pointer, size: int) -> Pointer:

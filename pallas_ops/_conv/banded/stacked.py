@@ -25,6 +25,8 @@ def _source_rows(tile: Tile) -> Iterator[tuple[int, range]]:
 
 
 class StackedConvolver(Convolver):
+    """A line's fragments are the rows of its stack, and a warp takes one run at a time."""
+
     def _multiply(self, channel: Int, lines: Sequence[Int]) -> Registers[Accumulator]:
         tile = self.tile
         (line,) = lines

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from pallas_ops._conv.family import FULL_WIDTH, Goal, cudnn_wins, has_slow_gradient
+from pallas_ops._conv.family import FULL_WIDTH, MMA_N, Goal, cudnn_wins, has_slow_gradient
 from pallas_ops._conv.geometry import Pass, Term, Tiling
 from pallas_ops._core.card import WARP, Card, Needs
 from pallas_ops._core.integers import ceil_div, even_share
@@ -90,7 +90,7 @@ class DirectPlan:
         conv = self.conv
         if self.goal.gradient and has_slow_gradient(conv) and conv.width < FULL_WIDTH:
             return None
-        cudnn_has_tensor_cores = not conv.is_exact and conv.width % 8 == 0
+        cudnn_has_tensor_cores = not conv.is_exact and conv.width % MMA_N == 0
         is_too_wide = conv.width > (_WIDEST_GRADIENT if self.goal.gradient else _WIDEST)
         return cudnn_wins(conv) if is_too_wide or cudnn_has_tensor_cores else None
 

@@ -77,7 +77,7 @@ class Convolver:
         """Stores the results of all the pack's groups, or of one. Returns what is finite only if their sources are."""
         plan = self.plan
         work = self.work
-        pitch = self.plan.target_buffer.pixel_pitch
+        pitch = plan.target_buffer.pixel_pitch
         sources += self.pack * work.pack_sources
         results += self.lane.quad * pitch + self.pack * plan.target_buffer.padded_width + self.channel
 

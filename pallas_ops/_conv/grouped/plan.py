@@ -18,10 +18,10 @@ from pallas_ops._core.card import WARP, WARPGROUP, Card, Needs
 from pallas_ops._core.integers import ceil_div, round_up
 
 FULL_BLOCK = 8  # warps
-MOST_SUM_REGISTERS = 144
+MOST_SUM_REGISTERS = 144  # of a thread, for its part of the kernel gradient
 STREAM_AHEAD = 2  # products whose streamed weights are loading
 _FEW_TAPS = 3  # In so short a row of the window, a stride's bank conflicts hide behind the memory's time.
-_MOST_INTERLEAVE = 8
+_MOST_INTERLEAVE = 8  # the largest stride for which a tile's columns are interleaved
 _WIDEST = 192  # Wider groups fill cuDNN's tiles well enough, whatever their width.
 _LEAST_FILL = 0.6  # the share of the multiprocessors that a kernel gradient needs to beat XLA's
 
@@ -29,7 +29,7 @@ _LEAST_FILL = 0.6  # the share of the multiprocessors that a kernel gradient nee
 _TARGET_REGISTERS = 52
 _GRADIENT_REGISTERS = 44
 _CHANNELS_FIRST_REGISTERS = 24
-_FUSED_REGISTERS = 5  # for each byte of an element
+_FUSED_REGISTERS = 5  # in a block that gives both results, for each byte of an element
 
 
 class Box[T](NamedTuple):
@@ -183,6 +183,7 @@ class GroupedPlan:
 
     @property
     def gradient(self) -> BlockWork | None:
+        """The work for the kernel gradient, if the plan has one."""
         return self.works[-1] if self.goal.gradient else None
 
     @functools.cached_property
@@ -221,7 +222,7 @@ class GroupedPlan:
     @functools.cached_property
     def source_buffer(self) -> Buffer:
         work = self.work
-        conv = self.work.conv
+        conv = work.conv
         stride = conv.columns.period_sources
         return Buffer(
             planes=self.tilings.plane.sources,
@@ -241,7 +242,7 @@ class GroupedPlan:
     def target_buffer(self) -> Buffer:
         """For the targets or their cotangents. It is one row, with whole runs for each set of taps in turn."""
         work = self.work
-        conv = self.work.conv
+        conv = work.conv
         pixels = conv.tap_sets * self.runs * MMA_M
         return Buffer(
             columns=pixels,
@@ -286,7 +287,7 @@ class GroupedPlan:
 
     def slower(self, card: Card) -> str | None:
         work = self.work
-        conv = self.work.conv
+        conv = work.conv
         widest = 2 * FULL_WIDTH - 1 if conv.channels_first else _WIDEST
         if conv.width > widest or (len(conv.axes) == 3 and conv.width % FULL_WIDTH == 0):
             return cudnn_wins(conv)

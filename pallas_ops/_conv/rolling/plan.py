@@ -11,8 +11,8 @@ from pallas_ops._core.integers import ceil_div
 
 _OTHER_REGISTERS = 26  # addresses, bounds and counters
 _MEMORY_BOUND_TAPS = 5  # for each byte of an element. With more, the products take longer than the memory does.
-_FEW_CHANNELS = 4
-_FEW_TAPS = 9
+_FEW_CHANNELS = 4  # With fewer, a warp's loads are mostly wasted.
+_FEW_TAPS = 9  # Only with so few can XLA keep up.
 
 
 @dataclasses.dataclass(frozen=True)
