@@ -2,19 +2,24 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from pallas_ops import conv2d, conv_general_dilated
+from pallas_ops._conv import plan
+from pallas_ops._conv.reference import Settings
+from pallas_ops._core.precision import resolve_precision
 from tests.conv import oracle
 from tests.support import offline
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close
 from tests.support.data import normal
 
 both_paths = pytest.mark.parametrize("implementation", ["xla", "mosaic"])
+
+type EachAxis = int | tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,11 +30,11 @@ class Layer:
     window: tuple[int, ...] = (3, 3)
     groups: int | None = None  # depthwise by default
     features: int | None = None  # the input's by default
-    strides: Any = 1
-    padding: Any = "SAME"
-    dilation: Any = 1
-    precision: Any = None
-    lhs_dilation: Any = 1
+    strides: EachAxis = 1
+    padding: str | int | tuple = "SAME"
+    dilation: EachAxis = 1
+    precision: str | None = None
+    lhs_dilation: EachAxis = 1
     channels_first: bool = False
     is_widened: bool = False  # whether the result is float32
 
@@ -46,7 +51,8 @@ class Layer:
     @property
     def shapes(self):
         """Of x, the kernel, the bias and the cotangent."""
-        features, width = self.features or self.x[-1], self.x[-1] // self.settings["feature_group_count"]
+        features = self.features or self.x[-1]
+        width = self.x[-1] // self.settings["feature_group_count"]
         _, size, _ = self._geometry()
         return self.x, (*self.window, width, features), (features,), (self.x[0], *size, features)
 
@@ -68,8 +74,25 @@ class Layer:
             return functools.partial(conv2d, **self.settings, implementation=implementation)
         return functools.partial(self.through_lax_interface, implementation=implementation)
 
+    def forward_pass(self, dtype):
+        """As the planners see it."""
+        strides, dilation, lhs_dilation = (
+            oracle.each_axis(value, len(self.window)) for value in (self.strides, self.dilation, self.lhs_dilation)
+        )
+        pads, _, _ = self._geometry()
+        precision = resolve_precision(self.precision)
+        layout = {"channels_first": self.channels_first, "is_widened": self.is_widened}
+        settings = Settings(strides, tuple(pads), dilation, lhs_dilation, precision, **layout)
+        shape = self.stored(np.broadcast_to(0, self.x)).shape
+        return plan.forward_pass(settings, shape, (1, *self.shapes[1]), jnp.dtype(dtype))
+
+    def stored(self, images):
+        """As a launch takes them: one copy, in the layer's layout."""
+        return np.moveaxis(images, -1, 1 if self.channels_first else -1)[None]
+
     def through_lax_interface(self, x, kernel, bias=None, *, implementation=None):
-        space, axis = "DHW"[-len(self.window) :], 1 if self.channels_first else -1
+        space = "DHW"[-len(self.window) :]
+        axis = 1 if self.channels_first else -1
         layout = f"NC{space}" if self.channels_first else f"N{space}C"
         strides, *dilations = (
             oracle.each_axis(value, len(space)) for value in (self.strides, self.lhs_dilation, self.dilation)

@@ -13,9 +13,7 @@ from pallas_ops._conv import banded, plan
 from pallas_ops._conv.banded import candidates
 from pallas_ops._conv.banded.plan import BandedPlan
 from pallas_ops._conv.family import BOTH, GRADIENT, TARGET, Operands
-from pallas_ops._conv.reference import Settings
 from pallas_ops._core.card import CARDS, H100
-from tests.conv import oracle
 from tests.conv.layers import Layer, all_passes
 from tests.support import interpreter, offline
 from tests.support.accuracy import BOUNDS, EXACT_FLOAT32, assert_close, assert_same_bits
@@ -23,20 +21,6 @@ from tests.support.data import normal, tiled_noise
 from tests.support.resources import kernel_resources
 
 first = functools.partial(Layer, channels_first=True)
-
-
-def stored(layer, array):
-    return np.moveaxis(array, -1, 1 if layer.channels_first else -1)[None]
-
-
-def forward_pass(layer, dtype):
-    rank = len(layer.window)
-    strides, dilation, spread = (oracle.each_axis(n, rank) for n in (layer.strides, layer.dilation, layer.lhs_dilation))
-    pads, _, _ = oracle.geometry(layer.x[1:-1], layer.window, **layer.settings, lhs_dilation=spread)
-    layout = {"channels_first": layer.channels_first, "is_widened": layer.is_widened}
-    settings = Settings(strides, tuple(pads), dilation, spread, jax.lax.Precision.DEFAULT, **layout)
-    shape = stored(layer, np.broadcast_to(0, layer.x)).shape
-    return plan.forward_pass(settings, shape, (1, *layer.shapes[1]), jax.numpy.dtype(dtype))
 
 
 def forced(conv, goal, wanted=lambda work: True):
@@ -50,7 +34,8 @@ def forced(conv, goal, wanted=lambda work: True):
 def run(layer, arrays, *, fused=True, wanted=lambda work: True):
     """Returns `y, (dx, dkernel)`. `wanted` picks the plan that has the kernel gradient."""
     x, kernel, bias, dy = arrays
-    conv, x, dy = forward_pass(layer, x.dtype), stored(layer, x), stored(layer, dy)
+    conv = layer.forward_pass(x.dtype)
+    x, dy = map(layer.stored, (x, dy))
     narrow = dataclasses.replace(conv, is_widened=False)
 
     @jax.jit
@@ -77,6 +62,12 @@ KINDS = {  # a layer, its dtype, whether one launch gives both gradients, and wh
         "bfloat16",
         True,
         lambda work: work.tile.stack > 1 and min(work.tile.grid[:2]) > 1,
+    ),
+    "stacks, whose results replace the warp's own cotangents": (
+        Layer((2, 37, 9, 8), (4, 7)),
+        "bfloat16",
+        True,
+        lambda work: work.tile.stack > 1 and work.warp_channels > 1 and work.tile.count > 1,
     ),
     "stacks, of several images": (
         Layer((7, 9, 11, 3), (9, 4)),
@@ -161,7 +152,7 @@ def test_each_kind_of_plan(layer, dtype, fused, wanted):
 def test_a_narrow_stack_with_a_float32_result():
     layer = Layer((2, 7, 7, 2), (7, 7), is_widened=True)
     x, kernel, bias, dy = layer.arrays("bfloat16")
-    stacked = forced(forward_pass(layer, "bfloat16"), TARGET, lambda work: work.tile.stack > 1)
+    stacked = forced(layer.forward_pass("bfloat16"), TARGET, lambda work: work.tile.stack > 1)
     (y,) = jax.jit(functools.partial(banded.launch, stacked))(Operands(x[None], kernel, bias))
     assert_close(y[0], layer.expected(x, kernel, bias, dy)[0], EXACT_FLOAT32)
 
@@ -227,13 +218,13 @@ def chosen(card, conv):
 )
 @pytest.mark.parametrize("card", ["H100", "L4"])
 def test_it_is_chosen_for_large_windows_and_channels_first(card, layer, dtype):
-    for each in chosen(CARDS[card], forward_pass(layer, dtype)):
+    for each in chosen(CARDS[card], layer.forward_pass(dtype)):
         assert isinstance(each, BandedPlan) and CARDS[card].lacks(each.needs) is None
 
 
 def test_it_leaves_small_windows_and_exact_products_to_other_kernels():
-    exact = dataclasses.replace(forward_pass(LARGE["13x13"], "float32"), is_exact=True)
-    for conv in (exact, forward_pass(Layer((128, 56, 56, 144)), "bfloat16")):
+    exact = dataclasses.replace(LARGE["13x13"], precision="highest").forward_pass("float32")
+    for conv in (exact, Layer((128, 56, 56, 144)).forward_pass("bfloat16")):
         assert not any(isinstance(each, BandedPlan) for each in chosen(H100, conv))
 
 

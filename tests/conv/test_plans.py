@@ -4,14 +4,13 @@ import dataclasses
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 from pallas_ops._conv import grouped
 from pallas_ops._conv.cost import Estimate, cheapest, cycles
 from pallas_ops._conv.family import BOTH, GRADIENT, TARGET, Operands
-from pallas_ops._conv.geometry import TRIVIAL, Axis, Pass
+from pallas_ops._conv.geometry import Axis
 from pallas_ops._conv.launch import sum_partials
 from pallas_ops._conv.plan import counters
 from pallas_ops._core.card import CARDS, H100
@@ -27,23 +26,15 @@ def test_terms_are_the_products_that_meet_a_source_and_no_others():
         assert axis.terms(range(-5, 9)) == [(*key, at // up - first) for key, at in places.items() if at % up == 0]
 
 
-def depthwise(batch, channels, axes, dtype="bfloat16", **layout):
-    return Pass(1, batch, axes, channels, 1, 1, jnp.dtype(dtype), is_exact=False, **layout)
-
-
-def same_padded(size, taps, stride=1):
-    return Axis(size, -(-size // stride), taps, dilation=1, pad=taps // 2, down=stride)
-
-
 @pytest.mark.parametrize("goal", [TARGET, GRADIENT, BOTH], ids=["target", "gradient", "both"])
 @pytest.mark.parametrize(
     ("card", "conv"),
     [
-        ("H100", depthwise(128, 384, (same_padded(14, 7),) * 2)),
-        ("L4", depthwise(2, 24, (same_padded(57, 7, stride=2),) * 2, "float32").transposed()),
-        ("A100", depthwise(8, 256, (TRIVIAL, same_padded(4000, 31)))),
-        ("H100", depthwise(2, 6, (same_padded(12, 3),) * 3, "float32")),
-        ("H100", Pass(1, 64, (same_padded(7, 3),) * 2, 3, 40, 40, jnp.dtype("bfloat16"), is_exact=False)),
+        ("H100", Layer((128, 14, 14, 384), (7, 7)).forward_pass("bfloat16")),
+        ("L4", Layer((2, 57, 57, 24), (7, 7), strides=2).forward_pass("float32").transposed()),
+        ("A100", Layer((8, 1, 4000, 256), (1, 31)).forward_pass("bfloat16")),
+        ("H100", Layer((2, 12, 12, 12, 6), (3, 3, 3)).forward_pass("float32")),
+        ("H100", Layer((64, 7, 7, 120), groups=3).forward_pass("bfloat16")),
     ],
 )
 def test_the_search_skips_no_plan_that_could_win(card, conv, goal):
@@ -64,10 +55,9 @@ def candidates(card, conv, goal):
 @pytest.mark.parametrize("goal", [TARGET, GRADIENT], ids=["target", "gradient"])
 @pytest.mark.parametrize("stages", [1, 2])
 def test_a_block_loops_over_several_tiles_of_a_long_window(goal, stages):
-    layer = Layer((2, 24, 32), (44,), groups=1)
+    layer = Layer((2, 1, 24, 32), (1, 44), groups=1)
     x, kernel, bias, cotangent = arrays = layer.arrays("bfloat16")
-    conv = Pass(1, 2, (TRIVIAL, Axis(24, 24, 44, 1, 21, 1)), 1, 32, 32, x.dtype, False)
-    plans = candidates(dataclasses.replace(H100, multiprocessors=1), conv, goal)
+    plans = candidates(dataclasses.replace(H100, multiprocessors=1), layer.forward_pass(x.dtype), goal)
     large = (plan for plan in plans if plan.work.is_streamed or plan.work.tap_blocks > 1)
     plan = next(plan for plan in large if (plan.stages, plan.work.n_fragments, plan.workers) == (stages, 4, 1))
     y, (_, dkernel, _) = layer.expected(*arrays)
@@ -79,28 +69,39 @@ def test_a_block_loops_over_several_tiles_of_a_long_window(goal, stages):
     assert_close(np.reshape(got, want.shape), want, BOUNDS["bfloat16"])
 
 
-@pytest.mark.parametrize(
-    ("width", "features", "window", "dtype"),
-    [(16, 16, (3, 3), "bfloat16"), (4, 4, (1, 3), "float32"), (40, 12, (2, 1), "float16")],
-    ids=["whole packs", "packed groups", "padded groups"],
-)
-def test_some_warps_of_a_block_give_each_gradient(width, features, window, dtype):
-    layer = Layer((3, 5, 6, 2 * width), window, groups=2, features=2 * features)
+FUSED = {  # a layer, its dtype, and what the plan must have
+    "whole packs, staggered": (Layer((3, 5, 6, 32), groups=2), "bfloat16", lambda plan: plan.is_staggered),
+    "packed groups": (Layer((3, 5, 6, 8), (1, 3), groups=2), "float32", lambda plan: plan.work.pack_groups > 1),
+    "each gradient with its own padding": (
+        Layer((3, 5, 6, 80), (2, 1), groups=2, features=24),
+        "float16",
+        lambda plan: plan.work.pack_targets != plan.gradient.pack_targets,
+    ),
+    "one stage": (
+        Layer((3, 5, 6, 16), (2, 2), groups=2, channels_first=True),
+        "bfloat16",
+        lambda plan: plan.stages == 1,
+    ),
+}
+
+
+@pytest.mark.parametrize(("layer", "dtype", "wanted"), FUSED.values(), ids=FUSED)
+def test_some_warps_of_a_block_give_each_gradient(layer, dtype, wanted):
     x, kernel, _, cotangent = arrays = layer.arrays(dtype)
-    axes = (Axis(size, size, taps, 1, (taps - 1) // 2, 1) for size, taps in zip((5, 6), window, strict=True))
-    conv = Pass(1, 3, tuple(axes), 2, width, features, x.dtype, False).transposed()
-    plans = (plan for plan in candidates(H100, conv, BOTH) if plan.gradient.pixel_warps == 2)
-    plan = dataclasses.replace(max(plans, key=lambda plan: (plan.work.is_padded, plan.pixels)), workers=2)
-    dx, partials = jax.jit(lambda operands: grouped.launch(plan, operands))(Operands(cotangent, kernel, cotangent=x))
+    plans = filter(wanted, candidates(H100, layer.forward_pass(dtype).transposed(), BOTH))
+    plans = (plan for plan in plans if plan.gradient.pixel_warps == 2)
+    plan = dataclasses.replace(max(plans, key=lambda plan: plan.pixels), workers=2)
+    operands = Operands(layer.stored(cotangent), kernel, cotangent=layer.stored(x))
+    dx, partials = jax.jit(lambda operands: grouped.launch(plan, operands))(operands)
     _, (want_dx, want_dkernel, _) = layer.expected(*arrays)
-    assert_close((dx[0], partials.sum(1).reshape(kernel.shape)), (want_dx, want_dkernel), BOUNDS[dtype])
+    assert_close((dx, partials.sum(1).reshape(kernel.shape)), (layer.stored(want_dx), want_dkernel), BOUNDS[dtype])
 
 
 @pytest.mark.parametrize(("dtype", "slices"), [("bfloat16", (2, 3)), ("float32", (2, 1))])
 def test_blocks_take_slices_of_a_wide_group(dtype, slices):
     layer = Layer((2, 3, 6, 128), (1, 2), groups=2, features=192)
     x, _, _, cotangent = arrays = layer.arrays(dtype)
-    conv = Pass(1, 2, (Axis.pointwise(3), Axis(6, 6, 2, 1, 0, 1)), 2, 64, 96, x.dtype, False)
+    conv = layer.forward_pass(dtype)
     plan = next(plan for plan in candidates(H100, conv, GRADIENT) if plan.work.pack_grid == (1, *slices))
     plan = dataclasses.replace(plan, workers=1)
     (partials,) = jax.jit(lambda operands: grouped.launch(plan, operands))(Operands(x, cotangent=cotangent))
