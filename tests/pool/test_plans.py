@@ -8,7 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pallas_ops._core.card import CARDS
+from pallas_ops._core import simt
+from pallas_ops._core.card import CARDS, WARPGROUP
+from pallas_ops._core.integers import ceil_div
 from pallas_ops._pool.cost import unrolled_steps
 from pallas_ops._pool.kernels import indexing
 from pallas_ops._pool.op import launch
@@ -17,6 +19,7 @@ from pallas_ops._pool.tiling import DirectPlan, Looped, StagedPlan, Unrolled
 from pallas_ops._pool.windows import Adaptive, ByAxis, axis_of
 from tests.pool import oracle
 from tests.pool.layers import Layer, slide, with_holes
+from tests.support import interpreter
 
 lengths = st.integers(0, 13).flatmap(lambda bits: st.integers(2**bits, 2 ** (bits + 1)))
 slides = st.builds(slide, st.integers(1, 9), st.integers(1, 9), st.integers(4, 9), st.integers(4, 9))
@@ -28,8 +31,17 @@ def assert_spans(axis, want):
 
 
 def bounds_in_a_kernel(axis):
-    _, starts, stops = indexing.window(axis, np.arange(axis.target, dtype=np.int32))
-    return np.stack([starts, stops], 1)
+    """Each thread stores the start and the stop of one target's window."""
+
+    def body(thread, _inputs, bounds, _shared):
+        target = thread.block * WARPGROUP + thread.index
+        _, start, stop = indexing.window(axis, target)
+        simt.store(bounds.at(target, 2), [start, stop], target < axis.target)
+
+    blocks = ceil_div(axis.target, WARPGROUP)
+    bounds = jax.ShapeDtypeStruct((axis.target, 2), np.int32)
+    with interpreter.as_gpu("H100"):  # A GPU would compile a kernel for each axis.
+        return np.asarray(jax.jit(lambda: simt.launch(body, name="bounds", blocks=blocks, inputs=(), outputs=bounds))())
 
 
 @settings(max_examples=60)
