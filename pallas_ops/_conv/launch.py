@@ -35,9 +35,9 @@ def sum_partials(partials: jax.Array, dtype: DTypeLike) -> jax.Array:
     """Each copy's kernel gradient."""
     if partials.shape[1] not in _OWN_SUM_COUNTS:
         return partials.sum(1).astype(dtype)
-    from pallas_ops._conv.partials import total
+    from pallas_ops._core.partials import totals
 
-    return total(partials, dtype)
+    return totals([partials], [dtype], name="conv_partials")[0]
 
 
 def _launch_relaid(plan: Relaid, operands: Operands[jax.Array]) -> list[jax.Array]:

@@ -141,7 +141,7 @@ def all_passes(function, x, kernel, bias, cotangent):
 
 def pass_kernels(lowered):
     """The number of kernels in a program, less those that only sum partial gradients."""
-    return offline.kernel_count(lowered) - lowered.as_text().count("conv_partials_mosaic_gpu")
+    return offline.kernel_count(lowered) - lowered.as_text().count("_partials_mosaic_gpu")
 
 
 # One small layer for each family of kernels

@@ -39,14 +39,14 @@ def training(masked=False, **options):
     ("batch", "hidden", "dtype", "launches"),
     [
         (1, 1, "float16", 2),
-        (4096, 128, "bfloat16", 3),
+        (4096, 128, "bfloat16", 4),
         (4096, 200, "bfloat16", 2),
         (300, 512, "float32", 3),
         (33, 1024, "float32", 3),
     ],
 )
 @pytest.mark.slow
-def test_each_pass_is_one_launch_and_only_a_narrow_layer_adds_one_for_its_weights(batch, hidden, dtype, launches):
+def test_each_pass_is_one_launch_and_only_a_narrow_layer_adds_two_for_its_weights(batch, hidden, dtype, launches):
     """float32 adds another, for states that do not fit the fixed scale."""
     lowered = offline.lower(training(masked=True), *types((batch, 100), hidden, dtype))
     assert offline.kernel_count(lowered) == launches

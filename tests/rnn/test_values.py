@@ -124,7 +124,7 @@ def test_the_weight_gradients_kernel(monkeypatch, cell, hidden, features, dtype)
     monkeypatch.setattr(weight_plan, "_LEAST_ITERATIONS", 1)
     case = oracle.problem(9, 17, hidden, dtype, features=features, lengths=True, cell=cell)
     lowered = offline.lower(lambda *case: oracle.actual(*case, implementation="mosaic"), *case)
-    assert offline.kernel_count(lowered) == (4 if dtype == "float32" else 3)
+    assert offline.kernel_count(lowered) == (5 if dtype == "float32" else 4)
     oracle.check(case)
 
 

@@ -11,8 +11,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from pallas_ops._core import simt
 from pallas_ops._core.simt import Int, Pointer, Registers
@@ -36,8 +34,8 @@ class Gradients[Leaf](NamedTuple):
     products: Leaf | None  # of the last `Layer.product_gradients` of those products
     x: Leaf | None  # if the plan projects
     initial_carry: list[Leaf]
-    bias: Leaf
-    recurrent_bias: Leaf | None  # The kernel leaves it out where it equals that of `bias`.
+    bias: Leaf  # The two biases have partial gradients, `[groups, partials, gates * H]`.
+    recurrent_bias: Leaf | None  # None where it equals that of `bias`.
 
 
 class _Inputs[Leaf](NamedTuple):
@@ -74,7 +72,7 @@ def backward(
     def sequences(width: int) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(layer.sequence_shape(width), layer.dtype)
 
-    # Each split of each team writes its own row. Atomic additions would not give the same bits every time.
+    # Each split of each team writes its own row.
     bias_rows = jax.ShapeDtypeStruct(
         (layer.groups, plan.teams_per_group * plan.splits, layer.gate_columns), jnp.float32
     )
@@ -86,12 +84,7 @@ def backward(
         bias=bias_rows,
         recurrent_bias=bias_rows if layer.cell.apart else None,
     )
-    gradients: Gradients[jax.Array] = launch(plan, _kernel, inputs, types)
-
-    # One reduction of both arrays is one launch.
-    rows = [array for array in (gradients.bias, gradients.recurrent_bias) if array is not None]
-    totals = lax.reduce(rows, [np.float32(0)] * len(rows), lambda a, b: list(map(operator.add, a, b)), [1])
-    return gradients._replace(bias=totals[0], recurrent_bias=totals[-1])
+    return launch(plan, _kernel, inputs, types)
 
 
 def _kernel(context: Context, inputs: _Inputs[Pointer], gradients: Gradients[Pointer]) -> None:

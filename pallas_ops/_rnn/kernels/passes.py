@@ -5,12 +5,17 @@ back to how the user holds them, and XLA cancels the two transposes.
 """
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
+from pallas_ops._core.partials import totals
 from pallas_ops._core.precision import Precision
+from pallas_ops._core.trees import Arrays
 from pallas_ops._rnn.arrays import Sequences, Weights
 from pallas_ops._rnn.kernels.backward import backward
 from pallas_ops._rnn.kernels.forward import forward
@@ -72,8 +77,12 @@ class Pass:
             else:
                 d_x = jnp.einsum("gabj,gij->gabi", gradients.inputs, weights.kernel, precision=self.precision)
         rows = Rows(previous_h, x, gradients.inputs, gradients.products)
-        d_recurrent, d_kernel = self._weight_gradients(weight_plan, rows)
-        d_weights = Weights(d_kernel, d_recurrent[:, :hidden], gradients.bias, gradients.recurrent_bias)
+        of_biases = [partials for partials in (gradients.bias, gradients.recurrent_bias) if partials is not None]
+        if weight_plan is None:
+            d_weights = self._weight_gradients_by_xla(rows, of_biases)
+        else:
+            d_weights = self._weight_gradients(weight_plan, rows, of_biases)
+        d_weights = d_weights._replace(recurrent_kernel=d_weights.recurrent_kernel[:, :hidden])
 
         d_start = None
         if self.data.initial_carry is not None:
@@ -81,18 +90,26 @@ class Pass:
         d_data = Sequences(layer.as_stored(d_x), d_start, lengths=None, resets=None)
         return d_data, jax.tree.map(lambda d: unpad(d, gates, hidden), d_weights)
 
-    def _weight_gradients(self, plan: WeightPlan | None, rows: Rows[jax.Array]) -> tuple[jax.Array, jax.Array | None]:
-        """Of `recurrent_kernel` and of `kernel`. XLA sums those that the plan does not."""
-        if plan is not None and plan.with_x:
-            d_recurrent, d_kernel = weight_gradients(plan, rows)
-            return d_recurrent, d_kernel
-        d_kernel_by_xla = None
-        if rows.x is not None:
-            d_kernel_by_xla = jnp.einsum("gabi,gabj->gij", rows.x, rows.d_inputs, precision=self.precision)
-        if plan is None:
-            return self._recurrent_gradient_by_xla(rows), d_kernel_by_xla
-        (d_recurrent,) = weight_gradients(plan, rows._replace(x=None))
-        return d_recurrent, d_kernel_by_xla
+    def _weight_gradients(self, plan: WeightPlan, rows: Rows[jax.Array], of_biases: Arrays) -> Weights[jax.Array]:
+        """One launch gives the matrices' partial gradients, and the next adds up those and the biases'."""
+        layer = plan.layer
+        of_matrices = weight_gradients(plan, rows if plan.with_x else rows._replace(x=None))
+        biases = self.weights.bias, self.weights.recurrent_bias
+        dtypes = [layer.dtype if bias is None else bias.dtype for bias in biases] + [layer.dtype] * len(of_matrices)
+        sums = totals([of_biases[0], of_biases[-1], *of_matrices], dtypes, name=f"{layer.cell.name}_partials")
+        d_bias, d_recurrent_bias, d_recurrent_kernel = sums[:3]
+        d_kernel = sums[3] if plan.with_x else self._kernel_gradient_by_xla(rows)
+        return Weights(d_kernel, d_recurrent_kernel, d_bias, d_recurrent_bias)
+
+    def _weight_gradients_by_xla(self, rows: Rows[jax.Array], of_biases: Arrays) -> Weights[jax.Array]:
+        # One reduction of both arrays is one launch.
+        sums = lax.reduce(of_biases, [np.float32(0)] * len(of_biases), lambda a, b: list(map(operator.add, a, b)), [1])
+        return Weights(self._kernel_gradient_by_xla(rows), self._recurrent_gradient_by_xla(rows), sums[0], sums[-1])
+
+    def _kernel_gradient_by_xla(self, rows: Rows[jax.Array]) -> jax.Array | None:
+        if rows.x is None:
+            return None
+        return jnp.einsum("gabi,gabj->gij", rows.x, rows.d_inputs, precision=self.precision)
 
     def _recurrent_gradient_by_xla(self, rows: Rows[jax.Array]) -> jax.Array:
         if rows.d_products is None:

@@ -30,19 +30,18 @@ type _Sums = Registers[Sequence[Float]]  # [down, across]: a lane's four sums of
 
 
 def weight_gradients(plan: WeightPlan, rows: Rows[jax.Array]) -> list[jax.Array]:
-    """Of `recurrent_kernel` and, if the plan has it, of `kernel`, in float32."""
+    """Each split's partial gradient of `recurrent_kernel` and, if the plan has it, of `kernel`."""
     layer = plan.layer
-    shares = simt.launch(
+    shapes = [(layer.groups, plan.splits, width, layer.gate_columns) for width in plan.widths]
+    return simt.launch(
         functools.partial(_kernel, plan),
         name=f"{layer.cell.name}_weights",
         blocks=plan.tiles * plan.splits * layer.groups,
         threads=plan.threads,
         shared_bytes=plan.needs.shared_bytes,
         inputs=rows,
-        outputs=jax.ShapeDtypeStruct((layer.groups, plan.splits, sum(plan.widths), layer.gate_columns), jnp.float32),
+        outputs=[jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes],
     )
-    # XLA adds the splits' shares. Atomic additions would not give the same bits every time.
-    return [of_weight.sum(1) for of_weight in jnp.split(shares, plan.widths[:-1], 2)]
 
 
 class _Tile(NamedTuple):
@@ -65,7 +64,9 @@ class _Tile(NamedTuple):
         return cls(group, split, is_of_h, feature, column=across * plan.columns)
 
 
-def _kernel(plan: WeightPlan, thread: simt.Thread, rows: Rows[Pointer], shares: Pointer, shared: Pointer) -> None:
+def _kernel(
+    plan: WeightPlan, thread: simt.Thread, rows: Rows[Pointer], partials: list[Pointer], shared: Pointer
+) -> None:
     layer = plan.layer
     tile = _Tile.of(plan, thread.block)
     ring = _Ring(plan, thread, tile, rows, shared)
@@ -94,13 +95,12 @@ def _kernel(plan: WeightPlan, thread: simt.Thread, rows: Rows[Pointer], shares: 
     sums = simt.fori_loop(0, ceil_div(plan.positions, plan.depth * plan.splits), iteration, zeros)
     simt.wait_copies(0)  # Requests past the last position still write to shared memory.
 
-    # This split's share has the rows of `h`, and then those of `x`.
-    share = shares.at(tile.group * plan.splits + tile.split, sum(plan.widths) * layer.gate_columns)
+    gradient, features = select(tile.is_of_h, (partials[0], plan.widths[0]), (partials[-1], plan.widths[-1]))
+    partial = gradient.at((tile.group * plan.splits + tile.split) * features, layer.gate_columns)
     quad, quad_lane = simt.divide(thread.lane, QUAD)
     feature = tile.feature + warp_down * height + quad * layout.quad_stride
     column = tile.column + warp_across * width + quad_lane * layout.run_length
-    first_row, features = select(tile.is_of_h, (0, layer.hidden), (layer.hidden, plan.widths[-1]))
-    first = share.at(first_row + feature, layer.gate_columns) + column
+    first = partial.at(feature, layer.gate_columns) + column
     runs = layout.in_runs(sums)  # A *run* is a lane's consecutive columns, which one store writes.
     for down, row, run in np.ndindex(runs.shape[:-1]):
         feature_offset = down * _MMA_ROWS + row * layout.row_stride
