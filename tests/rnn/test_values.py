@@ -128,6 +128,23 @@ def test_the_weight_gradients_kernel(monkeypatch, cell, hidden, features, dtype)
     oracle.check(case)
 
 
+@pytest.mark.parametrize("without", [(), ("bias",), ("recurrent_bias",)])
+@pytest.mark.slow
+def test_a_float32_bias_keeps_its_digits_beside_that_kernel(monkeypatch, without):
+    """With so few positions XLA adds up the same partial gradients, in float32."""
+    args, masks, cotangents = oracle.problem(9, 5, 16, "bfloat16", features=8, without=without)
+    biases = {name: args[name].astype(np.float32) for name in args if name.endswith("bias")}
+    case = args | biases, masks, cotangents
+    _, summed_by_xla = oracle.actual(*case, implementation="mosaic")
+    jax.clear_caches()
+    monkeypatch.setattr(weight_plan, "_LEAST_POSITIONS", 0)
+    lowered = offline.lower(lambda *case: oracle.actual(*case, implementation="mosaic"), *case)
+    assert "gru_partials" in lowered.as_text()
+    _, gradients = oracle.check(case)
+    for name in biases:
+        assert_close(gradients[name], summed_by_xla[name], 1e-6)
+
+
 @pytest.fixture
 def projecting(monkeypatch):
     monkeypatch.setattr(plan, "make_plan", plan.projecting)
