@@ -64,8 +64,8 @@ class Program:
         timer = timing.few_repeats_us if few_repeats else timing.median_us
         return timer(lambda: self.compiled(own), jax.block_until_ready) / self.copies
 
-    def kernels_us(self, sets: list[PyTree]) -> float:
-        return timing.kernels_us([functools.partial(self.compiled, [own]) for own in sets])
+    def without_host_us(self, sets: list[PyTree]) -> float:
+        return timing.without_host_us([functools.partial(self.compiled, [own]) for own in sets])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Contest(Case):
     rounds: ClassVar[int] = 1  # Contenders that are close take several turns each, and the median counts.
     warmed: ClassVar[tuple[str, ...]] = ()  # the contenders that can take seconds over their first run
     few_repeats: ClassVar[bool] = False  # of a call that takes long
-    kernels_only: ClassVar[bool] = False  # A time is the sum of the kernels' own, and each copy has its own call.
+    without_host: ClassVar[bool] = False  # A time leaves out the host's, and each copy has its own call.
 
     @abc.abstractmethod
     def entries(self) -> list[Entry]:
@@ -108,7 +108,7 @@ class _Heat:
     def __init__(self, contest: Contest, timed: list[Entry]) -> None:
         self.contest = contest
         self.timed = timed
-        self.programs = {entry: Program(entry, 1 if contest.kernels_only else entry.copies) for entry in timed}
+        self.programs = {entry: Program(entry, 1 if contest.without_host else entry.copies) for entry in timed}
         self.singles = {entry: Program(entry, 1) for entry in timed if entry.may_be_slow}
         for entry in timed:
             for reference in entry.expected:
@@ -148,8 +148,8 @@ class _Heat:
         return max(values.checked_error([own], bound, norm_only=self.contest.has_spikes()) for own in deviations)
 
     def _time_us(self, entry: Entry, sets: list[PyTree]) -> float:
-        if self.contest.kernels_only:
-            return self.programs[entry].kernels_us(sets[: entry.copies])
+        if self.contest.without_host:
+            return self.programs[entry].without_host_us(sets[: entry.copies])
         if entry.may_be_slow and (once := self.singles[entry].time_us(sets)) > timing.SLOW_US:
             return once
         return self.programs[entry].time_us(sets, self.contest.few_repeats)

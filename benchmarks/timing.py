@@ -1,5 +1,7 @@
 """How JAX and PyTorch programs are timed. All times are in microseconds."""
 
+import collections
+import itertools
 import math
 import statistics
 import time
@@ -69,7 +71,7 @@ def few_repeats_us[T](enqueue: Callable[[], T], wait: Callable[[T], object]) -> 
 
 
 def kernels_us[T](calls: Sequence[Callable[[], T]]) -> float:
-    """The median time for which a call's kernels run, by the GPU's own clock. The host's time is left out.
+    """The median sum of the times for which a call's kernels run, by the GPU's own clock.
 
     The calls must run one program, each on other inputs. Their results are kept, so that each also writes other memory.
     """
@@ -85,6 +87,22 @@ def kernels_us[T](calls: Sequence[Callable[[], T]]) -> float:
         launches = cupti._cupti_get_timings(True)  # True detaches CUPTI, so that it slows no later launch.
     milliseconds = np.reshape([duration for _, duration in launches], (_ROUNDS * len(calls), -1))
     return 1000 * float(np.median(milliseconds.sum(axis=1)))
+
+
+def without_host_us[T](calls: Sequence[Callable[[], T]]) -> float:
+    """The lesser of `kernels_us` and `median_us`, each of which can only be too long.
+
+    The first counts twice the kernels that run side by side, as cuDNN's do for a layer's groups. The second counts the
+    host, wherever that is slower than the GPU.
+    """
+    upcoming = itertools.cycle(calls)
+    results: collections.deque[T] = collections.deque(maxlen=len(calls))
+
+    def enqueue() -> T:
+        results.append(next(upcoming)())
+        return results[-1]
+
+    return min(kernels_us(calls), median_us(enqueue, jax.block_until_ready))
 
 
 def copies_for(expected_us: float) -> int:

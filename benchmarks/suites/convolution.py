@@ -37,7 +37,7 @@ class LayerContest(Contest):
 class Whole(LayerContest):
     """The output and both gradients, in one program. Many layers take less time than the host does to call them."""
 
-    kernels_only = True
+    without_host = True
 
     def entries(self) -> list[Entry]:
         inputs = self.inputs()

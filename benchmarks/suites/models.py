@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import itertools
 import math
+import statistics
 import time
 from collections.abc import Mapping, Sequence
 
@@ -18,7 +19,9 @@ from benchmarks.case import Case, Prepared, workloads
 from benchmarks.models import HOISTED, Training
 from benchmarks.rows import EDITED, OURS, Row
 
-_CURVE_STEPS, _FEW_STEPS = 20, 6
+_CURVE_STEPS = 20
+_FEW_STEPS = 6
+_START_UPS = 7  # of each side. One takes a fraction of a second, and varies by a quarter.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,12 +94,14 @@ class Startup(Case):
     batch: int
     layers: Sequence[Sequence[int]]  # the side, the channels, the window and the stride of each
     side: str = OURS
+    process: int = 0
 
     def describe(self) -> str:
         return f"{len(self.layers)} layers, batch {self.batch}"
 
     def sides(self) -> Sequence["Startup"]:
-        return [dataclasses.replace(self, side=side) for side in (("XLA", OURS) if self.with_peers else (OURS,))]
+        sides = ("XLA", OURS) if self.with_peers else (OURS,)
+        return [dataclasses.replace(self, side=side, process=n) for n in range(_START_UPS) for side in sides]
 
     def _loss(self, inputs: Sequence[jax.Array], kernels: Sequence[jax.Array]) -> jax.Array:
         convolve = pallas_ops.conv_general_dilated if self.side == OURS else lax.conv_general_dilated
@@ -116,10 +121,15 @@ class Startup(Case):
             start = time.process_time()
             jax.jit(jax.value_and_grad(self._loss, argnums=(0, 1))).lower(inputs, kernels)
             row = self.row()
-            row.record(self.side, lower_s=time.process_time() - start)
+            row.record(self.side, **{f"process {self.process}": time.process_time() - start})
             return row
 
         return Prepared(measure)
+
+    def summarise(self, row: Row) -> None:
+        processes = list(row.figures.values())
+        for side in processes[0]:
+            row.record(side, lower_s=statistics.median(seconds[side] for seconds in processes))
 
 
 def _model(name: str, title: str, module: str, *baselines: str, alone: bool = True) -> Model:

@@ -76,3 +76,17 @@ def test_a_costly_wait_does_not_shorten_the_queue(monkeypatch):
     monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: clock[0]))
     assert timing.median_us(lambda: queued.append(None), wait) == pytest.approx(100)
     assert max(lengths) == 65
+
+
+@pytest.mark.parametrize(("summed", "queued"), [(250, 170), (8, 25)], ids=["kernels side by side", "a slow host"])
+def test_neither_overlapping_kernels_nor_the_host_count(monkeypatch, summed, queued):
+    called = []
+
+    def queue(enqueue, _wait):
+        assert [enqueue() for _ in range(3)] == called == ["first", "second", "first"]
+        return queued
+
+    monkeypatch.setattr(timing, "kernels_us", lambda _: summed)
+    monkeypatch.setattr(timing, "median_us", queue)
+    calls = [lambda name=name: called.append(name) or name for name in ("first", "second")]
+    assert timing.without_host_us(calls) == min(summed, queued)
