@@ -5,9 +5,11 @@ work back to XLA's partitioner. So the reference is in the program too, and its 
 callback either passes them on, or ignores them, and XLA then drops what computed them.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
 from jax import lax
@@ -80,8 +82,24 @@ def _lower_kernels(ctx: mlir.LoweringRuleContext, *operands: ir.Value, function:
     if request.site:  # `explain` needs the decision alone.
         types = partitioner.types_of(ctx.avals_out)
         return _lower_function(ctx, lambda *_: [lax.full(t.shape, 0, t.dtype) for t in types], operands)
-    with compat.lowering_kernels(request.card.capability):
+    with compat.lowering_kernels(request.card.capability), _collector_paused():
         return _lower_function(ctx, function, operands)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A kernel's statements are many small objects, and all are freed once it is lowered.
+
+    While they live, their number makes the garbage collector search the whole heap, for a sixth of the lowering time.
+    """
+    if not gc.isenabled():  # Whoever turned it off, in this thread or another, turns it on again.
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _lower_under_auto_axes(ctx: mlir.LoweringRuleContext, call: Call, operands: Values) -> Values:

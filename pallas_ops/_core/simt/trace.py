@@ -9,7 +9,6 @@ No value is weakly typed. A Python number takes on the dtype of the other operan
 
 import contextvars
 import dataclasses
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -131,12 +130,6 @@ def check_condition(condition: Operand) -> None:
         raise TypeError(f"A condition must be a bool, and not {condition.dtype}.")
 
 
-@functools.cache
-def _register(number: int, dtype: np.dtype) -> Register:
-    """Kernels share these, which spares the garbage collector half of their objects."""
-    return Register(f"%{number}", dtype)
-
-
 class Recorder(jax.core.Trace):
     def __init__(self) -> None:
         super().__init__()
@@ -147,7 +140,7 @@ class Recorder(jax.core.Trace):
         self.scope.statements.append(statement)
 
     def register(self, dtype: np.dtype) -> Register:
-        return _register(next(self._numbers), dtype)
+        return Register(f"%{next(self._numbers)}", dtype)
 
     def values(self, operands: Sequence[Operand]) -> list[jax.Array]:
         return [Value(self, operand) for operand in operands]
