@@ -53,12 +53,16 @@ def test_a_language_models_loops_agree_in_float32(name):
     assert row.loss_gap() < 1e-3
 
 
-def test_start_up_is_timed_on_both_sides():
+def test_start_up_is_the_median_of_its_processes(monkeypatch):
+    monkeypatch.setattr(models, "_START_UPS", 3)
     case = dataclasses.replace(MODELS["depthwise/bfloat16"], batch=2, layers=[[8, 4, 3, 2]])
     row = case.row()
     for side in case.sides():
         row.add(side.prepare().measure())
-    assert set(row.figures["lower_s"]) == {"XLA", "pallas_ops"} and row.our_time > 0
+    case.summarise(row)
+    for contender in ("XLA", "pallas_ops"):
+        seconds = sorted(row.figures[f"process {number}"][contender] for number in range(3))
+        assert row.figures["lower_s"][contender] == seconds[1] > 0
 
 
 def test_the_keras_model_trains_alike(monkeypatch):

@@ -10,7 +10,7 @@ import pytest
 from benchmarks import compiling, results, tables, timing
 from benchmarks.contest import Contest, Entry
 from benchmarks.rows import OURS
-from benchmarks.suites import adamw, convolution, models, recurrent
+from benchmarks.suites import adamw, convolution, recurrent
 from benchmarks.suites._convolution import SLICES, XLA, Layer
 from benchmarks.suites._recurrent import Sizes
 from benchmarks.values import Inputs
@@ -97,18 +97,6 @@ def test_ours_alone_is_still_checked_and_no_peer_is_tuned(number, programs, monk
 def test_a_compile_time_is_measured(table, stem, changes, contenders):
     row = measured(dataclasses.replace(CASES[table, stem], **changes))
     assert set(row.figures["compile_s"]) == contenders and row.our_time > row.ours("lower_s") > 0
-
-
-def test_start_up_is_the_median_of_its_processes(monkeypatch):
-    monkeypatch.setattr(models, "_START_UPS", 3)
-    case = dataclasses.replace(CASES["startup", "depthwise"], batch=1, layers=[(4, 2, 3, 1)])
-    row = case.row()
-    for side in case.sides():
-        row.add(side.prepare().measure())
-    case.summarise(row)
-    for contender in (OURS, XLA):
-        seconds = sorted(row.figures[f"process {number}"][contender] for number in range(3))
-        assert row.figures["lower_s"][contender] == seconds[1] > 0
 
 
 @pytest.mark.parametrize(
