@@ -60,6 +60,7 @@ def test_start_up_is_the_median_of_its_processes(monkeypatch):
     for side in case.sides():
         row.add(side.prepare().measure())
     case.summarise(row)
+    assert set(row.figures["lower_s"]) == {"XLA", "pallas_ops"} and row.our_time > 0
     for contender in ("XLA", "pallas_ops"):
         seconds = sorted(row.figures[f"process {number}"][contender] for number in range(3))
         assert row.figures["lower_s"][contender] == seconds[1] > 0

@@ -90,7 +90,7 @@ def _lower_kernels(ctx: mlir.LoweringRuleContext, *operands: ir.Value, function:
 def _collector_paused() -> Iterator[None]:
     """A kernel's statements are many small objects, and all are freed once it is lowered.
 
-    While they live, their number makes the garbage collector search the whole heap, for a sixth of the lowering time.
+    While they live, their number makes the garbage collector search the whole heap, for a tenth of the lowering time.
     """
     if not gc.isenabled():  # Whoever turned it off, in this thread or another, turns it on again.
         yield
