@@ -10,8 +10,12 @@ from pallas_ops._core.trees import PyTree
 
 
 def tuned(lowered: Lowered, options: Mapping[str, int] | None = None) -> Compiled:
-    """XLA times the same algorithms as by default, but does not compare their results. The cases check values."""
-    return lowered.compile({"xla_gpu_autotune_level": 3, **(options or {})})
+    """XLA times the same algorithms as by default, but does not compare their results. The cases check values.
+
+    It also keeps to one thread. With more, it prepares one convolution while it times another, and can stall the
+    fastest algorithm's only run for half a second. It then picks one that is up to 30 times as slow.
+    """
+    return lowered.compile({"xla_gpu_autotune_level": 3, "xla_gpu_force_compilation_parallelism": 1, **(options or {})})
 
 
 def untuned(lowered: Lowered) -> Compiled:

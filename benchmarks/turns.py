@@ -58,7 +58,11 @@ class Turns:
                 self._holds.set()
             self._waits += kind == WAIT
             self._until = max(self._until, time.perf_counter() + kind)
-            if kind == LAUNCH:
+
+    def after_launch(self, call: int) -> None:
+        """If a call is silenced before it returns, CUPTI never again reports the start of a call on that thread."""
+        with self._changed:
+            if self._holds.is_set():
                 self._silenced.add(call)
                 self._report(call, False)
 
@@ -94,6 +98,8 @@ def taking_turns() -> Iterator[None]:
     def on_call(_user: int, _domain: int, call: int, has_returned: "ctypes._Pointer[ctypes.c_int]") -> None:
         if not has_returned[0]:
             turns.before(call, kinds[call])
+        elif kinds[call] == LAUNCH:
+            turns.after_launch(call)
         elif kinds[call] == WAIT:
             turns.after_wait()
 

@@ -16,6 +16,8 @@ def test_a_turn_lasts_through_a_wait_and_launches_are_reported_again_after_it():
     reports = []
     first, second = turns.Turns(lambda *report: reports.append(report)), turns.Turns(lambda *_: None)
     first.before(7, turns.LAUNCH)
+    assert not reports
+    first.after_launch(7)
     first.before(8, turns.WAIT)
     assert reports == [(7, False)]
     start = time.perf_counter()
@@ -26,9 +28,28 @@ def test_a_turn_lasts_through_a_wait_and_launches_are_reported_again_after_it():
 
 def test_a_launch_that_nothing_waits_for_ends_its_turn():
     reports = []
-    turns.Turns(lambda *report: reports.append(report)).before(7, turns.LAUNCH)
+    own = turns.Turns(lambda *report: reports.append(report))
+    own.before(7, turns.LAUNCH)
+    own.after_launch(7)
     with turns.starting():
         assert reports == [(7, False), (7, True)]
+    own.after_launch(7)  # One that outlasts its turn must not hide the next.
+    assert len(reports) == 2
+
+
+@pytest.mark.gpu
+def test_every_launch_of_a_thread_waits_for_its_turn(monkeypatch):
+    kinds = []
+    before = turns.Turns.before
+    monkeypatch.setattr(turns.Turns, "before", lambda own, call, kind: kinds.append(kind) or before(own, call, kind))
+    x = jnp.negative(jnp.ones(8)).block_until_ready()
+    with turns.taking_turns():
+        for _ in range(3):
+            kinds.clear()
+            jnp.negative(x).block_until_ready()
+            assert turns.LAUNCH in kinds
+            with turns.starting():  # This waits for the turn to end.
+                pass
 
 
 def test_waiting_for_a_turn_is_no_compile_time(monkeypatch):
